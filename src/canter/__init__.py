@@ -1,0 +1,48 @@
+"""Reinforcement learning at the speed of your own Python environment."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from canter.collect.collector import Collector as Collector
+    from canter.data.batch import Batch as Batch
+    from canter.data.ragged import Ragged as Ragged
+    from canter.errors import ContractError as ContractError
+    from canter.errors import UsageError as UsageError
+    from canter.errors import WorkerError as WorkerError
+    from canter.learn.ppo import PPO as PPO
+    from canter.nets.network import Network as Network
+    from canter.nets.policy import Policy as Policy
+    from canter.store.policies import load_policy as load_policy
+    from canter.train.loading import load as load
+    from canter.train.trainer import Trainer as Trainer
+
+__version__ = "0.1.0"
+
+# Each name loads on first use, so that workers and users of a stored policy never import JAX.
+_HOMES = {
+    "Batch": "data.batch",
+    "Collector": "collect.collector",
+    "ContractError": "errors",
+    "Network": "nets.network",
+    "PPO": "learn.ppo",
+    "Policy": "nets.policy",
+    "Ragged": "data.ragged",
+    "Trainer": "train.trainer",
+    "UsageError": "errors",
+    "WorkerError": "errors",
+    "load": "train.loading",
+    "load_policy": "store.policies",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'canter' has no attribute {name!r}")
+    globals()[name] = found = getattr(importlib.import_module(f"canter.{_HOMES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,1 @@
+"""Collecting experience: the rollout loop, what acts in it, and the `Collector`."""

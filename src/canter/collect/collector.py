@@ -1,0 +1,176 @@
+"""Experience for a learner of one's own."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+from canter.collect.gatherer import Gatherer, Place, Player
+from canter.collect.roster import DEFAULT_POLICY, Roster
+from canter.collect.setup import choose_place, open_pool
+from canter.data.batch import Batch
+from canter.data.group import Agent, Group
+from canter.data.layout import Space
+from canter.data.timings import Timings
+from canter.envs import attributes
+from canter.envs.names import EnvLike, factories
+from canter.errors import UsageError, require_count
+from canter.nets.policy import Policy
+from canter.workers.pool import Workers
+
+PolicyLike: TypeAlias = Policy | Callable[..., Any] | Mapping[Agent, Policy | None] | None
+
+
+class Collector:
+    """Steps envs with a policy, and returns what happened as a `Batch`.
+
+    If a PettingZoo env's agents differ in their spaces, each `Batch` below is a tuple of them, one per group.
+
+    Args:
+        env: A name, a callable that makes an env, or a list of callables, one per env.
+        policy: See `set_policy`.
+        num_envs: 1 by default, or the length of the list.
+        workers: By default one per usable core, and at most one per env. One env then runs in this
+            process, unless `timeout` or `restarts` needs a worker. 0 always runs in this process.
+        seed: Env `i` is first reset with `seed + i`.
+        copy: If False, a batch may be a view of memory that the next call overwrites.
+        info_keys: The keys of each step's info to keep as `batch.info`.
+        masks: Whether to look for an action mask and obey it.
+        act_in: `"workers"` or `"caller"`. By default the workers, where the policy allows.
+        timeout: Seconds after which one call of an env counts as hung.
+        restarts: How many times in all a dead or hung worker is rebuilt.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike,
+        policy: PolicyLike = None,
+        *,
+        num_envs: int | None = None,
+        workers: Workers = None,
+        seed: int = 0,
+        copy: bool = True,
+        info_keys: Sequence[str] = (),
+        env_kwargs: Mapping[str, Any] | None = None,
+        masks: bool = True,
+        act_in: Place | None = None,
+        timeout: float | None = None,
+        restarts: int = 0,
+    ) -> None:
+        require_count("seed", seed, 0)
+        made = factories(env, num_envs, env_kwargs)
+        self.num_envs, self._act_in = len(made), act_in
+        if workers is None and len(made) == 1 and timeout is None and not restarts:
+            workers = 0
+        seeds = [int(seed) + index for index in range(len(made))]
+        self._pool = open_pool(
+            made, seeds, workers=workers, masks=masks, info_keys=info_keys, timeout=timeout, restarts=restarts
+        )
+        self._gatherer = Gatherer(self._pool, int(seed), copy)
+        self._players: list[Player] = []
+        try:
+            self.set_policy(policy)
+        except BaseException:
+            self.close()
+            raise
+
+    def collect(self, steps: int | None = None, *, episodes: int | None = None) -> Any:
+        """A `Batch` of `steps` steps of every env, or of as many as it takes for at least `episodes` to end."""
+        if (steps is None) == (episodes is None):
+            raise UsageError("Give collect either a number of steps, or episodes=n.")
+        if steps is None:
+            require_count("episodes", episodes)
+            return _one_or_all(self._gatherer.collect_episodes(episodes or 0))
+        if type(steps) is not int or steps < 1:
+            require_count("steps", steps)
+        return _one_or_all(self._gatherer.collect(steps))
+
+    def stream(self, steps: int) -> Iterator[Any]:
+        """Batches of `steps` steps, each of one worker's envs, from whichever is ready first. It never ends."""
+        require_count("steps", steps)
+        self._gatherer.require_workers_act("stream")
+        return map(_one_or_all, self._gatherer.stream(steps))
+
+    def set_policy(self, policy: PolicyLike) -> None:
+        """Sets what acts from the next rollout on.
+
+        Args:
+            policy: None is uniformly random among legal actions. A `Policy` acts in the workers with
+                the parameters that it has now; a dict gives each agent its own, or None. Any other
+                callable runs here: it takes a NumPy batch of observations (and `mask`, if it has such
+                a parameter), and returns actions, or actions and a dict to keep as `batch.extras`.
+        """
+        groups = self._gatherer.groups
+        if isinstance(policy, Mapping) and (unknown := set(policy) ^ {a for group in groups for a in group.agents}):
+            raise UsageError(f"A dict of policies must name exactly the env's agents. These do not match: {unknown}.")
+        if not (policy is None or callable(policy) or isinstance(policy, Policy | Mapping)):
+            raise UsageError(f"A policy is None, a canter.Policy or a callable, not a {type(policy).__name__}.")
+        players = [self._player(policy, number, group) for number, group in enumerate(groups)]
+        if list(map(id, players)) != list(map(id, self._players)):
+            self._gatherer.cast(players, choose_place(players, self._act_in, self._pool))
+            self._players = players
+
+    def _player(self, policy: PolicyLike, number: int, group: Group) -> Player:
+        """The group's present roster, updated, if the model is unchanged: that keeps memories and resends no model."""
+        if isinstance(policy, Policy):
+            names: list[str | None] = [DEFAULT_POLICY] * len(group.agents)
+            policies = {DEFAULT_POLICY: policy}
+        elif isinstance(policy, Mapping):
+            names = [str(agent) if policy[agent] else None for agent in group.agents]
+            policies = {str(agent): own for agent in group.agents if (own := policy[agent])}
+        else:
+            return policy
+        if not policies:
+            return None
+        model = next(iter(policies.values())).model
+        model.require_fit(group)
+        if not all(model.same_as(own.model) for own in policies.values()):
+            raise UsageError("The policies of agents with the same spaces must have the same network.")
+        roster = self._players[number] if self._players else None
+        if not (isinstance(roster, Roster) and roster.model.same_as(model) and list(roster.numbers) == list(policies)):
+            roster = Roster(model, self.num_envs * len(group.agents))
+        for name, own in policies.items():
+            roster.put(name, model.packing.pack(own.params))
+        roster.seat(names * self.num_envs)
+        return roster
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method of every env, or reads an attribute, looking through its wrappers."""
+        self._gatherer.settle()
+        arguments = dict.fromkeys(range(self.num_envs), (name, args, kwargs))
+        return tuple(self._pool.visit(attributes.call, arguments, f"call({name!r})"))
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Sets an attribute of every env to `value`."""
+        self._gatherer.settle()
+        self._pool.configure(attributes.put, name, dict.fromkeys(range(self.num_envs), value))
+
+    @property
+    def observation_space(self) -> Space:
+        """Of one env; with several groups of agents, of the first."""
+        return self._gatherer.groups[0].obs.space
+
+    @property
+    def action_space(self) -> Space:
+        return self._gatherer.groups[0].action.space
+
+    @property
+    def act_in(self) -> Place:
+        """Where the policy acts."""
+        return self._gatherer.place
+
+    @property
+    def timings(self) -> Timings:
+        """Where the time inside `collect` and `stream` has gone so far."""
+        return self._gatherer.timings
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _one_or_all(batches: list[Batch]) -> Batch | tuple[Batch, ...]:
+    return batches[0] if len(batches) == 1 else tuple(batches)

@@ -1,0 +1,48 @@
+"""The steps that one worker has taken and the caller has not yet handed out."""
+
+from collections.abc import Sequence
+
+from canter.data.group import STATUS
+from canter.data.trace import Trace, join_steps
+from canter.envs.frame import READY
+
+Stamp = tuple[int, ...]
+"""The casting's number, then the version of each roster: equal stamps mean the same policies."""
+
+
+class Feed:
+    """Attributes:
+    held: The number of steps in hand.
+    stamp: Of the policies that took the oldest of them.
+    told: The stamp that the worker has been told of, if any.
+    asked: The stamp and time of the request that it is working on, if any.
+    piece: How many steps to ask for at most, where a lost worker should not lose many.
+    lives: How often it has been restarted.
+    """
+
+    def __init__(self) -> None:
+        self._pieces: list[Sequence[Trace]] = []
+        self.held = self.lives = 0
+        self.piece = 1
+        self.stamp: Stamp = ()
+        self.told: Stamp | None = None
+        self.asked: tuple[Stamp, float] | None = None
+
+    def add(self, traces: Sequence[Trace], stamp: Stamp) -> None:
+        """`traces` has one for each group."""
+        if not self.held:
+            self.stamp = stamp
+        self._pieces.append(traces)
+        self.held += traces[0].steps
+
+    def take(self, steps: int) -> list[Trace]:
+        traces = [join_steps(pieces) for pieces in zip(*self._pieces, strict=True)]
+        held, self.held = self.held, self.held - steps
+        self._pieces = [[trace.part(steps, held) for trace in traces]] if self.held else []
+        return [trace.part(0, steps) for trace in traces] if self.held else traces
+
+    def cut(self) -> None:
+        """Truncates the episodes at the last step in hand. An agent that awaits its turn has no observation to end on."""
+        self._pieces[-1] = [
+            trace.cut(trace.inputs[STATUS][-1] == READY if STATUS in trace.inputs else True) for trace in self._pieces[-1]
+        ]

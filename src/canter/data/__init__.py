@@ -1,0 +1,1 @@
+"""Spaces resolved once, and the arrays that hold experience and timings."""

@@ -1,0 +1,167 @@
+"""Experience, as users and learners receive it."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canter.data.group import EXTRA, INFO, MASK, POLICY, REWARD, TERMINATED, TRUNCATED, Agent, Group
+from canter.data.infos import batch_infos
+from canter.data.ragged import Array, Field, Ragged, Tree, map_tree
+from canter.data.trace import Trace
+
+
+class Episode(NamedTuple):
+    """An episode that has ended.
+
+    Attributes:
+        env: The index of its env.
+        length: Its env steps, over all the batches that it spans.
+        returns: Each agent's undiscounted return.
+        policies: The name of each agent's policy.
+        truncated: Whether it was cut short, by a time limit or a lost worker, and did not terminate.
+    """
+
+    env: int
+    length: int
+    returns: dict[Agent, float]
+    policies: dict[Agent, str]
+    truncated: bool
+
+
+class Batch:
+    """Transitions of one group of agents, time-major: every array is `[T, N, ...]`.
+
+    A column holds one agent's consecutive transitions. Observations and actions are nested as
+    their spaces are.
+
+    Attributes:
+        episodes: The episodes that ended within these steps.
+        continues: `[N]`, whether a column's first row directly follows its last row in the batch before.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        group: Group,
+        envs: range,
+        episodes: list[Episode],
+        continues: Array,
+        policy_names: Sequence[str],
+        lengths: Array | None = None,
+    ) -> None:
+        self.trace, self.group = trace, group
+        self.episodes, self.continues = episodes, continues
+        self._envs, self._policy_names, self._lengths = envs, policy_names, lengths
+
+    @cached_property
+    def obs(self) -> Tree:
+        return self.group.obs.join({leaf.name: self.trace.inputs[leaf.name][:-1] for leaf in self.group.obs.leaves})
+
+    @cached_property
+    def next_obs(self) -> Tree:
+        """The true next observation, also at an episode's end. It is built on first use."""
+        return self.group.obs.join({leaf.name: self._following(leaf.name) for leaf in self.group.obs.leaves})
+
+    @property
+    def action(self) -> Tree:
+        """What the env was given."""
+        return self.group.action.join(self.trace.outputs)
+
+    @property
+    def reward(self) -> Array:
+        return self.trace.outputs[REWARD]
+
+    @property
+    def terminated(self) -> Array:
+        return self.trace.outputs[TERMINATED]
+
+    @property
+    def truncated(self) -> Array:
+        return self.trace.outputs[TRUNCATED]
+
+    @cached_property
+    def active(self) -> Array:
+        """Marks the filled prefix of each column. For a single-agent env that is all of it."""
+        if self._lengths is None:
+            return np.ones(self.reward.shape, bool)
+        return np.arange(self.trace.steps)[:, None] < self._lengths
+
+    @property
+    def action_mask(self) -> Array | None:
+        """`[T, N, choices]`, the legal actions, if the env says which they are."""
+        return self.trace.inputs[MASK][:-1] if MASK in self.trace.inputs else None
+
+    @property
+    def env(self) -> Array:
+        """`[N]`, the index of each column's env."""
+        return np.repeat(self._envs, len(self.group.agents))
+
+    @property
+    def agent(self) -> list[Agent]:
+        """The agent of each column."""
+        return list(self.group.agents) * len(self._envs)
+
+    @property
+    def policy(self) -> Array:
+        """The name of the policy that acted in each row."""
+        numbers = self.trace.outputs.get(POLICY, np.zeros(self.reward.shape, int))
+        return np.array(self._policy_names, object)[numbers]  # type: ignore[no-any-return]
+
+    @property
+    def extras(self) -> dict[str, Array]:
+        """What the policy gave beside its actions. A `Policy` gives `log_prob`, and the `sample` before clipping."""
+        return {name.removeprefix(EXTRA): array for name, array in self.trace.outputs.items() if name.startswith(EXTRA)}
+
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        """Each of the collector's `info_keys` that some step reported, with a mask under `_key` of those that did."""
+        if INFO not in self.trace.inputs:
+            return {}
+        infos = np.where(self.active, self._following(INFO), np.array(None))
+        flat = batch_infos(((row, info) for row, info in enumerate(infos.flat) if info), infos.size)
+        return map_tree(lambda array: array.reshape(*infos.shape, *array.shape[1:]), flat)  # type: ignore[no-any-return]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for fields in self.trace for field in fields.values())
+
+    def to_torch(self, device: Any = None) -> "TorchBatch":
+        """The same fields as PyTorch tensors, in the same dtypes. On the CPU they share this batch's memory."""
+        import torch
+
+        def convert(field: Field) -> Any:
+            if isinstance(field, Ragged):
+                return Ragged(map_tree(convert, field.values), convert(field.offsets), field.shape, field.stacked)
+            if field is None or field.dtype.kind not in "biufc":
+                return field
+            return torch.as_tensor(field, device=device)
+
+        names = [field.name for field in dataclasses.fields(TorchBatch) if field.name != "episodes"]
+        return TorchBatch(episodes=self.episodes, **{name: map_tree(convert, getattr(self, name)) for name in names})
+
+    def _following(self, name: str) -> Field:
+        return self.trace.table(name)[self.trace.next_index()]
+
+    def __repr__(self) -> str:
+        steps, columns = self.reward.shape
+        return f"Batch(steps={steps}, columns={columns}, episodes={len(self.episodes)})"
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchBatch:
+    """A `Batch` as tensors. Fields that hold Python objects stay NumPy arrays."""
+
+    obs: Tree
+    action: Tree
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_obs: Tree
+    active: Any
+    action_mask: Any
+    extras: dict[str, Any]
+    info: dict[str, Any]
+    episodes: list[Episode]

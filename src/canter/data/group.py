@@ -1,0 +1,79 @@
+"""Agents that share their spaces, and the names under which their arrays are kept."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+
+from canter.data.layout import Layout, Leaf, Space
+from canter.data.ragged import Array
+
+Agent: TypeAlias = Hashable
+MaskSource: TypeAlias = Literal["observation", "info", "method"]
+
+SOLE_AGENT = "agent"
+"""The agent of a Gymnasium env."""
+MASK_KEY = "action_mask"
+
+# What an agent has in hand when it acts, beside the leaves of its observation.
+MASK, MEMORY, INFO, STATUS = "mask", "memory", "info", "status"
+# What a step leaves behind, beside the leaves of its action.
+REWARD, TERMINATED, TRUNCATED, POLICY = "reward", "terminated", "truncated", "policy"
+EXTRA = "extras/"
+LOG_PROB, SAMPLE = EXTRA + "log_prob", EXTRA + "sample"
+
+
+class Group:
+    """The agents of an env that have the same spaces. Column `c` is agent `c % A` of env `c // A`.
+
+    Attributes:
+        mask_source: Where the env puts its action mask, if it has one.
+        take_turns: Whether an agent may sit out a step, as in any PettingZoo env.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        agents: Sequence[Agent] = (SOLE_AGENT,),
+        *,
+        mask_source: MaskSource | None = None,
+        take_turns: bool = False,
+    ) -> None:
+        self.obs = Layout(observation_space, "obs")
+        self.action = Layout(action_space, "action")
+        self.agents = tuple(agents)
+        self.mask_source = mask_source
+        self.take_turns = take_turns
+
+    def columns(self, envs: range) -> slice:
+        return slice(envs.start * len(self.agents), envs.stop * len(self.agents))
+
+
+def choice_counts(leaf: Leaf) -> Array | None:
+    """How many values each part of a discrete leaf can take, flat; None for any other leaf."""
+    space = leaf.space
+    if isinstance(space, spaces.Discrete):
+        return np.array([space.n], np.int64)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.astype(np.int64).ravel()
+    if isinstance(space, spaces.MultiBinary):
+        return np.full(np.prod(leaf.shape), 2)
+    return None
+
+
+def mask_size(action: Layout) -> int | None:
+    """The length of an action mask: an entry per choice, leaf after leaf. None if some action is not a choice."""
+    counts = [choice_counts(leaf) for leaf in action.leaves]
+    return None if any(count is None for count in counts) else int(np.concatenate(counts).sum())  # type: ignore[arg-type]
+
+
+def flat_mask(mask: Any, action_space: Any = None) -> Array:
+    """A mask as `Space.sample` takes it (nested, an array per choice) or as sb3-contrib does (flat), made flat."""
+    if isinstance(mask, dict) and isinstance(action_space, spaces.Dict):
+        return np.concatenate([flat_mask(mask[key], part) for key, part in action_space.spaces.items()])
+    if isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
+        parts = action_space.spaces if isinstance(action_space, spaces.Tuple) else [None] * len(mask)
+        return np.concatenate([flat_mask(*pair) for pair in zip(mask, parts, strict=True)])
+    return np.asarray(mask).ravel() != 0  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""A block of the user's envs, stepping into arrays."""

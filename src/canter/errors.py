@@ -1,0 +1,50 @@
+"""The errors that canter raises itself. An env's own exception keeps its type."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+
+
+class UsageError(ValueError):
+    """The call was wrong: an unknown name, a setting out of range, a path that holds something else."""
+
+
+class ContractError(ValueError):
+    """An env returned something that its spaces or its API do not allow."""
+
+
+class WorkerError(RuntimeError):
+    """A worker process died, or hung for longer than `timeout`."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `word`, or nothing if none is near."""
+    by_lower = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(word.lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[near[0]]!r}?" if near else ""
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def require_between(name: str, value: object, low: float, high: float = math.inf) -> None:
+    if not (_is_finite(value) and low <= value <= high):  # type: ignore[operator]
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise UsageError(f"{name} must be a number {bounds}, not {value!r}.")
+
+
+def require_positive(name: str, value: object) -> None:
+    if not (_is_finite(value) and value > 0):  # type: ignore[operator]
+        raise UsageError(f"{name} must be a number above 0, not {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if not any(value == choice for choice in choices):
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

@@ -1,0 +1,105 @@
+"""Dense layers and the LSTM.
+
+A layer has `init(rng)`, which gives its parameters, and `bind(ops, params)`, which looks them up
+once and gives a function of its input. Inputs may have any leading axes. So may the parameters,
+which is how a stack of policies acts in one call.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from canter.nets.network import Network
+from canter.nets.ops import Ops, Params, Tensor
+
+Function = Callable[[Tensor], Tensor]
+
+HIDDEN_GAIN = math.sqrt(2)
+
+
+def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> Tensor:
+    """A random matrix with orthonormal rows or columns, times `gain` (Saxe et al., 2013)."""
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns)), np.float32))
+    q *= np.copysign(gain, r.diagonal())
+    return np.ascontiguousarray(q if rows >= columns else q.T)
+
+
+def dense_params(rng: np.random.Generator, name: str, inputs: int, outputs: int, gain: float = HIDDEN_GAIN) -> Params:
+    return {f"{name}/w": orthogonal(rng, inputs, outputs, gain), f"{name}/b": np.zeros(outputs, np.float32)}
+
+
+def standardised(ops: Ops, x: Tensor) -> Tensor:
+    """Zero mean and unit variance over the last axis: layer normalisation (Ba et al., 2016) before its gain."""
+    centred = x - x.sum(-1, keepdims=True) / x.shape[-1]
+    return centred / ops.xp.sqrt((centred * centred).sum(-1, keepdims=True) / x.shape[-1] + 1e-5)
+
+
+class MLP:
+    """Hidden layers, then a linear one of `outputs` units if that is not None."""
+
+    def __init__(
+        self, name: str, inputs: int, network: Network, outputs: int | None = None, output_gain: float = 1.0
+    ) -> None:
+        self._name, self._network, self._outputs, self._output_gain = name, network, outputs, output_gain
+        self._widths: Sequence[int] = (inputs, *network.hidden)
+
+    def init(self, rng: np.random.Generator) -> Params:
+        params: Params = {}
+        for depth, (inputs, width) in enumerate(itertools.pairwise(self._widths)):
+            params |= dense_params(rng, f"{self._name}/{depth}", inputs, width)
+            if self._network.layer_norm:
+                params[f"{self._name}/{depth}/gain"] = np.ones(width, np.float32)
+        if self._outputs is not None:
+            params |= dense_params(rng, f"{self._name}/out", self._widths[-1], self._outputs, self._output_gain)
+        return params
+
+    def bind(self, ops: Ops, params: Params) -> Function:
+        names = [f"{self._name}/{depth}" for depth in range(len(self._network.hidden))]
+        layers = [(params[f"{name}/w"], params[f"{name}/b"], params.get(f"{name}/gain")) for name in names]
+        out_w, out_b = params.get(f"{self._name}/out/w"), params.get(f"{self._name}/out/b")
+        activation = ops.xp.tanh if self._network.activation == "tanh" else ops.relu
+
+        def forward(x: Tensor) -> Tensor:
+            for w, b, gain in layers:
+                x = activation((x @ w if gain is None else standardised(ops, x @ w) * gain) + b)
+            return x if out_w is None else x @ out_w + out_b
+
+        return forward
+
+
+class LSTM:
+    """Hochreiter and Schmidhuber (1997). Its state is `[..., 2 * units]`: the output, then the cell."""
+
+    def __init__(self, name: str, inputs: int, network: Network) -> None:
+        self._name, self._inputs, self._layer_norm = name, inputs, network.layer_norm
+        self.units = network.memory
+
+    def init(self, rng: np.random.Generator) -> Params:
+        gates = 4 * self.units
+        params = dense_params(rng, self._name, self._inputs, gates, 1.0)
+        params[f"{self._name}/recurrent"] = orthogonal(rng, self.units, gates, 1.0)
+        if self._layer_norm:
+            params[f"{self._name}/gain"] = np.ones(gates, np.float32)
+            params[f"{self._name}/cell_gain"] = np.ones(self.units, np.float32)
+        return params
+
+    def bind(self, ops: Ops, params: Params) -> tuple[Function, Callable[[Tensor, Tensor], Tensor]]:
+        """`project(x)`, which needs no state and so can take a whole sequence at once, and `step(projected, state)`."""
+        xp, n = ops.xp, self.units
+        w, b, recurrent = (params[f"{self._name}/{part}"] for part in ("w", "b", "recurrent"))
+        gain, cell_gain = params.get(f"{self._name}/gain"), params.get(f"{self._name}/cell_gain")
+        # sigmoid(x) = tanh(x / 2) / 2 + 1 / 2, so one tanh serves all four gates, and nothing can overflow.
+        halves = np.repeat(np.float32([0.5, 0.5, 0.5, 1.0]), n)
+
+        def step(projected: Tensor, state: Tensor) -> Tensor:
+            gates = projected + state[..., :n] @ recurrent
+            gates = gates if gain is None else standardised(ops, gates) * gain + b
+            gates = xp.tanh(gates * halves) * halves + (1 - halves)
+            admit, keep, emit, candidate = (gates[..., k * n : (k + 1) * n] for k in range(4))
+            cell = keep * state[..., n:] + admit * candidate
+            output = emit * xp.tanh(cell if gain is None else standardised(ops, cell) * cell_gain)
+            return xp.concatenate([output, cell], -1)
+
+        return (lambda x: x @ w + b if gain is None else x @ w), step

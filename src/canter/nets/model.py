@@ -1,0 +1,113 @@
+"""All that a policy computes, apart from its parameters."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from canter.data.group import MASK, MASK_KEY, MEMORY, Group, mask_size
+from canter.data.layout import Layout, Space
+from canter.data.spaces import same_form, to_json
+from canter.errors import UsageError
+from canter.nets.features import Features, Inputs, select
+from canter.nets.head import Head, Kind
+from canter.nets.layers import LSTM, MLP
+from canter.nets.network import Network
+from canter.nets.ops import Ops, Params, Tensor
+from canter.nets.packing import Packing
+
+Forward = Callable[[Inputs], tuple[Tensor, Tensor | None]]
+"""From inputs to the head's outputs, masked, and the memory after this step."""
+
+
+class Model:
+    """Features, the actor's memory and layers, and a head.
+
+    With memory, the critic's LSTM is stepped here too. The state that acting records is then all
+    that learning needs to take up an episode at any step.
+
+    Args:
+        obs_keys: The fields of a `Dict` observation to read. By default all but its action mask.
+        masks: Whether an `action_mask` in the observation is a mask, and not a feature.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        network: Network,
+        *,
+        kind: Kind = "stochastic",
+        normalize: bool = False,
+        obs_keys: Sequence[str] | None = None,
+        masks: bool = True,
+    ) -> None:
+        self.observation_space, self.network = observation_space, network
+        self.options: dict[str, Any] = {"kind": kind, "normalize": normalize, "obs_keys": obs_keys, "masks": masks}
+        self.action = Layout(action_space, "action")
+        keys = list(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else []
+        self.mask_in_obs = masks and MASK_KEY in keys and mask_size(self.action) is not None
+        if obs_keys is None and self.mask_in_obs and len(keys) > 1:
+            obs_keys = [key for key in keys if key != MASK_KEY]
+        self._obs_keys = obs_keys
+        self.obs = Layout(select(observation_space, obs_keys), "obs")
+        self.features = self.new_features("encoder")
+        self.head = Head(self.action, kind)
+        self.lstms = [LSTM(f"{name}/lstm", self.features.size, network) for name in ("actor", "critic") if network.memory]
+        self.memory_size = 2 * network.memory * len(self.lstms)
+        self.core_size = network.memory or self.features.size
+        # A near-uniform first policy explores best (Andrychowicz et al., 2020).
+        self.actor = MLP("actor", self.core_size, network, self.head.outputs, output_gain=0.01)
+
+    def new_features(self, name: str) -> Features:
+        return Features(name, self.obs, self.network.encoder, self.options["normalize"])
+
+    def init(self, rng: np.random.Generator) -> Params:
+        layers: list[Any] = [self.features, *self.lstms, self.actor]
+        return {name: array for layer in layers for name, array in layer.init(rng).items()} | self.head.init()
+
+    @cached_property
+    def packing(self) -> Packing:
+        return Packing(self.init(np.random.default_rng(0)))
+
+    @property
+    def multiplications(self) -> int:
+        """Roughly the cost of one action."""
+        return self.packing.size + self.features.multiplications
+
+    def bind(self, ops: Ops, params: Params) -> Forward:
+        features, actor = self.features.bind(ops, params), self.actor.bind(ops, params)
+        lstms, xp, units = [lstm.bind(ops, params) for lstm in self.lstms], ops.xp, self.network.memory
+
+        def forward(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+            x, memory = features(inputs), None
+            if lstms:
+                states = (inputs[MEMORY][..., : 2 * units], inputs[MEMORY][..., 2 * units :])
+                stepped = [step(project(x), state) for (project, step), state in zip(lstms, states, strict=True)]
+                memory = xp.concatenate(stepped, -1)
+                x = memory[..., :units]
+            return self.head.mask(xp, actor(x), inputs[MASK]) if MASK in inputs else actor(x), memory
+
+        return forward
+
+    def require_fit(self, group: Group, who: str = "The policy") -> None:
+        """Raises unless this model can read the group's observations and give its actions."""
+        theirs = group.obs.space
+        if self._obs_keys and isinstance(theirs, spaces.Dict) and set(self._obs_keys) <= set(theirs.spaces):
+            theirs = select(theirs, self._obs_keys)
+        if not same_form(theirs, self.obs.space):
+            raise UsageError(f"{who} is for observations {self.obs.space}, but the env gives {group.obs.space}.")
+        if to_json(group.action.space) != to_json(self.action.space):
+            raise UsageError(f"{who} is for actions {self.action.space}, but the env takes {group.action.space}.")
+
+    def same_as(self, other: "Model") -> bool:
+        return self is other or (
+            (self.network, self.options) == (other.network, other.options)
+            and same_form(self.obs.space, other.obs.space)
+            and self.action.space == other.action.space
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Model, **self.options), (self.observation_space, self.action.space, self.network)

@@ -1,0 +1,57 @@
+"""The array operations that networks are written in, done by NumPy."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from canter.data.ragged import Ragged
+
+Tensor: TypeAlias = Any
+"""A NumPy or JAX array."""
+Params: TypeAlias = dict[str, Tensor]
+
+
+class Ops:
+    """What a network needs beyond the array module, `xp`.
+
+    The segment operations take `values` `[E, ...]`, one for each element of the `Ragged` `sets`,
+    which has B rows. While learning, E includes some trailing elements that belong to no row;
+    these operations ignore them.
+    """
+
+    xp: Any = np
+
+    def relu(self, x: Tensor) -> Tensor:
+        return np.maximum(x, 0.0)
+
+    def correlate(self, x: Tensor, w: Tensor, side: int) -> Tensor:
+        """Slides `w` `[side * side * C, F]` over `x` `[B, H, W, C]`, giving `[B, H - side + 1, W - side + 1, F]`."""
+        height, width = x.shape[1] - side + 1, x.shape[2] - side + 1
+        patches = self.xp.concatenate([x[:, i : i + height, j : j + width] for i in range(side) for j in range(side)], -1)
+        return (patches.reshape(-1, len(w)) @ w).reshape(len(x), height, width, w.shape[1])
+
+    def segment_sum(self, values: Tensor, sets: Ragged) -> Tensor:
+        """`[B, ...]`: the sum over each row's elements."""
+        return self._reduce(np.add, values, sets)
+
+    def segment_max(self, values: Tensor, sets: Ragged) -> Tensor:
+        """`[B, ...]`: the largest of each row's elements, or 0 for an empty row."""
+        return self._reduce(np.maximum, values, sets)
+
+    def segment_softmax(self, values: Tensor, sets: Ragged) -> Tensor:
+        """`[E, ...]`: weights that add up to 1 over each row's elements."""
+        weights = self.xp.exp(self.xp.minimum(values - self.spread(self.segment_max(values, sets), sets), 0.0))
+        return weights / self.xp.maximum(self.spread(self.segment_sum(weights, sets), sets), 1.0)
+
+    def spread(self, rows: Tensor, sets: Ragged) -> Tensor:
+        """`[B, ...]` to `[E, ...]`: gives each element the value of its row."""
+        return np.repeat(rows, sets.lengths, axis=0)
+
+    def _reduce(self, operation: np.ufunc, values: Tensor, sets: Ragged) -> Tensor:
+        filled = sets.lengths > 0
+        reduced = np.zeros((len(filled), *values.shape[1:]), values.dtype)
+        reduced[filled] = operation.reduceat(values, sets.offsets[:-1][filled])
+        return reduced
+
+
+NUMPY = Ops()

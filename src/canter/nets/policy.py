@@ -1,0 +1,70 @@
+"""A model with its parameters: what acts."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from canter.data.group import MASK, MASK_KEY, MEMORY, flat_mask
+from canter.data.layout import Space
+from canter.data.ragged import Array, Tree
+from canter.errors import ContractError, UsageError
+from canter.nets.model import Model
+from canter.nets.network import Network
+from canter.nets.ops import NUMPY
+
+
+class Policy:
+    """A network that chooses actions, in NumPy alone. Constructing one gives an untrained PPO policy.
+
+    Attributes:
+        params: A flat dict of arrays, the statistics that normalise observations among them.
+    """
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, *, network: Network | None = None, seed: int = 0
+    ) -> None:
+        self.model = Model(observation_space, action_space, network or Network())
+        self._rng = np.random.default_rng(seed)
+        self.params: dict[str, Array] = self.model.init(self._rng)
+
+    @classmethod
+    def of(cls, model: Model, params: dict[str, Array]) -> Self:
+        policy = cls.__new__(cls)
+        policy.model, policy.params, policy._rng = model, params, np.random.default_rng()
+        return policy
+
+    def act(
+        self, obs: Tree, state: Array | None = None, deterministic: bool = True, mask: Any = None
+    ) -> tuple[Tree, Array | None]:
+        """An action for one observation, as the env gave it, and the memory to pass back with the next.
+
+        Args:
+            state: None at the start of an episode, and always for a network without memory.
+            mask: The legal actions. One under the observation's `action_mask` key is found by itself.
+        """
+        model, head = self.model, self.model.head
+        inputs: dict[str, Any] = {}
+        for leaf in model.obs.leaves:
+            cells = np.empty((1, *leaf.shape), leaf.dtype)
+            cells[0] = leaf.convert(leaf.pick(obs))
+            inputs[leaf.name] = leaf.pack(cells)
+        if mask is None and model.mask_in_obs:
+            mask = obs.get(MASK_KEY)
+        if mask is not None:
+            inputs[MASK] = self._checked(flat_mask(mask, model.action.space))[None]
+        if model.memory_size:
+            inputs[MEMORY] = np.zeros((1, model.memory_size), np.float32) if state is None else np.asarray(state)[None]
+        out, memory = model.bind(NUMPY, self.params)(inputs)
+        noise = np.zeros((1, head.noises), np.float32) if deterministic else head.noise(self._rng, (1,))
+        actions = head.chooser()(out, head.constant(np, self.params), noise)
+        return next(model.action.rows(actions)), None if memory is None else memory[0]
+
+    def _checked(self, mask: Array) -> Array:
+        if len(mask) != self.model.head.choices:
+            raise UsageError(f"mask must have {self.model.head.choices} entries, one per choice, not {len(mask)}.")
+        if not self.model.head.has_legal(mask):
+            raise ContractError("The mask allows no action.")
+        return mask
+
+    def __repr__(self) -> str:
+        return f"Policy({sum(array.size for array in self.params.values()):,} parameters, {self.model.network})"

@@ -1,0 +1,161 @@
+"""How the default encoder reads each kind of observation leaf."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from gymnasium import spaces
+
+from canter.data.group import choice_counts
+from canter.data.layout import Leaf, Sets
+from canter.data.ragged import Array, Field, Ragged
+from canter.nets.images import CNN, image_axes
+from canter.nets.layers import MLP, Function
+from canter.nets.network import Network
+from canter.nets.ops import Ops, Params, Tensor
+
+STATISTICS = "statistics/"
+"""The prefix of parameters that come from running moments, not from gradients."""
+
+_CLIP = 10.0
+_ELEMENT_NETWORK = Network(hidden=(64, 64), activation="relu")
+_PIXELS_SAMPLED = 1 << 18
+
+
+class Numbers:
+    """A `Box` or `MultiBinary`, flattened, and standardised if `normalize`.
+
+    Attributes:
+        size: The number of features.
+        multiplications: Per observation, beyond one for each parameter.
+        stackable: Whether `bind` takes parameters with a leading axis of policies.
+    """
+
+    multiplications = 0
+    stackable = True
+
+    def __init__(self, leaf: Leaf, normalize: bool) -> None:
+        self.leaf, self.size = leaf, math.prod(leaf.shape)
+        # Raw bytes would saturate any network.
+        self._scaled = isinstance(leaf.space, spaces.Box) and (normalize or leaf.dtype == np.uint8)
+        self._key = STATISTICS + leaf.name
+
+    def init(self, rng: np.random.Generator) -> Params:
+        return self._first_statistics(self.size)
+
+    def samples(self, field: Field) -> Iterator[tuple[str, Array]]:
+        """For each statistic of this leaf, its name and the rows `[n, size]` of `field` that it should follow."""
+        if self._scaled:
+            yield self._key, field.reshape(len(field), self.size)
+
+    def bind(self, ops: Ops, params: Params) -> Function:
+        to_float, axes, size = self.to_float(ops, params), len(self.leaf.shape), self.size
+        return to_float if axes == 1 else lambda x: to_float(x.reshape(*x.shape[: x.ndim - axes], size))
+
+    def prepare(self, ops: Ops, params: Params, field: Field) -> Field:
+        """The field as a user's encoder gets it: in its own shape, with only floats changed."""
+        return self.bind(ops, params)(field).reshape(field.shape) if self.leaf.dtype.kind == "f" else field
+
+    def to_float(self, ops: Ops, params: Params) -> Function:
+        xp = ops.xp
+        if not self._scaled:
+            return lambda x: xp.asarray(x, np.float32)
+        mean, scale = params[f"{self._key}/mean"], params[f"{self._key}/scale"]
+        return lambda x: xp.minimum(xp.maximum((xp.asarray(x, np.float32) - mean) * scale, -_CLIP), _CLIP)
+
+    def _first_statistics(self, size: int) -> Params:
+        if not self._scaled:
+            return {}
+        scale = 1 / 255 if self.leaf.dtype == np.uint8 else 1.0
+        return {f"{self._key}/mean": np.zeros(size, np.float32), f"{self._key}/scale": np.full(size, scale, np.float32)}
+
+
+class Choices(Numbers):
+    """A `Discrete` or `MultiDiscrete`, one-hot."""
+
+    def __init__(self, leaf: Leaf, counts: Array) -> None:
+        super().__init__(leaf, normalize=False)
+        self.size = int(counts.sum())
+        self._owner = np.repeat(np.arange(len(counts)), counts)
+        starts = np.ravel(leaf.space.start)
+        self._values = np.concatenate([start + np.arange(n) for start, n in zip(starts, counts, strict=True)])
+
+    def bind(self, ops: Ops, params: Params) -> Function:
+        axes, parts = len(self.leaf.shape), math.prod(self.leaf.shape)
+
+        def one_hot(x: Tensor) -> Tensor:
+            x = x.reshape(*x.shape[: x.ndim - axes], parts)
+            return ((x if parts == 1 else x[..., self._owner]) == self._values).astype(np.float32)
+
+        return one_hot
+
+
+class Image(Numbers):
+    """An image, convolved. One running mean and scale serve all its pixels, be they colours or small codes."""
+
+    stackable = False
+
+    def __init__(self, leaf: Leaf, axes: tuple[int, int], name: str) -> None:
+        super().__init__(leaf, normalize=True)
+        self._cnn = CNN(f"{name}/{leaf.name}", leaf.shape, axes)
+        self.size, self.multiplications = self._cnn.size, self._cnn.multiplications
+
+    def init(self, rng: np.random.Generator) -> Params:
+        return self._first_statistics(1) | self._cnn.init(rng)
+
+    def samples(self, field: Field) -> Iterator[tuple[str, Array]]:
+        yield self._key, field[:: 1 + field.size // _PIXELS_SAMPLED].reshape(-1, 1)
+
+    def bind(self, ops: Ops, params: Params) -> Function:
+        return self._cnn.bind(ops, params, self.to_float(ops, params))
+
+    def prepare(self, ops: Ops, params: Params, field: Field) -> Field:
+        return field
+
+
+class Pooled(Numbers):
+    """A `Sequence`: a small network on each element, then their mean, maximum and number (Zaheer et al., 2017)."""
+
+    stackable = False
+
+    def __init__(self, leaf: Sets, normalize: bool, name: str) -> None:
+        super().__init__(leaf, normalize=False)
+        self._element = leaf.element
+        self._parts = [_flat_reader(part, normalize) for part in leaf.element.leaves]
+        self._mlp = MLP(f"{name}/{leaf.name}", sum(part.size for part in self._parts), _ELEMENT_NETWORK)
+        self.size = 2 * _ELEMENT_NETWORK.hidden[-1] + 1
+
+    def init(self, rng: np.random.Generator) -> Params:
+        return {name: array for part in self._parts for name, array in part.init(rng).items()} | self._mlp.init(rng)
+
+    def samples(self, field: Ragged) -> Iterator[tuple[str, Array]]:
+        for part in self._parts:
+            yield from part.samples(part.leaf.pick(field.values))
+
+    def bind(self, ops: Ops, params: Params) -> Function:
+        xp, mlp = ops.xp, self._mlp.bind(ops, params)
+        parts = [(part.leaf.pick, part.bind(ops, params)) for part in self._parts]
+
+        def pool(sets: Ragged) -> Tensor:
+            elements = mlp(xp.concatenate([read(pick(sets.values)) for pick, read in parts], -1))
+            count = sets.lengths.astype(np.float32)[:, None]
+            mean = ops.segment_sum(elements, sets) / xp.maximum(count, 1.0)
+            return xp.concatenate([mean, ops.segment_max(elements, sets), xp.log1p(count)], -1)
+
+        return pool
+
+    def prepare(self, ops: Ops, params: Params, field: Ragged) -> Ragged:
+        values = {part.leaf.name: part.prepare(ops, params, part.leaf.pick(field.values)) for part in self._parts}
+        return Ragged(self._element.join(values), field.offsets, stacked=field.stacked)
+
+
+def reader(leaf: Leaf, normalize: bool, name: str) -> Numbers:
+    if isinstance(leaf, Sets):
+        return Pooled(leaf, normalize, name)
+    axes = image_axes(leaf)
+    return Image(leaf, axes, name) if axes else _flat_reader(leaf, normalize)
+
+
+def _flat_reader(leaf: Leaf, normalize: bool) -> Numbers:
+    counts = None if isinstance(leaf.space, spaces.MultiBinary) else choice_counts(leaf)
+    return Numbers(leaf, normalize) if counts is None else Choices(leaf, counts)

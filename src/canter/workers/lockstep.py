@@ -1,0 +1,71 @@
+"""A pool that looks like one block: all its envs take one step together."""
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any
+
+from canter.envs.block import RESET_SECONDS, STEP_SECONDS, Actions
+from canter.workers.host import Host
+from canter.workers.memory import Carver
+from canter.workers.pool import RESTARTED, Pool, Request
+
+
+class Lockstep:
+    """Frames over all of a pool's envs. Workers write their own columns in place.
+
+    Attributes:
+        seconds: The time spent so far in `step`.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self._gauges, self.frames = pool.floor.lay_out(range(pool.num_envs), Carver(pool.buffer))
+        self._workers = [(worker,) for worker in range(len(pool.spans))]
+        self._in_step = False
+        self.seconds = 0.0
+
+    def step(self, actions: Actions) -> bool:
+        """As `Block.step`, but says whether a worker was restarted, and so did not take the step."""
+        start = perf_counter()
+        for frame, fields in zip(self.frames, actions, strict=True):
+            for name, cells in frame.action.items():
+                cells[...] = fields[name]
+        self.send()
+        self.wait()
+        self.seconds += perf_counter() - start
+        return bool(self.pool.restarted)
+
+    def send(self, requests: Mapping[int, Request] | None = None) -> None:
+        """Starts a step with the actions in the frames. Workers named in `requests` do that instead."""
+        if self._in_step:
+            self.refresh()
+        self._in_step = True
+        send = self.pool.send
+        for (worker,) in self._workers:
+            send(worker, *requests.get(worker, ())) if requests else send(worker)
+
+    def wait(self, deadline: float | None = None) -> None:
+        receive = self.pool.receive
+        for among in self._workers:
+            worker, exported = receive(among, deadline)
+            if exported is not None and exported is not RESTARTED:
+                self.absorb({worker: exported})
+        for frame in self.frames:
+            frame.find_ended()
+        self._in_step = False
+
+    def refresh(self) -> None:
+        """Fetches what is not in shared memory, after the envs have moved on unwatched."""
+        self.absorb(self.pool.ask({worker: (Host.export_all,) for (worker,) in self._workers}))
+        self._in_step = False
+
+    def absorb(self, replies: Mapping[int, list[Any] | None]) -> None:
+        for worker, exported in replies.items():
+            for frame, own in zip(self.frames, exported, strict=True) if exported else ():
+                if own:
+                    frame.absorb(own, self.pool.spans[worker])
+
+    def env_seconds(self) -> tuple[float, float]:
+        """The mean over workers of the time spent so far in the envs' `step`, and in their `reset`."""
+        mean = self._gauges.mean(0)
+        return float(mean[STEP_SECONDS]), float(mean[RESET_SECONDS])
