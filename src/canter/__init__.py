@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from canter.errors import ContractError as ContractError
     from canter.errors import UsageError as UsageError
     from canter.errors import WorkerError as WorkerError
+    from canter.learn.dqn import DQN as DQN
     from canter.learn.ppo import PPO as PPO
+    from canter.learn.sac import SAC as SAC
     from canter.nets.network import Network as Network
     from canter.nets.policy import Policy as Policy
     from canter.store.policies import load_policy as load_policy
@@ -24,10 +26,12 @@ _HOMES = {
     "Batch": "data.batch",
     "Collector": "collect.collector",
     "ContractError": "errors",
+    "DQN": "learn.dqn",
     "Network": "nets.network",
     "PPO": "learn.ppo",
     "Policy": "nets.policy",
     "Ragged": "data.ragged",
+    "SAC": "learn.sac",
     "Trainer": "train.trainer",
     "UsageError": "errors",
     "WorkerError": "errors",

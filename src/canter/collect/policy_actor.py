@@ -38,9 +38,6 @@ class PolicyActor(Actor):
         self._cells = {name: frame.inputs[name] for name in names} | self.inputs
         self._seats = self._wanted = np.zeros(0, np.int32)
         self._removed: set[int] = set()
-        self.reseed(entropy)
-
-    def reseed(self, entropy: Sequence[int]) -> None:
         self._rng = np.random.default_rng([*entropy, self.frame.envs.start])
         self._entropy = [*entropy, 1]
         self._random: RandomActor | None = None

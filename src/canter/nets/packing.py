@@ -19,7 +19,7 @@ class Packing:
         self.size = bounds[-1]
 
     def pack(self, params: Params, xp: Any = np) -> Tensor:
-        return xp.concatenate([params[name].reshape(-1) for name in self.shapes], dtype=np.float32)
+        return xp.concatenate([params[name].reshape(-1) for name in self.shapes] or [xp.zeros(0)], dtype=np.float32)
 
     def unpack(self, flat: Tensor) -> Params:
         """Views of `[size]`."""

@@ -1,0 +1,1 @@
+"""Why a run is slow: findings from timings, and the doctor."""

@@ -1,0 +1,109 @@
+"""What an algorithm must provide, and what is kept for each policy that it trains."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+import numpy as np
+
+from canter.data.layout import Space
+from canter.data.ragged import Array
+from canter.learn import moments
+from canter.learn.compiled import State
+from canter.learn.experience import Experience
+from canter.learn.optimiser import Trained
+from canter.learn.replay import Replay
+from canter.nets.head import Kind
+from canter.nets.model import Model
+from canter.nets.network import Network
+from canter.nets.ops import Params
+from canter.nets.readers import STATISTICS
+
+RETURNS = "returns"
+"""The moments that scale rewards."""
+
+
+@dataclass
+class Member:
+    """One policy of a population.
+
+    Attributes:
+        state: What the compiled update reads and replaces: parameters, optimiser and so on. Its arrays never change.
+        statistics: The parameters that normalise observations, which follow `moments`.
+        transitions: How many it has been given to learn from.
+    """
+
+    state: State
+    statistics: Params
+    rng: np.random.Generator
+    moments: dict[str, Array] = field(default_factory=dict)
+    transitions: int = 0
+    frozen: bool = False
+    replay: Replay | None = None
+
+    def note_gap(self) -> None:
+        if self.replay is not None:
+            self.replay.note_gap()
+
+    def scaled(self, reward: Array) -> Array:
+        """Rewards as the policy learns from them."""
+        if RETURNS not in self.moments:
+            return reward
+        return np.clip(reward * moments.inverse_deviation(self.moments[RETURNS]), -10, 10)
+
+
+class Learner(Protocol):
+    """An algorithm, set up for one model.
+
+    Attributes:
+        metrics: The names of the numbers that `update` reports.
+        trained: Its sets of parameters.
+    """
+
+    metrics: Sequence[str]
+    trained: Sequence[Trained]
+
+    def init(self, rng: np.random.Generator) -> tuple[State, Params]:
+        """A new policy's state and statistics."""
+
+    def acting_params(self, member: Member, progress: float) -> Params:
+        """At least all of the model's parameters, but for the statistics. `progress` runs from 0 to 1."""
+
+    def jobs(self, member: Member, experience: Experience, progress: float) -> Iterator[Any]:
+        """Takes in new experience on the host, and gives the data for each call of `update`."""
+
+    def update(self, state: State, job: Any) -> tuple[State, Array]:
+        """A pure JAX function. It must ignore zeros added along the first axis of any array in `job`."""
+
+    def new_replay(self) -> Replay | None:
+        """An empty replay, if the algorithm keeps one."""
+
+    def require_memory(self, learners: int) -> None:
+        """Raises if that many learning policies would outgrow the machine's memory."""
+
+
+@runtime_checkable
+class Algorithm(Protocol):
+    """A frozen dataclass of settings."""
+
+    kind: ClassVar[Kind]
+    default_network: ClassVar[Network]
+    default_num_envs: ClassVar[int]
+
+    @property
+    def rollout_steps(self) -> int: ...
+
+    @property
+    def gamma(self) -> float: ...
+
+    def check(self, action_space: Space, network: Network) -> None:
+        """Raises if the algorithm cannot serve these."""
+
+    def learner(self, model: Model, columns: int, masked: bool) -> Learner:
+        """`columns` is the most that any one policy can fill."""
+
+
+def split_statistics(params: Params) -> tuple[Params, Params]:
+    """The parameters that gradients train, and those that follow running moments."""
+    statistics = {name: array for name, array in params.items() if name.startswith(STATISTICS)}
+    return {name: array for name, array in params.items() if name not in statistics}, statistics

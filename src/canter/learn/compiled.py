@@ -1,0 +1,123 @@
+"""Runs one update on jobs of many sizes with few compiles."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from canter.data.ragged import Array
+from canter.data.timings import Timings
+from canter.errors import UsageError
+from canter.workers.cores import usable_cores
+
+State = dict[str, Array]
+Update = Callable[[State, Any], tuple[State, Array]]
+Sizes = tuple[int, ...]
+
+# The first compile nearly fits. If sizes then grow, each new one allows for more growth.
+_HEADROOM = (1.1, 1.5, 2.0, 3.0, 4.0)
+_MOST_WASTE, _SMALL = 8, 4096
+
+
+def find_device(name: str | None) -> Any:
+    """JAX's default device, which is a GPU if it has one, or that named: `"cpu"`, `"gpu"`, `"gpu:1"`."""
+    if name is None:
+        return jax.devices()[0]
+    platform, _, index = str(name).partition(":")
+    try:
+        return jax.devices(platform)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError):
+        known = ", ".join(f"{device.platform}:{device.id}" for device in jax.devices())
+        hint = ' For an NVIDIA GPU: pip install "jax[cuda13]"' if platform in ("gpu", "cuda") else ""
+        raise UsageError(f"JAX has no device {name!r}. It has {known}.{hint}") from None
+
+
+class Compiled:
+    """Applies `update(state, job)` to each of many pairs.
+
+    A job is a tree of arrays whose first axes vary, and `update` must not mind zeros added along
+    them. Its arrays are padded to sizes that have been compiled for before, if there are any that fit.
+
+    Args:
+        chunk: How many pairs one call takes, stacked. A CPU gains nothing from more than one, and
+            runs separate calls on separate cores instead.
+
+    Attributes:
+        compiles: How often it has compiled.
+    """
+
+    def __init__(self, update: Update, device: Any, timings: Timings, chunk: int | None = None) -> None:
+        self._update, self.device, self._timings = update, device, timings
+        self._chunk = chunk or (1 if device.platform == "cpu" else 16)
+        self._sizes: list[Sizes] = []
+        self._programs: dict[tuple[Sizes, int], Any] = {}
+
+    @property
+    def compiles(self) -> int:
+        return len(self._programs)
+
+    def __call__(self, states: Sequence[State], jobs: Sequence[Any]) -> list[tuple[State, Array]]:
+        needs = [tuple(len(array) for array in jax.tree.leaves(job) if array.ndim) for job in jobs]
+        by_sizes: dict[Sizes, list[int]] = {}
+        largest = tuple(map(max, zip(*needs, strict=True)))
+        for at in sorted(range(len(jobs)), key=lambda at: -sum(needs[at])):
+            by_sizes.setdefault(self._fit(needs[at], largest), []).append(at)
+        chunk = self._chunk if len(jobs) > 1 else 1
+        calls = [(sizes, own[k : k + chunk]) for sizes, own in by_sizes.items() for k in range(0, len(own), chunk)]
+
+        def arguments(sizes: Sizes, places: list[int]) -> Any:
+            pairs = [(states[at], _padded(jobs[at], sizes)) for at in places]
+            # A chunk that is not full repeats its last pair, and the extra results are dropped.
+            pairs += pairs[-1:] * (chunk - len(pairs))
+            return pairs[0] if chunk == 1 else jax.tree.map(lambda *arrays: np.stack(arrays), *pairs)
+
+        def run(call: tuple[Sizes, list[int]]) -> list[Any]:
+            result = jax.tree.map(np.asarray, self._programs[call[0], chunk](*arguments(*call)))
+            return [result] if chunk == 1 else [jax.tree.map(lambda a, k=k: a[k].copy(), result) for k in range(len(call[1]))]
+
+        for sizes, places in calls:
+            if (sizes, chunk) not in self._programs:
+                self._programs[sizes, chunk] = self._compile(arguments(sizes, places), chunk)
+        if len(calls) > 1 and self.device.platform == "cpu":
+            with ThreadPoolExecutor(usable_cores()) as threads:
+                outcomes = list(threads.map(run, calls))
+        else:
+            outcomes = list(map(run, calls))
+        results = {at: one for (_, places), own in zip(calls, outcomes, strict=True) for at, one in zip(places, own, strict=True)}
+        return [results[at] for at in range(len(jobs))]
+
+    def _compile(self, arguments: Any, chunk: int) -> Any:
+        with self._timings.measure("compiling"):
+            here = jax.sharding.SingleDeviceSharding(self.device)
+            function = self._update if chunk == 1 else jax.vmap(self._update)
+            return jax.jit(function, in_shardings=here, out_shardings=here).lower(*arguments).compile()
+
+    def _fit(self, need: Sizes, largest: Sizes) -> Sizes:
+        def suits(sizes: Sizes) -> bool:
+            return all(n <= size <= max(_MOST_WASTE * n, _SMALL) for n, size in zip(need, sizes, strict=True))
+
+        if fitting := list(filter(suits, self._sizes)):
+            return min(fitting, key=sum)
+        headroom = _HEADROOM[min(len(self._sizes), len(_HEADROOM) - 1)]
+        # Make room for this round's other jobs too, where that wastes little.
+        wanted = [most if most * headroom <= max(_MOST_WASTE * n, _SMALL) else n for n, most in zip(need, largest, strict=True)]
+        self._sizes.append(tuple(math.ceil(n * headroom) + 1 for n in wanted))
+        return self._sizes[-1]
+
+
+def _padded(job: Any, sizes: Sizes) -> Any:
+    lengths = iter(sizes)
+
+    def pad(array: Array) -> Array:
+        # JAX computes in 32 bits, so nothing wider needs to cross to the device.
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        if not array.ndim:
+            return np.asarray(array, dtype)
+        padded = np.zeros((next(lengths), *array.shape[1:]), dtype)
+        padded[: len(array)] = array
+        return padded
+
+    return jax.tree.map(pad, job)

@@ -1,0 +1,76 @@
+"""The operations that networks are written in, done by JAX, and gathering rows inside a compiled update."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from canter.data.ragged import Array, Field, Ragged, map_tree
+from canter.nets.ops import Ops, Tensor
+
+jax.tree_util.register_pytree_node(
+    Ragged,
+    lambda sets: ((sets.values, sets.offsets), sets.stacked),
+    lambda stacked, parts: Ragged(*parts, shape=_rows(parts[1]), stacked=stacked),
+)
+
+
+def _rows(offsets: Tensor) -> tuple[int]:
+    return (getattr(offsets, "shape", (1,))[-1] - 1,)  # JAX also rebuilds trees around things that are not arrays.
+
+
+class JaxOps(Ops):
+    xp = jnp
+
+    def relu(self, x: Tensor) -> Tensor:
+        return jax.nn.relu(x)
+
+    def segment_sum(self, values: Tensor, sets: Ragged) -> Tensor:
+        return jax.ops.segment_sum(values, _owners(sets.offsets, len(values)), len(sets), indices_are_sorted=True)
+
+    def segment_max(self, values: Tensor, sets: Ragged) -> Tensor:
+        owners = _owners(sets.offsets, len(values))
+        largest = jax.ops.segment_max(values, owners, len(sets), indices_are_sorted=True)
+        return jnp.where(sets.lengths.reshape(-1, *[1] * (values.ndim - 1)) > 0, largest, 0.0)
+
+    def spread(self, rows: Tensor, sets: Ragged) -> Tensor:
+        elements = len(jax.tree.leaves(sets.values)[0])
+        return jnp.take(rows, _owners(sets.offsets, elements), 0, mode="clip")
+
+
+JAX = JaxOps()
+
+
+def _owners(offsets: Tensor, elements: int) -> Tensor:
+    """`[elements]`: the row of each. Those past the last row get B, which segment operations drop."""
+    return jnp.zeros(elements, jnp.int32).at[offsets[1:]].add(1, mode="drop").cumsum()
+
+
+def rooms_for(table: Mapping[str, Field], index: Array) -> dict[str, Array]:
+    """For each ragged field, an array as long as the most elements that any `index[k]` selects.
+
+    Shapes are fixed when an update is compiled, so this is how `take_rows` learns how much room to make.
+    """
+    rooms = {}
+    for name, field in table.items():
+        if isinstance(field, Ragged):
+            totals = np.where(index < 0, 0, field.lengths[index]).reshape(len(index), -1).sum(1)
+            rooms[name] = np.zeros(max(totals.max(), 1), bool)
+    return rooms
+
+
+def take_rows(table: Mapping[str, Field], index: Tensor, rooms: Mapping[str, Tensor]) -> dict[str, Field]:
+    """Rows `index` `[B]` of every field. An index of -1 gives some valid row, with empty sets."""
+    rows, taken = jnp.maximum(index, 0), {}
+    for name, field in table.items():
+        if not isinstance(field, Ragged):
+            taken[name] = jnp.take(field, rows, 0, mode="clip")
+            continue
+        starts = field.offsets[rows]
+        offsets = jnp.cumulative_sum(jnp.where(index < 0, 0, field.offsets[rows + 1] - starts), include_initial=True)
+        room = len(rooms[name])
+        sources = jnp.arange(room) + jnp.take(starts - offsets[:-1], _owners(offsets, room), mode="clip")
+        values = map_tree(lambda values, at=sources: jnp.take(values, at, 0, mode="clip"), field.values)
+        taken[name] = Ragged(values, offsets, stacked=field.stacked)
+    return taken

@@ -1,0 +1,154 @@
+"""One policy's past transitions, in the host's memory."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from canter.data.group import REWARD, SAMPLE, TERMINATED, TRUNCATED
+from canter.data.layout import Leaf, Sets
+from canter.data.ragged import Array, Field, Ragged, tree_leaves
+from canter.learn.experience import Experience
+
+if TYPE_CHECKING:
+    from _typeshed import SupportsGetItem
+
+
+class Drawn(NamedTuple):
+    """K transitions of up to n steps each.
+
+    Attributes:
+        inputs: `[2 * K, ...]`: where each starts, then where each ends.
+        rewards: `[K, n]`, zero past a transition's end.
+        steps: `[K]`, fewer than n where an episode ended or its next step has not happened yet.
+    """
+
+    inputs: dict[str, Field]
+    sample: Array
+    rewards: Array
+    steps: Array
+    terminated: Array
+
+
+class Replay:
+    """A ring of `capacity` transitions that holds each observation once, in its own dtype.
+
+    A transition's next observation is normally that of the slot that `next` points to. Where no
+    later transition starts from it, at the end of an episode or of what has been collected, it is
+    in a small store of spares, and `next` is the complement of its place there. A slot is always
+    overwritten before the one it points to. Sets are held unpadded, one cell each.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf], width: int, capacity: int) -> None:
+        self._leaves, self.capacity = leaves, capacity
+        # The system commits these pages only as they are written.
+        self._inputs = {leaf.name: np.zeros((capacity, *leaf.shape), leaf.dtype) for leaf in leaves}
+        self._spares = {leaf.name: np.zeros((0, *leaf.shape), leaf.dtype) for leaf in leaves}
+        self._rows = {
+            SAMPLE: np.zeros((capacity, width), np.float32),
+            REWARD: np.zeros(capacity, np.float32),
+            TERMINATED: np.zeros(capacity, bool),
+        }
+        self._next = np.zeros(capacity, np.int64)
+        self._free: list[int] = []
+        self._tails: dict[int, int] = {}  # For each column with an open episode, the number of its newest transition.
+        self.added = 0
+
+    def __len__(self) -> int:
+        return min(self.added, self.capacity)
+
+    def add(self, experience: Experience) -> None:
+        first = max(experience.rows - self.capacity, 0)
+        rows = np.arange(first, experience.rows)
+        numbers = self.added + rows - first
+        slots, loose = numbers % self.capacity, ~experience.linked[rows]
+        evicted = self._next[slots[numbers >= self.capacity]]
+        self._free += (~evicted[evicted < 0]).tolist()
+        self.added += len(rows)
+
+        for row in rows[experience.continues[rows]].tolist():
+            tail = self._tails.get(int(experience.column[row]), -1)
+            if tail >= self.added - len(self):
+                self._free.append(~int(self._next[tail % self.capacity]))
+                self._next[tail % self.capacity] = slots[row - first]
+        for column in np.unique(experience.column).tolist():
+            self._tails.pop(column, None)
+        is_tail = loose & ~(experience.outputs[TERMINATED] | experience.outputs[TRUNCATED])[rows]
+        self._tails.update(zip(experience.column[rows][is_tail].tolist(), numbers[is_tail].tolist(), strict=True))
+
+        spares = self._claim(int(loose.sum()))
+        self._next[slots] = (slots + 1) % self.capacity
+        self._next[slots[loose]] = ~spares
+        for name, array in self._rows.items():
+            array[slots] = experience.outputs[name][rows]
+        for leaf in self._leaves:
+            cells = leaf.unpack(experience.inputs[leaf.name])
+            self._inputs[leaf.name][slots] = cells[first : experience.rows]
+            self._spares[leaf.name][spares] = cells[experience.next[rows][loose]]
+
+    def note_gap(self) -> None:
+        """Some experience has been missed, so the next must not be joined on to what is here."""
+        self._tails.clear()
+
+    def draw(self, rng: np.random.Generator, count: int, n_steps: int) -> Drawn:
+        """Uniformly, with replacement."""
+        slots = last = rng.integers(len(self), size=count)
+        rewards, steps = np.zeros((count, n_steps), np.float32), np.ones(count, np.int32)
+        rewards[:, 0] = self._rows[REWARD][slots]
+        for step in range(1, n_steps):
+            following = self._next[last]
+            goes_on = following >= 0
+            last = np.where(goes_on, following, last)
+            rewards[:, step] = np.where(goes_on, self._rows[REWARD][last], 0)
+            steps += goes_on
+        following = self._next[last]
+        spare = (following < 0).nonzero()[0]
+        places = np.concatenate([slots, np.maximum(following, 0)])
+        inputs = {}
+        for leaf in self._leaves:
+            cells = self._inputs[leaf.name].take(places, 0)
+            cells[count + spare] = self._spares[leaf.name][~following[spare]]
+            inputs[leaf.name] = leaf.pack(cells)
+        return Drawn(inputs, self._rows[SAMPLE].take(slots, 0), rewards, steps, self._rows[TERMINATED][last])
+
+    def _claim(self, count: int) -> Array:
+        """Free places among the spares, whose store doubles when it runs out."""
+        if (lacking := count - len(self._free)) > 0:
+            size = len(self._spares[self._leaves[0].name])
+            grown = min(max(size + lacking, 2 * size), self.capacity)
+            for name, old in self._spares.items():
+                self._spares[name] = np.zeros((grown, *old.shape[1:]), old.dtype)
+                self._spares[name][:size] = old
+            self._free[:0] = range(grown - 1, size - 1, -1)
+        return np.array([self._free.pop() for _ in range(count)], np.int64)
+
+    def tensors(self) -> dict[str, Array]:
+        """The contents, as views where they are dense."""
+        size, following = len(self), self._next[: len(self)]
+        spares = int(~following.min()) + 1 if size else 0
+        tensors = {name: array[:size] for name, array in self._rows.items()}
+        tensors |= {"next": following, "added": np.array(self.added)}
+        for store, arrays, used in (("inputs", self._inputs, size), ("spares", self._spares, spares)):
+            for leaf in self._leaves:
+                field = leaf.pack(arrays[leaf.name][:used])
+                parts = [field.offsets, *tree_leaves(field.values)] if isinstance(field, Ragged) else [field]
+                tensors |= {f"{store}/{leaf.name}/{number}": part for number, part in enumerate(parts)}
+        return tensors
+
+    def restore(self, tensors: "SupportsGetItem[str, Array]") -> None:
+        """Fills an empty replay from `tensors`. Episodes that were open stay where they stopped."""
+        self.added = int(tensors["added"])
+        for name, array in (self._rows | {"next": self._next}).items():
+            array[: len(self)] = tensors[name]
+        following = self._next[: len(self)]
+        taken = set((~following[following < 0]).tolist())
+        self._claim(max(taken, default=-1) + 1)
+        self._free = sorted(set(range(max(taken, default=-1) + 1)) - taken, reverse=True)
+        for store, arrays in (("inputs", self._inputs), ("spares", self._spares)):
+            for leaf in self._leaves:
+                parts = (tensors[f"{store}/{leaf.name}/{number}"] for number in itertools.count())
+                field = next(parts)
+                if isinstance(leaf, Sets):
+                    field = Ragged(leaf.element.join({part.name: next(parts) for part in leaf.element.leaves}), field)
+                arrays[leaf.name][: len(field)] = leaf.unpack(field)

@@ -1,0 +1,1 @@
+"""The stored format: safetensors with a JSON header, written atomically."""

@@ -1,0 +1,116 @@
+"""Reading and writing checkpoint files. `docs/stored-runs.md` describes what is in them."""
+
+import json
+import os
+import secrets
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from canter.data.ragged import Array
+from canter.errors import UsageError, suggest
+
+FORMAT_VERSION = 1
+SUFFIX = ".safetensors"
+LATEST, BEST, RUN = "checkpoint" + SUFFIX, "best" + SUFFIX, "run.json"
+
+PathLike = str | os.PathLike[str]
+
+
+def checkpoint_file(path: PathLike) -> Path:
+    """A path is a checkpoint file if it is named like one, or else a folder that holds one."""
+    path = Path(path).expanduser()
+    return path if path.suffix == SUFFIX or path.is_file() else path / LATEST
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Has `write` fill a file beside `path`, then renames it. A crash at any point leaves the old file whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.touch()
+        mode = stat.S_IMODE(partial.stat().st_mode)
+        write(partial)
+        partial.chmod(mode)  # safetensors makes its files private, whatever the umask.
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_checkpoint(path: Path, header: Mapping[str, Any], tensors: Mapping[str, Array]) -> None:
+    metadata = {"canter": json.dumps({"format_version": FORMAT_VERSION, **header}, allow_nan=False)}
+    contiguous = {name: np.require(array, requirements="C") for name, array in tensors.items()}
+    try:
+        write_atomically(path, lambda partial: safetensors.numpy.save_file(contiguous, partial, metadata))
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Could not write {path}: {error}") from None
+
+
+class Checkpoint:
+    """An open checkpoint. Tensors are read one at a time, when they are asked for.
+
+    Attributes:
+        header: Its JSON.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = checkpoint_file(path)
+        if not self.path.is_file():
+            raise UsageError(_missing(Path(path).expanduser()))
+        with self.reading():
+            self._file = safetensors.safe_open(self.path, "numpy")
+            if "canter" not in (metadata := self._file.metadata() or {}):
+                raise UsageError(f"{self.path} is a safetensors file, but not a canter checkpoint.")
+            self.header: dict[str, Any] = json.loads(metadata["canter"])
+            if (version := self.header["format_version"]) > FORMAT_VERSION:
+                raise UsageError(f"{self.path} has format {version}, and this canter reads up to {FORMAT_VERSION}. Upgrade it.")
+
+    def tensor(self, name: str) -> Array:
+        return self._file.get_tensor(name)  # type: ignore[no-any-return]
+
+    def under(self, prefix: str) -> "Tensors":
+        return Tensors(self, prefix)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Reports whatever goes wrong in making sense of the file as damage to the file."""
+        try:
+            yield
+        except UsageError:
+            raise
+        except (safetensors.SafetensorError, LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise UsageError(f"{self.path} is cut short, damaged or not a canter checkpoint ({cause}).") from error
+
+
+class Tensors:
+    """The tensors of a checkpoint whose names start with a prefix."""
+
+    def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
+        self._checkpoint, self._prefix = checkpoint, prefix
+
+    def __getitem__(self, name: str) -> Array:
+        return self._checkpoint.tensor(self._prefix + name)
+
+    def like(self, examples: Mapping[str, Array]) -> dict[str, Array]:
+        """One for each example, checked to have its shape and dtype."""
+        found = {name: self[name] for name in examples}
+        for name, example in examples.items():
+            if (found[name].shape, found[name].dtype) != (example.shape, example.dtype):
+                raise ValueError(f"{self._prefix}{name} should be {example.dtype}{list(example.shape)}")
+        return found
+
+
+def _missing(path: Path) -> str:
+    if path.is_dir():
+        return f"{path} holds no {LATEST}" + (" yet." if (path / RUN).exists() else ", so it is not a canter run.")
+    neighbours = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    return f"There is no run or checkpoint at {path}.{suggest(str(path), neighbours)}"

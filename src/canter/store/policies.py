@@ -1,0 +1,90 @@
+"""The part of a checkpoint that acting needs. Reading it does not import JAX."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from canter.data import spaces
+from canter.errors import UsageError, suggest
+from canter.nets.model import Model
+from canter.nets.network import Encoder, Network
+from canter.nets.packing import Packing
+from canter.nets.policy import Policy
+from canter.store.checkpoint import Checkpoint, PathLike
+
+
+def load_policy(path: PathLike, name: str | None = None, encoder: Encoder | None = None) -> Policy:
+    """Reads one policy from a run's folder or a checkpoint file, and nothing else of it.
+
+    Args:
+        name: Needed if the run has several policies that are not frozen.
+        encoder: Needed if the run used one of the user's own, since checkpoints hold no code.
+    """
+    checkpoint = Checkpoint(path)
+    with checkpoint.reading():
+        entries = checkpoint.header["policies"]
+        names = [entry["name"] for entry in entries]
+        number = names.index(choose_policy(name, names, (entry["name"] for entry in entries if not entry["frozen"])))
+        model = read_model(checkpoint, entries[number]["group"], encoder)
+        return Policy.of(model, model.packing.unpack(read_flat_params(checkpoint, number, model)))
+
+
+def choose_policy(name: str | None, names: list[str], learning: Iterable[str]) -> str:
+    """`name` if there is such a policy; given None, the only one, or the only one that learns."""
+    if name is None:
+        candidates = list(learning) or names
+        if len(candidates) == 1:
+            return candidates[0]
+    elif name in names:
+        return name
+    known = ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+    problem = "There are several policies, so name one." if name is None else f"There is no policy {name!r}."
+    raise UsageError(f"{problem} The run has {known}.{suggest(str(name), names) if name else ''}")
+
+
+def describe_network(network: Network) -> dict[str, Any]:
+    settings = {field.name: getattr(network, field.name) for field in dataclasses.fields(network)}
+    return settings | {"encoder": None if network.encoder is None else type(network.encoder).__qualname__}
+
+
+def read_network(checkpoint: Checkpoint, encoder: Encoder | None) -> Network:
+    settings = checkpoint.header["network"]
+    if settings["encoder"] and encoder is None:
+        raise UsageError(f"This run used its own encoder, a {settings['encoder']}. Pass it again as encoder=.")
+    if encoder is not None and not settings["encoder"]:
+        raise UsageError("This run used the default encoder, so another cannot be passed.")
+    return Network(**settings | {"encoder": encoder})
+
+
+def describe_packing(packing: Packing) -> list[Any]:
+    return [[name, list(shape)] for name, shape in packing.shapes.items()]
+
+
+def require_packing(stored: list[Any], packing: Packing) -> None:
+    if stored != (ours := describe_packing(packing)):
+        odd = next((entry for entry in (*stored, *ours) if entry not in stored or entry not in ours), "their order")
+        raise UsageError(f"The stored parameters do not fit the network, at {odd}. Is the encoder the same?")
+
+
+def describe_model(model: Model) -> dict[str, Any]:
+    return {
+        "observation_space": spaces.to_json(model.observation_space),
+        "action_space": spaces.to_json(model.action.space),
+        "options": model.options,
+        "packing": describe_packing(model.packing),
+    }
+
+
+def read_model(checkpoint: Checkpoint, group: int, encoder: Encoder | None) -> Model:
+    stored = checkpoint.header["groups"][group]["model"]
+    observation_space, action_space = (spaces.from_json(stored[key]) for key in ("observation_space", "action_space"))
+    model = Model(observation_space, action_space, read_network(checkpoint, encoder), **stored["options"])
+    require_packing(stored["packing"], model.packing)
+    return model
+
+
+def read_flat_params(checkpoint: Checkpoint, number: int, model: Model) -> Any:
+    flat = checkpoint.tensor(f"policies/{number}/acting")
+    if flat.shape != (model.packing.size,):
+        raise ValueError(f"policy {number} should have {model.packing.size} parameters")
+    return flat

@@ -1,0 +1,1 @@
+"""The one loop that runs every algorithm, with evaluation, checkpoints and logs."""

@@ -1,0 +1,83 @@
+"""Writes a run's progress into its folder, as CSV and as TensorBoard events."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from canter.data.timings import Timings
+from canter.store.folder import FINDINGS, METRICS, POLICY_METRICS, RunFolder, read_json, write_json
+from canter.train.progress import Counters, Progress
+
+_SECONDS_BETWEEN_EVENTS = 1.0
+_MOST_POLICIES_IN_EVENTS = 16
+
+
+class Logbook:
+    """The CSV files get every round. TensorBoard's events cost more, and get at most one round a second."""
+
+    def __init__(self, folder: RunFolder, metrics: Sequence[str]) -> None:
+        self.folder, self._metrics = folder, metrics
+
+    @contextmanager
+    def writing(self, description: Mapping[str, Any], steps: int) -> Iterator[None]:
+        from tensorboardX.record_writer import RecordWriter  # Slow to import, and only a run with a folder needs it.
+
+        with self.folder.writing(description, steps):
+            self._events = RecordWriter(str(self.folder.path / f"events.out.tfevents.{time.time():.6f}.canter"))
+            self._last_event = -math.inf
+            self._event(steps, file_version="brain.Event:2")
+            self._event(steps + 1, session_log={"status": "START"})  # TensorBoard then drops what it has from here on.
+            try:
+                yield
+            finally:
+                self._events.close()
+
+    def record(self, progress: Progress, counters: Counters, timings: Timings, several_policies: bool) -> None:
+        """`timings` are those of this round."""
+        evaluated = progress.evaluation.by_policy if progress.evaluation else {}
+        row = {
+            "steps": progress.steps,
+            "agent_steps": counters.agent_steps,
+            "episodes": counters.episodes,
+            "seconds": progress.seconds,
+            "steps_per_second": progress.steps_per_second,
+            "mean_return": progress.mean_return,
+            "mean_length": progress.mean_length,
+            "eval_return": progress.evaluation.mean if progress.evaluation else math.nan,
+            **{name: progress.metrics.get(name, math.nan) for name in self._metrics},
+            **{f"time/{phase}": seconds for phase, seconds in timings.seconds.items()},
+        }
+        self.folder.append(METRICS, [_cells(row)])
+        by_policy = {
+            name: {key: own.get(key, math.nan) for key in ("mean_return", *self._metrics)}
+            | {"eval_return": evaluated.get(name, math.nan)}
+            for name, own in progress.by_policy.items()
+            if several_policies
+        }
+        if by_policy:
+            rows = [_cells({"steps": progress.steps, "policy": name, **own}) for name, own in by_policy.items()]
+            self.folder.append(POLICY_METRICS, rows)
+        if progress.findings:
+            path = self.folder.path / FINDINGS
+            new = [{"steps": progress.steps, **dataclasses.asdict(finding)} for finding in progress.findings]
+            write_json(path, [*(read_json(path) if path.exists() else []), *new])
+        is_last = progress.steps >= progress.target_steps
+        if is_last or progress.evaluation or time.monotonic() - self._last_event > _SECONDS_BETWEEN_EVENTS:
+            for name, own in list(by_policy.items())[:_MOST_POLICIES_IN_EVENTS]:
+                row |= {f"policy/{name}/{key}": value for key, value in own.items()}
+            values = [{"tag": tag, "simple_value": value} for tag, value in row.items() if not math.isnan(value)]
+            self._event(progress.steps, summary={"value": values})
+            self._last_event = time.monotonic()
+
+    def _event(self, steps: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._events.write(Event(wall_time=time.time(), step=steps, **content).SerializeToString())
+        self._events.flush()
+
+
+def _cells(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: ("" if math.isnan(v) else f"{v:.7g}") if isinstance(v, float) else v for key, v in row.items()}

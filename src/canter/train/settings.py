@@ -1,0 +1,64 @@
+"""The settings of a run that belong neither to the algorithm nor to the network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+import numpy as np
+
+from canter.errors import require_choice, require_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each is a keyword of `Trainer` and a flag of `canter train`, and is stored with the run."""
+
+    num_envs: int | None = None
+    """Copies of the env. By default 16 for PPO, and 1 for DQN and SAC."""
+    seed: int = 0
+    """The same seed and workers give the same run."""
+    normalize: bool | None = None
+    """Standardise observations and scale rewards by running statistics. By default on for PPO with Box actions."""
+    overlap: bool = False
+    """Collect the next rollout, with weights one round old, while the learner updates."""
+    eval_every: int | None = None
+    """Steps between evaluations, which decide the best checkpoint. Without them, the training return does."""
+    eval_episodes: int = 10
+    """Episodes in each of those evaluations."""
+    checkpoint_every: int = 100_000
+    """Steps between checkpoints."""
+    masks: bool = True
+    """Obey the env's action mask, if it has one."""
+    obs_keys: Sequence[str] | None = None
+    """The fields of a Dict observation to learn from. By default all."""
+    atari: bool = False
+    """Wrap the env as is usual for Atari (84×84 grey, 4 frames skipped and stacked), and learn from clipped rewards."""
+    act_in: Literal["workers", "caller"] | None = None
+    """Where the policy acts. By default in the workers, unless the network is heavy."""
+    timeout: float | None = None
+    """Seconds after which one call of an env counts as hung."""
+    restarts: int = 0
+    """How many times in all a dead or hung worker is rebuilt."""
+
+    def __post_init__(self) -> None:
+        for name, least in {"seed": 0, "eval_episodes": 1, "checkpoint_every": 1, "restarts": 0}.items():
+            require_count(name, getattr(self, name), least)
+        if self.eval_every is not None:
+            require_count("eval_every", self.eval_every)
+        for name in ("overlap", "masks", "atari"):
+            require_choice(name, getattr(self, name), (False, True))
+        require_choice("normalize", self.normalize, (None, False, True))
+        require_choice("act_in", self.act_in, (None, "workers", "caller"))
+
+
+class Purpose(IntEnum):
+    """What a seed is for. Seeds for different purposes, or of different runs, have nothing to do with one another."""
+
+    ENVS, ACTING, MATCHMAKING, EVALUATION = range(4)
+
+
+def derive_seeds(seed: int, purpose: Purpose, count: int, steps: int = 0) -> list[int]:
+    """Below 2**31, which every env takes. A resumed run passes its `steps`, so as not to replay its first episodes."""
+    words = np.random.SeedSequence(seed, spawn_key=(purpose, steps)).generate_state(count)
+    return (words >> 1).tolist()  # type: ignore[no-any-return]
