@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from canter.collect.collector import Collector as Collector
     from canter.data.batch import Batch as Batch
     from canter.data.ragged import Ragged as Ragged
+    from canter.diagnose.doctor import doctor as doctor
     from canter.errors import ContractError as ContractError
     from canter.errors import UsageError as UsageError
     from canter.errors import WorkerError as WorkerError
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from canter.store.policies import load_policy as load_policy
     from canter.train.loading import load as load
     from canter.train.trainer import Trainer as Trainer
+    from canter.vector.gymnasium_face import VectorEnv as VectorEnv
+    from canter.vector.gymnasium_face import make_vec as make_vec
+    from canter.workers.ray_setting import Ray as Ray
 
 __version__ = "0.1.0"
 
@@ -31,12 +35,16 @@ _HOMES = {
     "PPO": "learn.ppo",
     "Policy": "nets.policy",
     "Ragged": "data.ragged",
+    "Ray": "workers.ray_setting",
     "SAC": "learn.sac",
     "Trainer": "train.trainer",
     "UsageError": "errors",
+    "VectorEnv": "vector.gymnasium_face",
     "WorkerError": "errors",
+    "doctor": "diagnose.doctor",
     "load": "train.loading",
     "load_policy": "store.policies",
+    "make_vec": "vector.gymnasium_face",
 }
 __all__ = list(_HOMES)
 

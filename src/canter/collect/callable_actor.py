@@ -28,11 +28,15 @@ class CallableActor(Actor):
         self._fitters = [(leaf, _fitter(leaf)) for leaf in frame.group.action.dense]
         self._forms = {leaf.name: (leaf.shape, leaf.dtype) for leaf in frame.group.action.dense}
         space = frame.group.action.space
-        self._looks_like_extras = isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)
+        self._looks_like_extras = (
+            isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)
+        )
 
     def begin(self, steps: int) -> None:
         self._steps = steps
-        self._chosen = {name: np.zeros((steps, self.columns, *shape), dtype) for name, (shape, dtype) in self._forms.items()}
+        self._chosen = {
+            name: np.zeros((steps, self.columns, *shape), dtype) for name, (shape, dtype) in self._forms.items()
+        }
 
     def act(self, t: int) -> dict[str, Array]:
         rows = self.ready() if self._group.take_turns else slice(None)
@@ -61,7 +65,9 @@ class CallableActor(Actor):
     def _keep(self, name: str, value: Array, count: int) -> Array:
         """The array that records an extra, made on first sight and widened if its values need it."""
         if value.shape[:1] != (count,):
-            raise UsageError(f"The policy's {name} must have a row for each of {count} observations, not shape {value.shape}.")
+            raise UsageError(
+                f"The policy's {name} must have a row for each of {count} observations, not shape {value.shape}."
+            )
         if name not in self._chosen:
             self._chosen[name] = np.zeros((self._steps, self.columns, *value.shape[1:]), value.dtype)
         kept = self._chosen[name] = self._chosen[name].astype(np.result_type(self._chosen[name], value), copy=False)

@@ -44,5 +44,6 @@ class Feed:
     def cut(self) -> None:
         """Truncates the episodes at the last step in hand. An agent that awaits its turn has no observation to end on."""
         self._pieces[-1] = [
-            trace.cut(trace.inputs[STATUS][-1] == READY if STATUS in trace.inputs else True) for trace in self._pieces[-1]
+            trace.cut(trace.inputs[STATUS][-1] == READY if STATUS in trace.inputs else True)
+            for trace in self._pieces[-1]
         ]

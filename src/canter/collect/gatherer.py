@@ -1,7 +1,6 @@
 """Runs rollouts, in the workers or in the caller, and survives the loss of a worker."""
 
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
 from time import perf_counter
 from typing import Any, Literal, TypeAlias
 
@@ -25,7 +24,6 @@ Place: TypeAlias = Literal["workers", "caller"]
 Player: TypeAlias = Roster | Callable[..., Any] | None
 
 _PIECE_SECONDS = 0.2
-_HELD = attrgetter("held")
 
 
 class Gatherer:
@@ -55,6 +53,8 @@ class Gatherer:
         self._take_local_timings()
         self._local, self._lockstep = None, None
         self._local_told: Stamp = ()
+        # In this process and with no roster, there are no losses, leftovers or news to see to.
+        self._is_bare = isinstance(self.pool.crew, InProcess) and not any(self._rosters)
         if isinstance(self.pool.crew, InProcess):
             block = self.pool.crew.host.block
             self._local = self._casting(0).rollout(block, block.frames, binder)
@@ -126,6 +126,8 @@ class Gatherer:
         self._seconds += perf_counter() - start
 
     def _traces(self, steps: int) -> list[Trace]:
+        if self._is_bare and self._local:
+            return self._local.run(steps)
         stamp, feeds = self._stamp(), self._feeds
         for worker, feed in enumerate(feeds):
             # Steps left over from a stream are used only if the same policies took them.
@@ -134,7 +136,7 @@ class Gatherer:
             if feed.held and feed.stamp != stamp:
                 self._skip(worker)
             feed.piece = 1
-        if self._local and not any(map(_HELD, feeds)) and (traces := self._run_local(self._local, steps, stamp)):
+        if self._local and not any(feed.held for feed in feeds) and (traces := self._run_local(self._local, steps, stamp)):
             return traces
         self._fill(steps, stamp)
         return [join_columns(parts) for parts in zip(*(feed.take(steps) for feed in feeds), strict=True)]

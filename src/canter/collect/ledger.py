@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from canter.data.batch import Episode
-from canter.data.group import POLICY, REWARD, STATUS, TERMINATED, TRUNCATED, Group
+from canter.data.group import POLICY, REWARD, SOLE_AGENT, STATUS, TERMINATED, TRUNCATED, Group
 from canter.data.ragged import Array
 from canter.data.trace import Trace
 from canter.envs.frame import OPENING, READY
 
 Names = Sequence[Sequence[str]]
 """For each group, the name of each policy number."""
+
+_MOST_UNSUMMED = 1 << 16
 
 
 def episode_ends(trace: Trace, num_envs: int) -> Array:
@@ -26,23 +28,43 @@ class Ledger:
 
     def __init__(self, groups: Sequence[Group], num_envs: int) -> None:
         self._groups, self._take_turns = groups, groups[0].take_turns
-        self.lengths = np.zeros(num_envs, np.int64)
+        self._lengths = np.zeros(num_envs, np.int64)
         shapes = [(num_envs, len(group.agents)) for group in groups]
         self._returns = [np.zeros(shape) for shape in shapes]
         self._moves = [np.zeros(shape) for shape in shapes]
         self._policies = [np.zeros(shape, np.int32) for shape in shapes]
+        self._unsummed = bytearray()
+        self._last_seats: Array | None = None
+
+    def add_uneventful(self, trace: Trace) -> bool:
+        """Takes in steps of all envs of one agent each, if no episode ends in them, and says whether it did.
+
+        That is most calls of `collect(1)`, which must cost next to nothing, so the sums are left for later.
+        """
+        outputs = trace.outputs
+        if len(next(iter(trace.finals.values()))) or len(self._unsummed) > _MOST_UNSUMMED:
+            return False
+        self._unsummed += outputs[REWARD].data
+        self._last_seats = outputs.get(POLICY)
+        return True
+
+    def _catch_up(self) -> None:
+        if self._unsummed:
+            rewards = np.frombuffer(bytes(self._unsummed)).reshape(-1, len(self._lengths))
+            self._returns[0][:, 0] = np.concatenate([self._returns[0].T, rewards]).cumsum(0)[-1]
+            self._lengths += len(rewards)
+            self._policies[0][:, 0] = 0 if self._last_seats is None else self._last_seats[-1]
+            self._unsummed.clear()
+
+    def is_open(self, envs: range) -> Array:
+        """Whether each env's episode has taken a step."""
+        self._catch_up()
+        return self._lengths[envs.start : envs.stop] > 0
 
     def add(self, traces: Sequence[Trace], envs: range, names: Names) -> list[Episode]:
         """The episodes that end in these steps of `envs`, in the order in which they end."""
         first, own = traces[0], slice(envs.start, envs.stop)
-        reward = first.outputs[REWARD]
-        if not self._take_turns and 1 not in first.outputs[TERMINATED].tobytes() + first.outputs[TRUNCATED].tobytes():
-            # Nothing ended. This is most calls of `collect(1)`, which must cost next to nothing.
-            self._returns[0][own, 0] += reward[0] if len(reward) == 1 else reward.sum(0)
-            self.lengths[own] += len(reward)
-            if POLICY in first.outputs:
-                self._policies[0][own, 0] = first.outputs[POLICY][-1]
-            return []
+        self._catch_up()
 
         def by_env(array: Array) -> Array:
             return array.reshape(len(array), len(envs), -1)
@@ -63,37 +85,49 @@ class Ledger:
             running[:] = sums.reshape(-1, agents)[last]
             return sums.reshape(-1, agents)[ended]
 
-        lengths = totals(self.lengths[own, None], np.ones((*over.shape, 1)))[:, 0].astype(int)
+        lengths = totals(self._lengths[own, None], np.ones((*over.shape, 1)))[:, 0].astype(int)
         truncated = np.zeros(len(ended), bool)
         tables = []
         for trace, returns, moves, policies in zip(traces, self._returns, self._moves, self._policies, strict=True):
             seats = by_env(trace.outputs.get(POLICY, np.zeros(trace.done.shape, np.int32)))
             policies[own] = seats[-1]
-            made = totals(moves[own], by_env(trace.inputs[STATUS][:-1] & READY)) if self._take_turns else None
+            made = totals(moves[own], by_env(trace.inputs[STATUS][:-1] & READY)) if self._take_turns else seats[:0]
             tables.append((totals(returns[own], by_env(trace.outputs[REWARD])), made, seats[steps, places]))
             truncated |= by_env(trace.outputs[TRUNCATED] & ~trace.outputs[TERMINATED])[steps, places].any(-1)
         return self._episodes(places + envs.start, lengths, truncated, tables, names)
 
     def cut(self, envs: range, names: Names) -> list[Episode]:
         """Ends the open episodes of `envs` as truncated."""
-        cut = np.array([env for env in envs if self.lengths[env]], int)
+        self._catch_up()
+        cut = np.array([env for env in envs if self._lengths[env]], int)
         tables = [
-            (returns[cut], moves[cut] if self._take_turns else None, policies[cut])
+            (returns[cut], moves[cut], policies[cut])
             for returns, moves, policies in zip(self._returns, self._moves, self._policies, strict=True)
         ]
-        episodes = self._episodes(cut, self.lengths[cut], np.ones(len(cut), bool), tables, names)
-        for running in (self.lengths, *self._returns, *self._moves):
+        episodes = self._episodes(cut, self._lengths[cut], np.ones(len(cut), bool), tables, names)
+        for running in (self._lengths, *self._returns, *self._moves):
             running[cut] = 0
         return episodes
 
     def _episodes(
-        self, envs: Array, lengths: Array, truncated: Array, tables: list[tuple[Array, Array | None, Array]], names: Names
+        self,
+        envs: Array,
+        lengths: Array,
+        truncated: Array,
+        tables: list[tuple[Array, Array, Array]],
+        names: Names,
     ) -> list[Episode]:
         """`tables` has each group's returns, moves and policies, `[episodes, A]`. Absent agents are left out."""
         rows = zip(envs.tolist(), lengths.tolist(), truncated.tolist(), strict=True)
+        if not self._take_turns:  # Short episodes are many, and the workers wait meanwhile.
+            [(returns, _, policies)], [known] = tables, names
+            return [
+                Episode(env, length, {SOLE_AGENT: value}, {SOLE_AGENT: known[number if number < len(known) else 0]}, was_cut)
+                for (env, length, was_cut), value, number in zip(rows, returns[:, 0].tolist(), policies[:, 0].tolist(), strict=True)
+            ]
         episodes = [Episode(env, length, {}, {}, was_cut) for env, length, was_cut in rows]
         for group, known, (returns, moves, policies) in zip(self._groups, names, tables, strict=True):
-            present = np.ones(returns.shape, bool) if moves is None else (moves > 0) | (returns != 0)
+            present = np.logical_or(moves, returns)
             entries = (array.tolist() for array in (*present.nonzero(), returns[present], policies[present]))
             for at, place, value, number in zip(*entries, strict=True):
                 episodes[at].returns[group.agents[place]] = value

@@ -33,7 +33,7 @@ class PolicyActor(Actor):
         self._bind, self._deterministic = partial(binder, model), deterministic
         if model.memory_size:
             self.inputs[MEMORY] = np.zeros((self.columns, model.memory_size), np.float32)
-        self._masked = MASK in frame.inputs
+        self._masked, self._all_act = MASK in frame.inputs, not frame.group.take_turns and binder is bind_numpy
         names = [leaf.name for leaf in model.obs.leaves] + [MASK] * self._masked
         self._cells = {name: frame.inputs[name] for name in names} | self.inputs
         self._seats = self._wanted = np.zeros(0, np.int32)
@@ -63,10 +63,14 @@ class PolicyActor(Actor):
 
     def begin(self, steps: int) -> None:
         shape, head = (steps, self.columns), self._head
-        self._noise = np.zeros((*shape, head.noises), np.float32) if self._deterministic else head.noise(self._rng, shape)
+        self._noise = (
+            np.zeros((*shape, head.noises), np.float32) if self._deterministic else head.noise(self._rng, shape)
+        )
         self._outs = np.zeros((*shape, head.outputs), np.float32)
         self._constants = np.zeros((*shape, head.constants), np.float32)
-        self._chosen = {leaf.name: np.zeros((*shape, *leaf.shape), leaf.dtype) for leaf in self.frame.group.action.leaves}
+        self._chosen = {
+            leaf.name: np.zeros((*shape, *leaf.shape), leaf.dtype) for leaf in self.frame.group.action.leaves
+        }
         self._policies = np.empty(shape, np.int32)
         self._policies[:], self._constants[:] = self._seats, self._constant
         if self._random is None and RANDOM in self._wanted:
@@ -96,10 +100,13 @@ class PolicyActor(Actor):
 
     def finish(self) -> dict[str, Array]:
         head, outputs = self._head, self._chosen | {POLICY: self._policies}
+        # NumPy reduces a short last axis many times faster when that axis is outermost in memory.
+        outs = np.asfortranarray(self._outs) if head.outputs < 16 else self._outs
         with np.errstate(all="ignore"):  # A NaN observation is for the learner to report, with its env and step.
-            outputs[SAMPLE] = head.sample(self._outs, self._constants, self._noise)
+            outputs[SAMPLE] = sample = head.sample(self._outs, self._constants, self._noise)
             if head.is_stochastic:
-                outputs[LOG_PROB] = head.log_prob(np, self._outs, self._constants, outputs[SAMPLE]).astype(np.float32)
+                log_prob = head.log_prob(np, outs, self._constants, np.asfortranarray(sample))
+                outputs[LOG_PROB] = np.ascontiguousarray(log_prob, np.float32)
         return outputs
 
     def _act_in_teams(self, outs: Array) -> Array:
@@ -109,8 +116,10 @@ class PolicyActor(Actor):
             if not np.count_nonzero(acting):
                 continue
             if columns.ndim == 1:  # A stacked team keeps its shape, and works out some actions that are not needed.
-                columns, acting = columns[acting], slice(None)
-            outs[columns], memory = forward(self.frame.pack({name: cells[columns] for name, cells in self._cells.items()}))
+                columns, acting = columns[acting], acting[acting]
+            outs[columns], memory = forward(
+                self.frame.pack({name: cells[columns] for name, cells in self._cells.items()})
+            )
             if memory is not None:
                 self.inputs[MEMORY][columns[acting]] = memory[acting]
         return outs
@@ -124,7 +133,7 @@ class PolicyActor(Actor):
             self._policies[t:], self._constants[t:] = self._seats, self._constant
 
     def _arrange(self) -> None:
-        self._teams = self._stack.teams(self._seats, self._bind)
+        self._teams = self._stack.teams(self._seats, self._bind, self._all_act)
         self._constant = self._stack.constants(self._seats)
         self._seats_to_change = bool((self._seats != self._wanted).any())
         alone = len(self._teams) == 1 and self._teams[0][0].shape == (self.columns,) and not self.frame.group.take_turns

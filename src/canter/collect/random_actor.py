@@ -43,7 +43,9 @@ class RandomActor(Actor):
         self._chosen = {name: stock[start : self._used] for name, stock in self._stock.items()}
         if self._head:
             self._noise = self._chosen[_NOISE]
-            self._chosen = {leaf.name: np.zeros((steps, self.columns, *leaf.shape), leaf.dtype) for leaf in self._leaves}
+            self._chosen = {
+                leaf.name: np.zeros((steps, self.columns, *leaf.shape), leaf.dtype) for leaf in self._leaves
+            }
 
     def act(self, t: int) -> dict[str, Array]:
         if head := self._head:
@@ -60,7 +62,8 @@ class RandomActor(Actor):
         if self._head:
             return {_NOISE: np.concatenate([self._head.noise(rng, self._piece) for rng in self._rngs], 1)}
         return {
-            leaf.name: np.concatenate([_uniform(rng, leaf, self._piece) for rng in self._rngs], 1) for leaf in self._leaves
+            leaf.name: np.concatenate([_uniform(rng, leaf, self._piece) for rng in self._rngs], 1)
+            for leaf in self._leaves
         }
 
 

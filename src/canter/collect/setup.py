@@ -43,7 +43,9 @@ def _require_alike(descriptions: list[Description]) -> None:
             if not same_form(ours.obs.space, theirs.obs.space):
                 raise UsageError(f"env {index} observes {theirs.obs.space}, but env 0 observes {ours.obs.space}.")
             if ours.action.space != theirs.action.space:
-                raise UsageError(f"env {index} takes actions {theirs.action.space}, but env 0 takes {ours.action.space}.")
+                raise UsageError(
+                    f"env {index} takes actions {theirs.action.space}, but env 0 takes {ours.action.space}."
+                )
             if ours.mask_source != theirs.mask_source:
                 raise UsageError(f"env {index} and env 0 differ in whether they give an action mask. Pass masks=False.")
 
@@ -59,7 +61,9 @@ def choose_place(players: Sequence[Player], act_in: Place | None, pool: Pool) ->
         raise UsageError("Only None or a canter.Policy can act in the workers. Any other callable acts in the caller.")
     if not pool.shares_memory:
         if has_function or act_in == "caller":
-            raise UsageError("Workers on Ray must act by themselves: use None or a canter.Policy, and not act_in='caller'.")
+            raise UsageError(
+                "Workers on Ray must act by themselves: use None or a canter.Policy, and not act_in='caller'."
+            )
         return "workers"
     is_heavy = any(isinstance(p, Roster) and p.model.multiplications > _HEAVY_MULTIPLICATIONS for p in players)
     return act_in or ("caller" if has_function or is_heavy else "workers")

@@ -13,6 +13,7 @@ Team = tuple[Array, Forward]
 """Columns `[R]` or `[P, R]`, and the function that acts for them."""
 
 _FEW = 2
+_MOST_REPEATS = 32
 
 
 class Stack:
@@ -42,10 +43,14 @@ class Stack:
         rows = np.array([self._row_of.get(number, 0) for number in seats.tolist()])
         return self._rows[rows[:, None], self._constant_places]
 
-    def params(self, number: int) -> Fields:
-        return self._packing.unpack(self._rows[self._row_of[number]])
+    def _params(self, number: int, rows: int | None) -> Fields:
+        """Given that it will always act on `rows` rows, vectors are repeated that often, which spares NumPy a broadcast."""
+        params = self._packing.unpack(self._rows[self._row_of[number]])
+        if rows is None or rows > _MOST_REPEATS or not self._model.features.stackable:
+            return params
+        return {name: array[None].repeat(rows, 0) if array.ndim == 1 else array for name, array in params.items()}
 
-    def teams(self, seats: Array, bind: Callable[[Fields], Forward]) -> list[Team]:
+    def teams(self, seats: Array, bind: Callable[[Fields], Forward], all_act: bool) -> list[Team]:
         """Divides the seated columns so that few calls serve them all, however many policies there are.
 
         Policies with about as many columns form one team, padded by repeating a column. Their
@@ -56,7 +61,10 @@ class Stack:
             if number in self._row_of:
                 columns_of.setdefault(number, []).append(column)
         if len(columns_of) <= _FEW or not self._model.features.stackable:
-            return [(np.array(columns), bind(self.params(number))) for number, columns in columns_of.items()]
+            return [
+                (np.array(columns), bind(self._params(number, len(columns) if all_act else None)))
+                for number, columns in columns_of.items()
+            ]
         by_size: dict[int, list[int]] = {}
         for number, columns in columns_of.items():
             by_size.setdefault((len(columns) - 1).bit_length(), []).append(number)

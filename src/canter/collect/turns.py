@@ -96,7 +96,9 @@ def _like(model: Trace, carried: Trace | None) -> Trace:
     """A carried row with just the fields of `model`. Those that another kind of policy did not record are blank."""
     parts = []
     for fields, old in zip(model, carried or ({}, {}, {}), strict=True):
-        fitting = {name: old[name] for name, field in fields.items() if name in old and old[name].shape[1:] == field.shape[1:]}
+        fitting = {
+            name: old[name] for name, field in fields.items() if name in old and old[name].shape[1:] == field.shape[1:]
+        }
         parts.append({name: fitting[name] if name in fitting else _blank_like(field) for name, field in fields.items()})
     return Trace(parts[0], {name: field[:0] for name, field in model.finals.items()}, parts[2])
 

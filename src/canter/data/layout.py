@@ -14,7 +14,8 @@ from canter.data.ragged import Array, Field, Ragged, Tree, map_tree, offsets_of,
 from canter.errors import ContractError
 
 Space = spaces.Space[Any]
-Writer = Callable[[int, Any], None]
+Writer = Callable[..., None]
+"""Takes a column and a value. It ignores a third argument, so a step loop can hand it an info with no call between."""
 _DENSE_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -38,7 +39,7 @@ class Leaf:
     def writer(self, cells: Array) -> Writer:
         """A function that checks a value and stores it in `cells[column]`."""
 
-        def write(column: int, value: Any) -> None:
+        def write(column: int, value: Any, _: Any = None) -> None:
             cells[column] = self.convert(value)
 
         return write
@@ -92,9 +93,20 @@ class Dense(Leaf):
 
     def writer(self, cells: Array) -> Writer:
         shape, dtype, convert, ndarray = self.shape, self.dtype, self.convert, np.ndarray
+        if len(shape) == 1:
+            rows = [row.data for row in cells]
+
+            def write_vector(column: int, value: Any, _: Any = None) -> None:
+                try:
+                    rows[column][:] = value  # One C call that checks dtype and shape, and copies.
+                except (TypeError, ValueError, NotImplementedError):
+                    cells[column] = convert(value)
+
+            return write_vector
+
         scalars = (dtype.type, int) if isinstance(self.space, spaces.Discrete) and dtype == np.int64 else ()
 
-        def write(column: int, value: Any) -> None:
+        def write(column: int, value: Any, _: Any = None) -> None:
             if (type(value) is ndarray and value.dtype is dtype and value.shape == shape) or type(value) in scalars:
                 cells[column] = value
             else:
@@ -178,7 +190,7 @@ class Layout:
         if self.is_leaf:
             return parts[0][1]
 
-        def write(column: int, value: Any) -> None:
+        def write(column: int, value: Any, _: Any = None) -> None:
             for pick, write_leaf in parts:
                 write_leaf(column, pick(value))
 

@@ -19,3 +19,10 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.kind}{f' at {self.where}' if self.where else ''}: {self.message} {self.advice}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} µs"

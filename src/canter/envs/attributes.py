@@ -31,6 +31,10 @@ def has(env: gymnasium.Env[Any, Any], name: str) -> bool:
     return env.has_wrapper_attr(name)
 
 
+def call_method(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return get(env, name)(*args, **kwargs)
+
+
 def is_wrapped(env: Any, wrapper: type) -> bool:
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, wrapper):

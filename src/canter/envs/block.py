@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from canter.data.ragged import Array
 from canter.envs.frame import Frame, Plan
 from canter.envs.global_random import seeded_globals
 from canter.envs.observers import find_mask, observer
+from canter.envs.sampler import Sampler, Step
 from canter.errors import ContractError
 
 Actions = Sequence[Mapping[str, Array]]
@@ -53,7 +54,8 @@ class Block(ABC):
         self._gauges: Any = np.zeros(GAUGES).data
         self._first_resets: list[Any] = []
         self._unused_seed: int | None = None
-        self.steps: list[Callable[[Any], Any]] = [self._watched(env.step, at) for at, env in enumerate(envs)]
+        self.sampler, self._resetting_seconds = Sampler(envs), 0.0
+        self.steps: list[Step] = [self._watched(env.step, at) for at, env in enumerate(envs)]
         """Each env's `step`. Variations on stepping swap an entry, so the loop never has to ask."""
 
     def describe(self, seeds: Sequence[int] | None) -> list[Description]:
@@ -82,11 +84,12 @@ class Block(ABC):
                 self._open(at, result)
         self._first_resets.clear()
 
-    def reset(self, requests: Mapping[int, tuple[int | None, Any]]) -> None:
+    def reset(self, requests: Mapping[int, tuple[int | None, Any]], *, seed_globals: bool = True) -> None:
         """Resets the envs that `requests` names by their place in the block, each with a seed and options."""
         self._clear()
-        with self._seeding(next((seed for seed, _ in requests.values() if seed is not None), None)):
+        with self._seeding(next((seed for seed, _ in requests.values() if seed is not None and seed_globals), None)):
             for at, (seed, options) in requests.items():
+                self.sampler.began[at] = self.sampler.steps
                 with self.visiting(at, "reset"):
                     self._open(at, self._reset(self.envs[at], seed, options))
 
@@ -96,13 +99,21 @@ class Block(ABC):
 
     def step_each(self, actions: Any) -> bool:
         """As `step`, given an iterable of what each env's `step` takes."""
-        if self._unused_seed is not None:
-            seed, self._unused_seed = self._unused_seed, None
-            with seeded_globals(seed, borrowed=True):
-                return self.step_each(actions)
-        start = perf_counter()
-        ended = self._step(actions)
-        self._gauges[STEP_SECONDS] += perf_counter() - start
+        sampler, start = self.sampler, perf_counter()
+        sampler.steps += 1
+        self._resetting_seconds = 0.0
+        ended = self._step(self.steps, actions) if start < sampler.due else self._step_watched(actions)
+        seconds = perf_counter() - start - self._resetting_seconds
+        self._gauges[STEP_SECONDS] += seconds
+        if seconds > sampler.stall_above:
+            sampler.note_stall(seconds)
+        return ended
+
+    def _step_watched(self, actions: Any) -> bool:
+        seed, self._unused_seed = self._unused_seed, None
+        with seeded_globals(seed, borrowed=True) if seed is not None else nullcontext():
+            ended = self._step(self.sampler.wrap(self.steps), actions)
+        self.sampler.note()
         return ended
 
     @property
@@ -113,6 +124,10 @@ class Block(ABC):
     def env_seconds(self) -> tuple[float, float]:
         """The time spent so far in the envs' `step` and in their `reset`."""
         return self._gauges[STEP_SECONDS], self._gauges[RESET_SECONDS]
+
+    def pulse(self) -> tuple[float, int]:
+        """How many calls of an env have been counted, and which env the latest was of."""
+        return self._gauges[CALLS], int(self._gauges[CURRENT_ENV])
 
     def visit(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]], doing: str) -> list[Any]:
         """`function(env, *arguments[place])` for each place named."""
@@ -137,13 +152,16 @@ class Block(ABC):
             env.close()
 
     def _autoreset(self, at: int) -> None:
-        """Resets an env in the course of a step, and moves the time from the one gauge to the other."""
-        start = perf_counter()
+        """Resets an env in the course of a step."""
+        sampler, env, start = self.sampler, self.envs[at], perf_counter()
         self._beat(at)
-        self._open(at, self._reset(self.envs[at], None, None))
-        spent = perf_counter() - start
-        self._gauges[RESET_SECONDS] += spent
-        self._gauges[STEP_SECONDS] -= spent
+        tracer = sampler.tracer if sampler.tracer and sampler.tracer.wants("reset") else None
+        self._open(at, tracer.run(env, self._reset, env, None, None) if tracer else self._reset(env, None, None))
+        sampler.began[at] = sampler.steps
+        sampler.resets += 1
+        seconds = perf_counter() - start
+        self._gauges[RESET_SECONDS] += seconds
+        self._resetting_seconds += seconds
 
     def _clear(self) -> None:
         for frame in self.frames:
@@ -154,14 +172,14 @@ class Block(ABC):
     def _seeding(self, seed: int | None) -> Any:
         # In the user's process, an env may first touch the global generators in `step`: offer it the seed again there.
         if seed is not None and not self._own_process:
-            self._unused_seed = seed + 1
+            self._unused_seed, self.sampler.due = seed + 1, 0.0
         return seeded_globals(seed, borrowed=not self._own_process)
 
     def _beat(self, at: int) -> None:
         self._gauges[CALLS] += 1
         self._gauges[CURRENT_ENV] = self.indices[at]
 
-    def _watched(self, step: Callable[[Any], Any], at: int) -> Callable[[Any], Any]:
+    def _watched(self, step: Step, at: int) -> Step:
         def watched(action: Any) -> Any:
             self._beat(at)
             return step(action)
@@ -193,7 +211,7 @@ class Block(ABC):
         """An iterable of what each env's `step` takes."""
 
     @abstractmethod
-    def _step(self, actions: Any) -> bool:
+    def _step(self, steps: list[Step], actions: Any) -> bool:
         """The loop over the envs."""
 
 

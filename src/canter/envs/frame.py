@@ -54,7 +54,9 @@ class Frame:
             array = np.empty((size, *shape), object) if dtype == np.dtype(object) else allocate((size, *shape), dtype)
             return array[columns]
 
-        forms: dict[str, tuple[tuple[int, ...], Any]] = {leaf.name: (leaf.shape, leaf.dtype) for leaf in group.obs.leaves}
+        forms: dict[str, tuple[tuple[int, ...], Any]] = {
+            leaf.name: (leaf.shape, leaf.dtype) for leaf in group.obs.leaves
+        }
         if group.mask_source:
             forms[MASK] = ((mask_size(group.action) or 0,), bool)
         if plan.info_keys:

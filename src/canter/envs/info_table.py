@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -51,7 +51,7 @@ class InfoTable:
     """The latest info of each of some envs, rows `rows` of a table for `size`."""
 
     def __init__(self, size: int, rows: slice, allocate: Allocate) -> None:
-        self._numbers = allocate((size,), np.int64)[rows].data
+        self.form_numbers = allocate((size,), np.int64)[rows].data
         self._packed = allocate((size, _ROW_BYTES), np.uint8)[rows].reshape(-1).data
         self._forms: dict[int, _Form] = {}
         self._by_signature: dict[tuple[Any, ...], _Form] = {}
@@ -60,7 +60,7 @@ class InfoTable:
 
     def write(self, row: int, info: dict[Any, Any]) -> None:
         if not info:
-            self._numbers[row] = _EMPTY
+            self.form_numbers[row] = _EMPTY
             return
         if not isinstance(info, dict):
             raise ContractError(f"info: expected a dict, got {type(info).__name__}")
@@ -74,7 +74,7 @@ class InfoTable:
                 )
             except struct.error:  # An int of more than 64 bits.
                 form = None
-        self._numbers[row] = form.number if form else _UNPACKED
+        self.form_numbers[row] = form.number if form else _UNPACKED
         if not (form and form.whole):
             rest = {key: info[key] for key, kind in zip(info, form.kinds, strict=True) if not kind} if form else info
             self._rest[row] = self._unshared.rest[row] = copy.deepcopy(rest)
@@ -90,7 +90,7 @@ class InfoTable:
         return form
 
     def read(self, row: int) -> dict[Any, Any]:
-        number = self._numbers[row]
+        number = self.form_numbers[row]
         if number <= _UNPACKED:
             return dict(self._rest[row]) if number else {}
         form = self._forms[number]
@@ -100,18 +100,15 @@ class InfoTable:
             for key, kind in zip(form.keys, form.kinds, strict=True)
         }
 
-    def filled(self) -> Iterator[tuple[int, dict[Any, Any]]]:
-        """Each row whose info is not empty, with that info."""
-        return ((row, self.read(row)) for row, number in enumerate(self._numbers.tolist()) if number)
-
-    def batch(self) -> dict[Any, Any]:
-        """All rows, as `batch_infos` gives them."""
-        numbers = self._numbers.tolist()
+    def batch(self, rows: Sequence[int] | None = None) -> dict[Any, Any]:
+        """All rows, or only those given, as `batch_infos` gives them."""
+        numbers = self.form_numbers.tolist()
         if not any(numbers):
             return {}
-        form = self._forms.get(numbers[0])
+        form = self._forms.get(numbers[0]) if rows is None else None
         if not (form and form.whole and np.bool_ not in form.kinds and numbers.count(form.number) == len(numbers)):
-            return batch_infos(self.filled(), len(numbers))
+            chosen = range(len(numbers)) if rows is None else rows
+            return batch_infos(((row, self.read(row)) for row in chosen if numbers[row]), len(numbers))
         records = np.frombuffer(self._packed, form.dtype)
         everyone = np.frombuffer(b"\1" * len(numbers), bool)
         batched = {}

@@ -7,6 +7,7 @@ from typing import Any
 from canter.data.group import STATUS, Agent, Group
 from canter.envs.block import Actions, Block, as_reward, blame, unpack
 from canter.envs.frame import OPENING, READY
+from canter.envs.sampler import Step
 from canter.errors import ContractError, UsageError
 
 
@@ -17,7 +18,7 @@ class _AgentsBlock(Block):
     given in that step, whoever moved. The inputs of the other columns are stale.
     """
 
-    def _step(self, actions: Any) -> bool:
+    def _step(self, steps: list[Step], actions: Any) -> bool:
         self._clear()
         for frame in self.frames:
             frame.reward.fill(0.0)
@@ -26,7 +27,7 @@ class _AgentsBlock(Block):
         for at, action in enumerate(actions):
             doing = "step"
             try:
-                self._acting[at] = self._play(at, action)
+                self._acting[at] = self._play(at, steps[at], action)
                 if not self._acting[at]:
                     doing, any_over = "reset", True
                     self._autoreset(at)
@@ -69,7 +70,9 @@ class _AgentsBlock(Block):
         except ContractError as error:
             raise ContractError(f"agent {agent!r}: {error}") from None
 
-    def _finish(self, agent: Agent, seat: tuple[int, int], obs: Any, terminated: Any, truncated: Any, info: Any) -> None:
+    def _finish(
+        self, agent: Agent, seat: tuple[int, int], obs: Any, terminated: Any, truncated: Any, info: Any
+    ) -> None:
         group, column = seat
         frame = self.frames[group]
         frame.terminated[column], frame.truncated[column] = bool(terminated), bool(truncated)
@@ -112,7 +115,7 @@ class _AgentsBlock(Block):
         return [Group(*kind, agents, take_turns=True) for kind, agents in zip(kinds, members, strict=True)]
 
     @abstractmethod
-    def _play(self, at: int, actions: dict[Agent, Any]) -> dict[Agent, tuple[int, int]]:
+    def _play(self, at: int, step: Step, actions: dict[Agent, Any]) -> dict[Agent, tuple[int, int]]:
         """Steps one env, and returns the seats of the agents who act next: none if its episode is over."""
 
     @abstractmethod
@@ -123,8 +126,8 @@ class _AgentsBlock(Block):
 class ParallelBlock(_AgentsBlock):
     """Envs in which all living agents act at once."""
 
-    def _play(self, at: int, actions: dict[Agent, Any]) -> dict[Agent, tuple[int, int]]:
-        result = unpack(self.steps[at](actions), "observations", "rewards", "terminations", "truncations", "infos")
+    def _play(self, at: int, step: Step, actions: dict[Agent, Any]) -> dict[Agent, tuple[int, int]]:
+        result = unpack(step(actions), "observations", "rewards", "terminations", "truncations", "infos")
         observations, rewards, terminations, truncations, infos = result
         for agent, reward in rewards.items():
             self._pay(self._seat(at, agent), reward)
@@ -159,8 +162,8 @@ class ParallelBlock(_AgentsBlock):
 class TurnBlock(_AgentsBlock):
     """Envs in which one agent acts at a time. A step is one move."""
 
-    def _play(self, at: int, actions: dict[Agent, Any]) -> dict[Agent, tuple[int, int]]:
-        self.steps[at](*actions.values())
+    def _play(self, at: int, step: Step, actions: dict[Agent, Any]) -> dict[Agent, tuple[int, int]]:
+        step(*actions.values())
         return self._first_to_act(at, None)
 
     def _first_to_act(self, at: int, result: Any) -> dict[Agent, tuple[int, int]]:

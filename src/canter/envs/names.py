@@ -146,7 +146,9 @@ def _load(source: str) -> ModuleType:
         except ModuleNotFoundError as error:
             if error.name is None or not f"{source}.".startswith(f"{error.name}."):
                 raise
-            raise UsageError(f"No module named {source!r}. Install it, or name its file, as in file.py:MyEnv.") from None
+            raise UsageError(
+                f"No module named {source!r}. Install it, or name its file, as in file.py:MyEnv."
+            ) from None
 
 
 @cache

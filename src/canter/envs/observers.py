@@ -34,11 +34,12 @@ def observer(frame: Frame, plan: Plan, envs: Sequence[Any], *, final: bool) -> O
     cells = frame.finals if final else frame.inputs
     write_obs = frame.group.obs.writer(cells)
     if plan.infos:
-        write_info = frame.tables[final].write
+        write_info, is_filled = frame.tables[final].write, frame.tables[final].form_numbers
 
         def observe_with_info(column: int, obs: Any, info: Any) -> None:
             write_obs(column, obs)
-            write_info(column, info)
+            if info or is_filled[column]:
+                write_info(column, info)
 
         return observe_with_info
 
@@ -53,7 +54,7 @@ def observer(frame: Frame, plan: Plan, envs: Sequence[Any], *, final: bool) -> O
         for extra in extras:
             extra(column, obs, info)
 
-    return observe
+    return observe if extras else write_obs
 
 
 def _info_observer(cells: Any, keys: tuple[str, ...]) -> Observer:

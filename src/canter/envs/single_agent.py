@@ -1,6 +1,6 @@
 """A block of Gymnasium envs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,18 +8,19 @@ from gymnasium.vector import AutoresetMode
 
 from canter.data.group import Group
 from canter.envs.block import Actions, Block, as_reward, blame, unpack
+from canter.envs.sampler import Step
 from canter.errors import UsageError
 
 
 class GymnasiumBlock(Block):
     """One group of one agent: a column is an env."""
 
-    def _step(self, actions: Any) -> bool:
+    def _step(self, steps: list[Step], actions: Any) -> bool:
         frame, observe, rewards = self._frame, self._observe[0], self._rewards
         if frame.ended:
             self._clear()
         try:
-            for at, step, action in zip(self._places, self.steps, actions):  # noqa: B905 (strict costs an exception)
+            for at, step, action in zip(self._places, steps, actions):  # noqa: B905 (strict costs an exception)
                 result = step(action)
                 try:
                     obs, rewards[at], terminated, truncated, info = result
@@ -36,14 +37,13 @@ class GymnasiumBlock(Block):
             raise
         return bool(frame.ended)
 
-    def cut(self, last_obs: Sequence[Any], open_episodes: Sequence[bool]) -> None:
-        """Stands in for a step after a restart: ends the episodes that the lost envs had open, as truncated."""
+    def cut(self, last_obs: Mapping[int, Any]) -> None:
+        """Stands in for a step after a restart: ends as truncated the episodes that these lost envs had open."""
         self._clear()
         self._frame.reward.fill(0.0)
-        for at, (obs, is_open) in enumerate(zip(last_obs, open_episodes, strict=True)):
-            if is_open:
-                with self.visiting(at, "reset"):
-                    self._end(at, obs, False, True, {"worker_restarted": True})
+        for at, obs in last_obs.items():
+            with self.visiting(at, "reset"):
+                self._end(at, obs, False, True, {"worker_restarted": True})
 
     def _end(self, at: int, obs: Any, terminated: Any, truncated: Any, info: Any) -> None:
         frame = self._frame
@@ -59,7 +59,9 @@ class GymnasiumBlock(Block):
 
     def _step_after_end(self, at: int, action: Any) -> tuple[Any, float, bool, bool, Any]:
         if self.plan.autoreset is AutoresetMode.DISABLED:
-            raise UsageError("This env's episode has ended and autoreset is disabled: reset it with a reset_mask first.")
+            raise UsageError(
+                "This env's episode has ended and autoreset is disabled: reset it with a reset_mask first."
+            )
         self._reset_in_step(at)
         obs, info = self._opening
         return obs, 0.0, False, False, info
@@ -91,8 +93,11 @@ class GymnasiumBlock(Block):
         return [Group(env.observation_space, env.action_space)]
 
     def _reset(self, env: Any, seed: int | None, options: Any) -> Any:
-        keywords = {name: value for name, value in (("seed", seed), ("options", options)) if value is not None}
-        return unpack(env.reset(**keywords), "obs", "info")
+        if seed is None and options is None:
+            result = env.reset()
+        else:
+            result = env.reset(**{name: value for name, value in (("seed", seed), ("options", options)) if value is not None})
+        return result if type(result) is tuple and len(result) == 2 else unpack(result, "obs", "info")
 
     def _infos(self, env: Any, result: Any) -> list[Any]:
         return [result[1]]

@@ -94,6 +94,9 @@ class Algorithm(Protocol):
     def rollout_steps(self) -> int: ...
 
     @property
+    def minibatch_size(self) -> int: ...
+
+    @property
     def gamma(self) -> float: ...
 
     def check(self, action_space: Space, network: Network) -> None:

@@ -20,6 +20,9 @@ Sizes = tuple[int, ...]
 # The first compile nearly fits. If sizes then grow, each new one allows for more growth.
 _HEADROOM = (1.1, 1.5, 2.0, 3.0, 4.0)
 _MOST_WASTE, _SMALL = 8, 4096
+# XLA would split each elementwise operation over the cores. On small arrays, waking them costs more than it saves.
+_ONE_CORE_PER_OPERATION = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_SMALL_WORK = 1 << 28
 
 
 def find_device(name: str | None) -> Any:
@@ -42,6 +45,7 @@ class Compiled:
     them. Its arrays are padded to sizes that have been compiled for before, if there are any that fit.
 
     Args:
+        work: The multiplications in one minibatch's forward pass.
         chunk: How many pairs one call takes, stacked. A CPU gains nothing from more than one, and
             runs separate calls on separate cores instead.
 
@@ -49,9 +53,10 @@ class Compiled:
         compiles: How often it has compiled.
     """
 
-    def __init__(self, update: Update, device: Any, timings: Timings, chunk: int | None = None) -> None:
+    def __init__(self, update: Update, device: Any, timings: Timings, *, work: int, chunk: int | None = None) -> None:
         self._update, self.device, self._timings = update, device, timings
         self._chunk = chunk or (1 if device.platform == "cpu" else 16)
+        self._options = _ONE_CORE_PER_OPERATION if device.platform == "cpu" and work < _SMALL_WORK else None
         self._sizes: list[Sizes] = []
         self._programs: dict[tuple[Sizes, int], Any] = {}
 
@@ -76,7 +81,11 @@ class Compiled:
 
         def run(call: tuple[Sizes, list[int]]) -> list[Any]:
             result = jax.tree.map(np.asarray, self._programs[call[0], chunk](*arguments(*call)))
-            return [result] if chunk == 1 else [jax.tree.map(lambda a, k=k: a[k].copy(), result) for k in range(len(call[1]))]
+            return (
+                [result]
+                if chunk == 1
+                else [jax.tree.map(lambda a, k=k: a[k].copy(), result) for k in range(len(call[1]))]
+            )
 
         for sizes, places in calls:
             if (sizes, chunk) not in self._programs:
@@ -86,14 +95,18 @@ class Compiled:
                 outcomes = list(threads.map(run, calls))
         else:
             outcomes = list(map(run, calls))
-        results = {at: one for (_, places), own in zip(calls, outcomes, strict=True) for at, one in zip(places, own, strict=True)}
+        results = {
+            at: one
+            for (_, places), own in zip(calls, outcomes, strict=True)
+            for at, one in zip(places, own, strict=True)
+        }
         return [results[at] for at in range(len(jobs))]
 
     def _compile(self, arguments: Any, chunk: int) -> Any:
         with self._timings.measure("compiling"):
             here = jax.sharding.SingleDeviceSharding(self.device)
             function = self._update if chunk == 1 else jax.vmap(self._update)
-            return jax.jit(function, in_shardings=here, out_shardings=here).lower(*arguments).compile()
+            return jax.jit(function, in_shardings=here, out_shardings=here).lower(*arguments).compile(self._options)
 
     def _fit(self, need: Sizes, largest: Sizes) -> Sizes:
         def suits(sizes: Sizes) -> bool:
@@ -103,7 +116,10 @@ class Compiled:
             return min(fitting, key=sum)
         headroom = _HEADROOM[min(len(self._sizes), len(_HEADROOM) - 1)]
         # Make room for this round's other jobs too, where that wastes little.
-        wanted = [most if most * headroom <= max(_MOST_WASTE * n, _SMALL) else n for n, most in zip(need, largest, strict=True)]
+        wanted = [
+            most if most * headroom <= max(_MOST_WASTE * n, _SMALL) else n
+            for n, most in zip(need, largest, strict=True)
+        ]
         self._sizes.append(tuple(math.ceil(n * headroom) + 1 for n in wanted))
         return self._sizes[-1]
 

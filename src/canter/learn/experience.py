@@ -58,10 +58,13 @@ def divide(
         if number in wanted:
             own = slice(start, start + rows)
             sources = np.concatenate([place[own], following[own][loose[own]]])
-            yield number, Experience(
-                {name: table[sources] for name, table in tables.items()},
-                np.where(loose[own], rows - 1 + loose[own].cumsum(), np.arange(1, rows + 1)),
-                {name: array[place[own]] for name, array in outputs.items()},
-                column[own],
-                continues[own],
+            yield (
+                number,
+                Experience(
+                    {name: table[sources] for name, table in tables.items()},
+                    np.where(loose[own], rows - 1 + loose[own].cumsum(), np.arange(1, rows + 1)),
+                    {name: array[place[own]] for name, array in outputs.items()},
+                    column[own],
+                    continues[own],
+                ),
             )

@@ -1,6 +1,6 @@
 """The operations that networks are written in, done by JAX, and gathering rows inside a compiled update."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,9 @@ class JaxOps(Ops):
 
     def relu(self, x: Tensor) -> Tensor:
         return jax.nn.relu(x)
+
+    def multiplier(self, w: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        return jnp.matmul
 
     def segment_sum(self, values: Tensor, sets: Ragged) -> Tensor:
         return jax.ops.segment_sum(values, _owners(sets.offsets, len(values)), len(sets), indices_are_sorted=True)

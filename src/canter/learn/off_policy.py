@@ -49,7 +49,13 @@ class Settings(Protocol):
 
 
 def check_settings(settings: Settings) -> None:
-    for name in ("minibatch_size", "buffer_size", "rollout_steps", "n_steps", *["updates"] * (settings.updates is not None)):
+    for name in (
+        "minibatch_size",
+        "buffer_size",
+        "rollout_steps",
+        "n_steps",
+        *["updates"] * (settings.updates is not None),
+    ):
         require_count(name, getattr(settings, name))
     require_count("warmup_steps", settings.warmup_steps, 0)
     require_between("learning_rate", settings.learning_rate, 0)
@@ -135,7 +141,9 @@ class OffPolicy:
         for first in range(0, updates, self._chunk):
             count = min(self._chunk, updates - first)
             drawn = member.replay.draw(member.rng, count * size, settings.n_steps)
-            reward, discount = n_step_return(member.scaled(drawn.rewards), drawn.steps, drawn.terminated, settings.gamma)
+            reward, discount = n_step_return(
+                member.scaled(drawn.rewards), drawn.steps, drawn.terminated, settings.gamma
+            )
             yield Job(
                 drawn.inputs,
                 rooms_for(drawn.inputs, np.arange(2 * count * size).reshape(-1, size)),
@@ -155,7 +163,8 @@ class OffPolicy:
 
         def one(number: Tensor, carry: tuple[State, Tensor]) -> tuple[State, Tensor]:
             inputs, following = (
-                take_rows(job.inputs, first * size + jnp.arange(size), job.rooms) for first in (number, job.count + number)
+                take_rows(job.inputs, first * size + jnp.arange(size), job.rooms)
+                for first in (number, job.count + number)
             )
             rest = (array[number] for array in (job.sample, job.reward, job.discount, job.noise))
             state, figures = step(carry[0], statistics, Minibatch(inputs, following, *rest))

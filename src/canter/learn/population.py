@@ -41,7 +41,7 @@ class Population:
         self.model, self._gamma, self._seed, self._clip_rewards = model, algorithm.gamma, seed, clip_rewards
         columns = num_envs * len(group.agents)
         self.learner = algorithm.learner(model, columns, group.mask_source is not None)
-        self.compiled = Compiled(self.learner.update, device, timings)
+        self.compiled = Compiled(self.learner.update, device, timings, work=model.multiplications * algorithm.minibatch_size)
         self.members: dict[str, Member] = {}
         self._inputs = {leaf.name for leaf in model.obs.leaves} | {MASK, MEMORY}
         self._discounted = np.zeros(columns)
@@ -49,12 +49,16 @@ class Population:
     def add(self, name: str, copy_of: str | None = None, frozen: bool = False) -> None:
         """A copy shares its source's arrays, which no update changes in place. It starts with an empty replay."""
         # The name seeds it, so a policy is the same whatever others there are and in whatever order they came.
-        rng = np.random.default_rng([self._seed, int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())])
+        rng = np.random.default_rng(
+            [self._seed, int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())]
+        )
         if copy_of is None:
             member = Member(*self.learner.init(rng), rng)
         else:
             source = self.members[copy_of]
-            member = Member(*map(copy.copy, (source.state, source.statistics)), rng, dict(source.moments), source.transitions)
+            member = Member(
+                *map(copy.copy, (source.state, source.statistics)), rng, dict(source.moments), source.transitions
+            )
         member.frozen = frozen
         self.members[name] = member
 

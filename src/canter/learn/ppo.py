@@ -37,17 +37,17 @@ class PPO:
     """Steps of each env in a round."""
     minibatch_size: int = 128
     """Rows in each gradient step, also with memory."""
-    epochs: int = 10
+    epochs: int = 8
     """Passes over each round's rows."""
     learning_rate: float = 1e-3
     """Adam's step size."""
-    gamma: float = 0.99
+    gamma: float = 0.998
     """The discount."""
     gae_lambda: float = 0.95
     """How far advantages look ahead: 0 is one step, 1 the whole rollout."""
     clip_range: float = 0.2
     """How far the ratio of new to old probability may move before it stops earning."""
-    entropy_coef: float = 0.0
+    entropy_coef: float = 0.005
     """The weight of the bonus for entropy."""
     value_coef: float = 0.5
     """The weight of the critic's squared error."""
@@ -203,7 +203,9 @@ class PPOLearner:
                 )
 
             gradient, metrics = self._trained.gradient(loss, state)
-            stepped = self._trained.step(state, gradient, settings.learning_rate * job.remaining, settings.max_grad_norm)
+            stepped = self._trained.step(
+                state, gradient, settings.learning_rate * job.remaining, settings.max_grad_norm
+            )
             if settings.target_kl is None:
                 return done + 1, False, stepped, totals + metrics
             stop = metrics[0] > 1.5 * settings.target_kl

@@ -7,7 +7,13 @@ from canter.nets.ops import Tensor
 
 
 def generalized_advantages(
-    reward: Tensor, value: Tensor, next_value: Tensor, terminated: Tensor, linked: Tensor, gamma: float, gae_lambda: float
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    linked: Tensor,
+    gamma: float,
+    gae_lambda: float,
 ) -> Tensor:
     """Generalized advantage estimation (Schulman et al., 2016). All arrays are `[R]`.
 

@@ -60,14 +60,18 @@ class SAC:
             others = "DQN or PPO" if isinstance(action_space, spaces.Discrete) else "PPO"
             raise UsageError(f"SAC needs Box actions, and this env's are {action_space}. Use {others}.")
         if not SquashedGaussian(Layout(action_space, "action").leaves[0]).bounded.all():
-            raise UsageError(f"SAC needs bounds on every action, and this env's are {action_space}. Set some, or use PPO.")
+            raise UsageError(
+                f"SAC needs bounds on every action, and this env's are {action_space}. Set some, or use PPO."
+            )
         refuse_memory("SAC", network)
 
     def learner(self, model: Model, columns: int, masked: bool) -> "SACLearner":
         return SACLearner(self, model)
 
 
-def soft_target(reward: Tensor, discount: Tensor, next_values: Tensor, next_log_prob: Tensor, temperature: Tensor) -> Tensor:
+def soft_target(
+    reward: Tensor, discount: Tensor, next_values: Tensor, next_log_prob: Tensor, temperature: Tensor
+) -> Tensor:
     """`reward + discount * (min(next_values) - temperature * next_log_prob)`, for twin `next_values` `[2, B]`."""
     return reward + discount * (next_values.min(0) - temperature * next_log_prob)
 

@@ -18,6 +18,7 @@ from canter.nets.ops import Tensor
 ILLEGAL = -1e9
 """The logit or value of a masked action. It is finite, so that no 0 × infinity can arise."""
 
+_ONE = np.ones((), np.float32)
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _LARGEST_REAL_BOUND = 1e6  # Envs write huge numbers to mean "no bound".
 
@@ -82,7 +83,7 @@ class Categorical(Stochastic):
         self._real = self._options < counts[:, None]
         self._places = np.where(self._real, (np.cumsum(counts) - counts)[:, None] + self._options, 0)
         self._even = bool(self._real.all())
-        self._plain = not leaf.shape and leaf.space.start == 0 and leaf.dtype == np.intp
+        self._plain = not leaf.shape and int(leaf.space.start) == 0 and leaf.dtype == np.intp
 
     def noise(self, uniform: Array) -> Array:
         return -np.log(-np.log(uniform))  # type: ignore[no-any-return]
@@ -150,12 +151,12 @@ class Continuous(Distribution):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)
         self.noises = 2 * self.width
-        self._low, self._high = leaf.space.low.ravel(), leaf.space.high.ravel()
+        self._low, self._high = leaf.space.low.reshape(1, -1), leaf.space.high.reshape(1, -1)
         low, high = self._low.astype(np.float64), self._high.astype(np.float64)
         self.bounded = np.maximum(abs(low), abs(high)) <= _LARGEST_REAL_BOUND
         low, high = np.where(self.bounded, low, -1.0), np.where(self.bounded, high, 1.0)
         self._centre, self._radius = np.float32((high + low) / 2), np.float32((high - low) / 2)
-        self._rescaled = self._centre.any() or (self._radius != 1).any()
+        self._rescaled = bool(self._centre.any() or (self._radius != 1).any())
         self._plain = leaf.dtype == np.float32 and len(leaf.shape) == 1
 
     def noise(self, uniform: Array) -> Array:
@@ -170,7 +171,11 @@ class Continuous(Distribution):
         action: Array = np.fmin(np.fmax(sample, self._low), self._high)
         if self._plain:
             return action
-        return (action if self.leaf.dtype.kind == "f" else action.round()).astype(self.leaf.dtype).reshape(-1, *self.leaf.shape)
+        return (
+            (action if self.leaf.dtype.kind == "f" else action.round())
+            .astype(self.leaf.dtype)
+            .reshape(-1, *self.leaf.shape)
+        )
 
 
 class Gaussian(Continuous, Stochastic):
@@ -205,7 +210,7 @@ class SquashedGaussian(Continuous):
 
     def sample(self, out: Array, constant: Array, noise: Array) -> Array:
         normal, uniform = noise[..., : self.width], noise[..., self.width :]
-        explore = uniform[..., :1] > 1 - constant
+        explore = uniform[..., :1] > _ONE - constant
         return np.where(explore, 2 * uniform - 1, np.tanh(self._unsquashed(np, out, normal)[0]))
 
     def sample_with_log_prob(self, xp: Any, out: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
@@ -226,11 +231,15 @@ class EpsilonGreedy(Categorical):
         super().__init__(leaf, counts)
         self.noises += 1
         self.constant = (EXPLORATION, np.ones(1, np.float32))
-        self._plain = False
 
     def noise(self, uniform: Array) -> Array:
         return uniform
 
     def sample(self, out: Array, constant: Array, noise: Array) -> Array:
-        scores = np.where(noise[..., -1:] > 1 - constant, noise[..., :-1] * (out > ILLEGAL), out)
-        return scores.argmax(-1, keepdims=True)  # type: ignore[no-any-return]
+        explore = noise[..., -1:] > _ONE - constant
+        scores = np.where(explore, noise[..., :-1] * (out > ILLEGAL), out) if np.count_nonzero(explore) else out
+        return scores.argmax(-1, keepdims=True)
+
+    def act(self, out: Array, constant: Array, noise: Array) -> Array:
+        sample = self.sample(out, constant, noise)
+        return sample[:, 0] if self._plain else self.action(sample)

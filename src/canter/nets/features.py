@@ -71,7 +71,9 @@ class Features:
         return lambda inputs: read_only(inputs[only])
 
     def _bind_encoder(self, encoder: Encoder, ops: Ops, params: Params) -> Callable[[Inputs], Tensor]:
-        own = {name.removeprefix(self._prefix): array for name, array in params.items() if name.startswith(self._prefix)}
+        own = {
+            name.removeprefix(self._prefix): array for name, array in params.items() if name.startswith(self._prefix)
+        }
 
         def encode(inputs: Inputs) -> Tensor:
             fields = {one.leaf.name: one.prepare(ops, params, inputs[one.leaf.name]) for one in self._readers}

@@ -76,7 +76,9 @@ class Head:
             name, act = self.distributions[0].leaf.name, self.distributions[0].act
             return lambda out, constant, noise: {name: act(out, constant, noise)}
         return lambda out, constant, noise: {
-            p.distribution.leaf.name: p.distribution.act(out[..., p.out], constant[..., p.constant], noise[..., p.noise])
+            p.distribution.leaf.name: p.distribution.act(
+                out[..., p.out], constant[..., p.constant], noise[..., p.noise]
+            )
             for p in self._parts
         }
 

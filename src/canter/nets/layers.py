@@ -60,11 +60,14 @@ class MLP:
         layers = [(params[f"{name}/w"], params[f"{name}/b"], params.get(f"{name}/gain")) for name in names]
         out_w, out_b = params.get(f"{self._name}/out/w"), params.get(f"{self._name}/out/b")
         activation = ops.xp.tanh if self._network.activation == "tanh" else ops.relu
+        times = ops.multiplier(layers[0][0] if layers else out_w)
 
         def forward(x: Tensor) -> Tensor:
             for w, b, gain in layers:
-                x = activation((x @ w if gain is None else standardised(ops, x @ w) * gain) + b)
-            return x if out_w is None else x @ out_w + out_b
+                x = times(x, w) if gain is None else standardised(ops, times(x, w)) * gain
+                x += b
+                x = activation(x)
+            return x if out_w is None else times(x, out_w) + out_b
 
         return forward
 
@@ -91,12 +94,13 @@ class LSTM:
         w, b, recurrent = (params[f"{self._name}/{part}"] for part in ("w", "b", "recurrent"))
         gain, cell_gain = params.get(f"{self._name}/gain"), params.get(f"{self._name}/cell_gain")
         # sigmoid(x) = tanh(x / 2) / 2 + 1 / 2, so one tanh serves all four gates, and nothing can overflow.
-        halves = np.repeat(np.float32([0.5, 0.5, 0.5, 1.0]), n)
+        halves = np.repeat(np.array([0.5, 0.5, 0.5, 1.0], np.float32), n)
+        shifts = 1 - halves
 
         def step(projected: Tensor, state: Tensor) -> Tensor:
             gates = projected + state[..., :n] @ recurrent
             gates = gates if gain is None else standardised(ops, gates) * gain + b
-            gates = xp.tanh(gates * halves) * halves + (1 - halves)
+            gates = xp.tanh(gates * halves) * halves + shifts
             admit, keep, emit, candidate = (gates[..., k * n : (k + 1) * n] for k in range(4))
             cell = keep * state[..., n:] + admit * candidate
             output = emit * xp.tanh(cell if gain is None else standardised(ops, cell) * cell_gain)

@@ -55,7 +55,9 @@ class Model:
         self.obs = Layout(select(observation_space, obs_keys), "obs")
         self.features = self.new_features("encoder")
         self.head = Head(self.action, kind)
-        self.lstms = [LSTM(f"{name}/lstm", self.features.size, network) for name in ("actor", "critic") if network.memory]
+        self.lstms = [
+            LSTM(f"{name}/lstm", self.features.size, network) for name in ("actor", "critic") if network.memory
+        ]
         self.memory_size = 2 * network.memory * len(self.lstms)
         self.core_size = network.memory or self.features.size
         # A near-uniform first policy explores best (Andrychowicz et al., 2020).

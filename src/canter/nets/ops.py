@@ -1,5 +1,6 @@
 """The array operations that networks are written in, done by NumPy."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +10,8 @@ from canter.data.ragged import Ragged
 Tensor: TypeAlias = Any
 """A NumPy or JAX array."""
 Params: TypeAlias = dict[str, Tensor]
+
+_ZERO = np.zeros((), np.float32)  # NumPy takes longer to convert a Python number than to use it.
 
 
 class Ops:
@@ -22,12 +25,18 @@ class Ops:
     xp: Any = np
 
     def relu(self, x: Tensor) -> Tensor:
-        return np.maximum(x, 0.0)
+        return np.maximum(x, _ZERO)
+
+    def multiplier(self, w: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """What computes `x @ w` fastest. On a few rows, `dot` saves a third of the time of `matmul`."""
+        return np.ndarray.dot if w.ndim == 2 else np.matmul
 
     def correlate(self, x: Tensor, w: Tensor, side: int) -> Tensor:
         """Slides `w` `[side * side * C, F]` over `x` `[B, H, W, C]`, giving `[B, H - side + 1, W - side + 1, F]`."""
         height, width = x.shape[1] - side + 1, x.shape[2] - side + 1
-        patches = self.xp.concatenate([x[:, i : i + height, j : j + width] for i in range(side) for j in range(side)], -1)
+        patches = self.xp.concatenate(
+            [x[:, i : i + height, j : j + width] for i in range(side) for j in range(side)], -1
+        )
         return (patches.reshape(-1, len(w)) @ w).reshape(len(x), height, width, w.shape[1])
 
     def segment_sum(self, values: Tensor, sets: Ragged) -> Tensor:

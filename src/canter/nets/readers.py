@@ -17,7 +17,7 @@ from canter.nets.ops import Ops, Params, Tensor
 STATISTICS = "statistics/"
 """The prefix of parameters that come from running moments, not from gradients."""
 
-_CLIP = 10.0
+_LOWEST, _HIGHEST = np.array(-10, np.float32), np.array(10, np.float32)
 _ELEMENT_NETWORK = Network(hidden=(64, 64), activation="relu")
 _PIXELS_SAMPLED = 1 << 18
 
@@ -61,7 +61,7 @@ class Numbers:
         if not self._scaled:
             return lambda x: xp.asarray(x, np.float32)
         mean, scale = params[f"{self._key}/mean"], params[f"{self._key}/scale"]
-        return lambda x: xp.minimum(xp.maximum((xp.asarray(x, np.float32) - mean) * scale, -_CLIP), _CLIP)
+        return lambda x: xp.minimum(xp.maximum((xp.asarray(x, np.float32) - mean) * scale, _LOWEST), _HIGHEST)
 
     def _first_statistics(self, size: int) -> Params:
         if not self._scaled:

@@ -71,7 +71,9 @@ class Checkpoint:
                 raise UsageError(f"{self.path} is a safetensors file, but not a canter checkpoint.")
             self.header: dict[str, Any] = json.loads(metadata["canter"])
             if (version := self.header["format_version"]) > FORMAT_VERSION:
-                raise UsageError(f"{self.path} has format {version}, and this canter reads up to {FORMAT_VERSION}. Upgrade it.")
+                raise UsageError(
+                    f"{self.path} has format {version}, and this canter reads up to {FORMAT_VERSION}. Upgrade it."
+                )
 
     def tensor(self, name: str) -> Array:
         return self._file.get_tensor(name)  # type: ignore[no-any-return]
@@ -86,7 +88,14 @@ class Checkpoint:
             yield
         except UsageError:
             raise
-        except (safetensors.SafetensorError, LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
+        except (
+            safetensors.SafetensorError,
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            AssertionError,
+        ) as error:
             cause = f"{type(error).__name__}: {error}"
             raise UsageError(f"{self.path} is cut short, damaged or not a canter checkpoint ({cause}).") from error
 

@@ -95,7 +95,9 @@ class RunFolder:
         require_unclaimed(self.path, self._run_id)
         found = [name for name in (LATEST, BEST, METRICS, POLICY_METRICS) if (self.path / name).exists()]
         if found and not (self.path / RUN).exists():
-            raise UsageError(f"{self.path} already holds a {found[0]}, which this run would overwrite. Choose a new folder.")
+            raise UsageError(
+                f"{self.path} already holds a {found[0]}, which this run would overwrite. Choose a new folder."
+            )
 
 
 def _drop_rows_after(table: Path, steps: int) -> None:

@@ -25,8 +25,7 @@ def load_policy(path: PathLike, name: str | None = None, encoder: Encoder | None
         entries = checkpoint.header["policies"]
         names = [entry["name"] for entry in entries]
         number = names.index(choose_policy(name, names, (entry["name"] for entry in entries if not entry["frozen"])))
-        model = read_model(checkpoint, entries[number]["group"], encoder)
-        return Policy.of(model, model.packing.unpack(read_flat_params(checkpoint, number, model)))
+        return read_policy(checkpoint, number, read_model(checkpoint, entries[number]["group"], encoder))
 
 
 def choose_policy(name: str | None, names: list[str], learning: Iterable[str]) -> str:
@@ -83,8 +82,8 @@ def read_model(checkpoint: Checkpoint, group: int, encoder: Encoder | None) -> M
     return model
 
 
-def read_flat_params(checkpoint: Checkpoint, number: int, model: Model) -> Any:
+def read_policy(checkpoint: Checkpoint, number: int, model: Model) -> Policy:
     flat = checkpoint.tensor(f"policies/{number}/acting")
     if flat.shape != (model.packing.size,):
         raise ValueError(f"policy {number} should have {model.packing.size} parameters")
-    return flat
+    return Policy.of(model, model.packing.unpack(flat))

@@ -69,7 +69,12 @@ class Evaluator:
         self._seed = settings.seed
         seeds = derive_seeds(self._seed, Purpose.EVALUATION, len(factories), steps=1)
         self.pool = open_pool(
-            factories, seeds, workers=workers, masks=settings.masks, timeout=settings.timeout, restarts=settings.restarts
+            factories,
+            seeds,
+            workers=workers,
+            masks=settings.masks,
+            timeout=settings.timeout,
+            restarts=settings.restarts,
         )
 
     @property
@@ -92,10 +97,14 @@ class Evaluator:
         casting = Casting([roster and roster.model for roster in rosters], (), deterministic)
         names = [roster.names if roster else ["random"] for roster in rosters]
         seeds = derive_seeds(self._seed, Purpose.EVALUATION, episodes)
-        waves = [pool.by_worker(dict(enumerate(seeds[k : k + pool.num_envs]))) for k in range(0, episodes, pool.num_envs)]
+        waves = [
+            pool.by_worker(dict(enumerate(seeds[k : k + pool.num_envs]))) for k in range(0, episodes, pool.num_envs)
+        ]
         requests = {}
         for worker in waves[0]:
-            news = [r and r.news(-1, g.columns(pool.spans[worker])) for r, g in zip(rosters, pool.floor.groups, strict=True)]
+            news = [
+                r and r.news(-1, g.columns(pool.spans[worker])) for r, g in zip(rosters, pool.floor.groups, strict=True)
+            ]
             own = [wave[worker] for wave in waves if worker in wave]
             requests[worker] = (play, casting, news, names, own, max_steps, watch)
         played = {seed: (episode, ended) for reply in pool.ask(requests).values() for seed, episode, ended in reply}

@@ -48,7 +48,9 @@ def load(
             `timeout` and `restarts`.
     """
     for name in changes.keys() - CHANGEABLE:
-        raise UsageError(f"load cannot change {name}. It can change {', '.join(CHANGEABLE)}.{suggest(name, CHANGEABLE)}")
+        raise UsageError(
+            f"load cannot change {name}. It can change {', '.join(CHANGEABLE)}.{suggest(name, CHANGEABLE)}"
+        )
     if total_steps is not None:
         require_count("total_steps", total_steps)
     checkpoint = Checkpoint(path)

@@ -83,7 +83,9 @@ class Run:
             return derive_seeds(settings.seed, purpose, count, self.counters.steps)
 
         supervision: dict[str, Any] = {"timeout": settings.timeout, "restarts": settings.restarts}
-        self.pool = open_pool(made, seeds(Purpose.ENVS, len(made)), workers=workers, masks=settings.masks, **supervision)
+        self.pool = open_pool(
+            made, seeds(Purpose.ENVS, len(made)), workers=workers, masks=settings.masks, **supervision
+        )
         self._eval_workers = 0 if workers == 0 else len(self.pool.spans) if self.pool.shares_memory else 1
         self.matchmaking = np.random.default_rng(seeds(Purpose.MATCHMAKING, 1))
         try:
@@ -108,11 +110,15 @@ class Run:
         algorithm.check(group.action.space, self.network)
         normalize = settings.normalize
         if normalize is None:
-            normalize = algorithm.kind == "stochastic" and any(isinstance(a.space, spaces.Box) for a in group.action.leaves)
+            normalize = algorithm.kind == "stochastic" and any(
+                isinstance(a.space, spaces.Box) for a in group.action.leaves
+            )
         options: dict[str, Any] = {"kind": algorithm.kind, "obs_keys": settings.obs_keys, "masks": settings.masks}
         model = Model(group.obs.space, group.action.space, self.network, normalize=normalize, **options)
         if group.mask_source:
-            log.info("Using the action mask in the env's %s. masks=False turns it off.", _MASK_PLACES[group.mask_source])
+            log.info(
+                "Using the action mask in the env's %s. masks=False turns it off.", _MASK_PLACES[group.mask_source]
+            )
         return Population(
             algorithm,
             model,
@@ -131,7 +137,9 @@ class Run:
         place = choose_place(rosters, "workers" if self.settings.overlap else act_in, self.pool)
         self.gatherer.cast(rosters, place, device_binder(self.device) if place == "caller" else bind_numpy)
         size = max(roster.model.multiplications for roster in rosters)
-        log.info("Acting in the %s: an action takes about %s multiplications. act_in overrides this.", place, f"{size:,}")
+        log.info(
+            "Acting in the %s: an action takes about %s multiplications. act_in overrides this.", place, f"{size:,}"
+        )
 
     @property
     def progress(self) -> float:

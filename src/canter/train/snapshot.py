@@ -40,7 +40,9 @@ def capture(league: League) -> tuple[dict[str, Any], dict[str, Array]]:
         replay = {} if member.replay is None else member.replay.tensors()
         parts = {"state": member.state, "statistics": member.statistics, "moments": member.moments, "replay": replay}
         tensors[f"policies/{number}/acting"] = league.flat_params(name)
-        tensors |= {f"policies/{number}/{part}/{key}": array for part, own in parts.items() for key, array in own.items()}
+        tensors |= {
+            f"policies/{number}/{part}/{key}": array for part, own in parts.items() for key, array in own.items()
+        }
     return {"groups": groups, "policies": policies, "has_matchmaker": league.matchmaker is not None}, tensors
 
 
@@ -50,7 +52,9 @@ def restore(league: League, checkpoint: Checkpoint) -> None:
     ours = [[str(agent) for agent in group.agents] for group in league.groups]
     if ours != [stored["agents"] for stored in header["groups"]]:
         raise UsageError(f"{checkpoint.path} is for other agents, or other groups of spaces, than this env has.")
-    for number, (group, population, stored) in enumerate(zip(league.groups, league.populations, header["groups"], strict=True)):
+    for number, (group, population, stored) in enumerate(
+        zip(league.groups, league.populations, header["groups"], strict=True)
+    ):
         read_model(checkpoint, number, population.model.network.encoder).require_fit(group, str(checkpoint.path))
         if stored["masked"] != (group.mask_source is not None):
             raise UsageError(f"{checkpoint.path} and this env differ in whether there is an action mask.")

@@ -22,7 +22,9 @@ def recall_env(
     if env is None:
         if not is_registered_id(stored["name"]):
             was = f"was {stored['name']}" if stored["name"] else "was made by a callable"
-            raise UsageError(f"This run's env {was}. Opening a run never runs code that it names: pass env again (--env).")
+            raise UsageError(
+                f"This run's env {was}. Opening a run never runs code that it names: pass env again (--env)."
+            )
         env = stored["name"]
     given = dict(kwargs or {})
     if _identity(env) != _identity(stored["name"]):

@@ -193,6 +193,10 @@ class Trainer:
         return self._run.counters.steps
 
     @property
+    def settings(self) -> Settings:
+        return self._run.settings
+
+    @property
     def act_in(self) -> Literal["workers", "caller"]:
         return self._run.gatherer.place
 
@@ -206,7 +210,9 @@ class Trainer:
         """By name. Each look-up gives a copy of that policy as it now is."""
         return self._run.league
 
-    def add_policy(self, name: str, *, copy_of: str | None = None, frozen: bool = False, agent: Agent | None = None) -> None:
+    def add_policy(
+        self, name: str, *, copy_of: str | None = None, frozen: bool = False, agent: Agent | None = None
+    ) -> None:
         """Adds a policy for a matchmaker or a lineup to seat: a new one, or a copy of another.
 
         Args:

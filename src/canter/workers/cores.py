@@ -16,3 +16,13 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         if quota > 0:
             return min(allowed, math.ceil(quota / period))
     return allowed
+
+
+def move_to_own_core(worker: int, workers: int) -> None:
+    """With a worker for every core, the scheduler may leave two on one and the caller alone on another.
+
+    To it that looks even. This moves the worker, then lifts the pin so that no child of an env inherits it.
+    """
+    if hasattr(os, "sched_setaffinity") and len(allowed := sorted(os.sched_getaffinity(0))) == workers:
+        os.sched_setaffinity(0, [allowed[worker]])
+        os.sched_setaffinity(0, allowed)

@@ -37,8 +37,6 @@ class Lockstep:
 
     def send(self, requests: Mapping[int, Request] | None = None) -> None:
         """Starts a step with the actions in the frames. Workers named in `requests` do that instead."""
-        if self._in_step:
-            self.refresh()
         self._in_step = True
         send = self.pool.send
         for (worker,) in self._workers:
@@ -49,17 +47,34 @@ class Lockstep:
         for among in self._workers:
             worker, exported = receive(among, deadline)
             if exported is not None and exported is not RESTARTED:
-                self.absorb({worker: exported})
+                self._absorb({worker: exported})
+        self._settle()
+
+    def begin(self, requests: Mapping[int, Request]) -> None:
+        """Starts requests other than a step that change the frames of some workers."""
+        self._in_step = True
+        self.pool.send_all(requests)
+
+    def finish(self, requests: Mapping[int, Request], deadline: float | None) -> None:
+        self._absorb(self.pool.receive_all(requests, deadline))
+        self._settle()
+
+    def catch_up(self) -> None:
+        """Recovers from a step that an error, a timeout or Ctrl-C left unfinished."""
+        if self._in_step:
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Fetches what is not in shared memory, after the envs have moved on unwatched."""
+        self._absorb(self.pool.ask({worker: (Host.export_all,) for (worker,) in self._workers}))
+        self._settle()
+
+    def _settle(self) -> None:
         for frame in self.frames:
             frame.find_ended()
         self._in_step = False
 
-    def refresh(self) -> None:
-        """Fetches what is not in shared memory, after the envs have moved on unwatched."""
-        self.absorb(self.pool.ask({worker: (Host.export_all,) for (worker,) in self._workers}))
-        self._in_step = False
-
-    def absorb(self, replies: Mapping[int, list[Any] | None]) -> None:
+    def _absorb(self, replies: Mapping[int, list[Any] | None]) -> None:
         for worker, exported in replies.items():
             for frame, own in zip(self.frames, exported, strict=True) if exported else ():
                 if own:

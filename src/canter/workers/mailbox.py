@@ -62,7 +62,9 @@ class Mailbox:
         if used > len(self._memory):
             self._memory = map_file(self.descriptor, used)
         sizes = struct.unpack_from(f"{count}q", self._memory, _HEADER.size)
-        pickled, *arrays = (self._memory[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=False))
+        pickled, *arrays = (
+            self._memory[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=False)
+        )
         return pickle.loads(pickled, buffers=map(bytearray, arrays) if copy else arrays)
 
 

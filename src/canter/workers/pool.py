@@ -67,7 +67,7 @@ class Pool:
         self.num_envs, self._plan, self._restarts_left = len(factories), plan, restarts
         self.may_restart, self.shares_memory = restarts > 0, not isinstance(workers, Elsewhere)
         self.crew, size = _hire(factories, workers, timeout, restarts)
-        self._finalizer = weakref.finalize(self, self.crew.close)
+        self._finalizer, self.closed = weakref.finalize(self, self.crew.close), False
         bounds = [-(-worker * self.num_envs // size) for worker in range(size + 1)]
         self.spans = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
         self.restarted: set[int] = set()
@@ -113,7 +113,7 @@ class Pool:
 
     def send(self, worker: int, *request: Any) -> None:
         """Sends a request, or with none a step. A reply that the worker still owes is dropped."""
-        if not self._finalizer.alive:
+        if self.closed:
             raise UsageError("These envs have been closed.")
         try:
             self._owing_restarted.discard(worker)
@@ -219,11 +219,8 @@ class Pool:
         envs = f"env {span[0]}" if len(span) == 1 else f"envs {span[0]} to {span[-1]}"
         return f"Worker {lost.worker}, with {envs}, {lost.reason}" + ("" if "\n" in lost.reason else ".")
 
-    @property
-    def closed(self) -> bool:
-        return not self._finalizer.alive
-
     def close(self) -> None:
+        self.closed = True
         self._finalizer()
 
 

@@ -21,9 +21,9 @@ from canter.workers.signals import CLOSE, MESSAGE, Doorbell
 
 # A fresh interpreter with the caller's import path. It never runs the user's script.
 _PROGRAM = """import json, sys
-sys.path[:], descriptors = json.loads(sys.argv.pop())
+sys.path[:], arguments = json.loads(sys.argv.pop())
 from canter.workers.serve import main
-main(*descriptors)"""
+main(*arguments)"""
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
@@ -42,7 +42,7 @@ class Process:
     replies: The pipe that becomes readable when it has replied or died.
     """
 
-    def __init__(self, floor: int, tables: int) -> None:
+    def __init__(self, worker: int, workers: int, floor: int, tables: int) -> None:
         requests, self._requests = os.pipe()
         self.replies, replies = os.pipe()
         lifeline, self._lifeline = os.pipe()
@@ -54,7 +54,7 @@ class Process:
         files = Descriptors(requests, replies, lifeline, self._mailbox.descriptor, self._stacks, floor, tables)
         try:
             self._popen = subprocess.Popen(
-                [sys.executable, "-u", "-c", _PROGRAM, json.dumps([[str(entry) for entry in sys.path], files])],
+                [sys.executable, "-u", "-c", _PROGRAM, json.dumps([[str(entry) for entry in sys.path], [worker, workers, *files]])],
                 stdin=subprocess.DEVNULL,
                 pass_fds=files,
                 env=os.environ | worker_environment(),

@@ -11,6 +11,7 @@ import numpy as np
 from canter.data.ragged import Array
 from canter.envs.block import CALLS, CURRENT_ENV, GAUGES
 from canter.envs.build import Factory
+from canter.workers.cores import usable_cores
 from canter.workers.crew import Lost
 from canter.workers.host import Host
 from canter.workers.memory import Carver, aligned, anonymous_file, map_file
@@ -33,7 +34,7 @@ class Processes:
         self._size, self._timeout, self._owner = workers, timeout, os.getpid()
         self.processes: dict[int, Process] = {}
         self._gauges = np.zeros((workers, GAUGES))
-        self._stepping = [False] * workers
+        self._stepping, self._spins = [False] * workers, workers <= usable_cores()
         self._sent_at = [0.0] * workers
         self._last_progress: dict[int, tuple[float, float]] = {}
         self._building: set[int] = set()
@@ -49,7 +50,7 @@ class Processes:
     def start(self, worker: int) -> None:
         if worker in self.processes:
             self.processes[worker].kill()
-        self.processes[worker] = Process(self._floor, self._tables)
+        self.processes[worker] = Process(worker, self._size, self._floor, self._tables)
 
     def send(self, worker: int, function: Callable[..., Any], *args: Any) -> None:
         process = self.processes[worker]
@@ -73,7 +74,8 @@ class Processes:
     def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
         worker = among[0]
         process = self.processes[worker]
-        if not (self._stepping[worker] and process.doorbell.spin()):
+        is_brief = self._stepping[worker] and deadline is None
+        if not (is_brief and ((self._spins and process.doorbell.spin()) or process.doorbell.wait(_CHECK_SECONDS))):
             worker = self._wait(among, deadline)
             process = self.processes[worker]
         byte = os.read(process.replies, 1)

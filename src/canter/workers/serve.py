@@ -15,10 +15,13 @@ import numpy as np
 from canter.data.ragged import Array
 from canter.envs.build import Factory
 from canter.workers import shipping
+from canter.workers.cores import move_to_own_core, usable_cores
 from canter.workers.host import Failure, Host
 from canter.workers.mailbox import Mailbox, ReplyPickler
 from canter.workers.memory import map_file
 from canter.workers.signals import CLOSE, MESSAGE, NOTHING, PING, STEP, Doorbell
+
+_STEPS_BETWEEN_MOVES = 64
 
 TablePlace = tuple[int, tuple[int, ...], np.dtype[Any], Any]
 """A table's offset in the file of tables, its shape, dtype and order."""
@@ -36,7 +39,7 @@ class Descriptors(NamedTuple):
     tables: int
 
 
-def main(*descriptors: int) -> None:
+def main(worker: int, workers: int, *descriptors: int) -> None:
     files = Descriptors(*descriptors)
     for descriptor in files:
         os.set_inheritable(descriptor, False)
@@ -46,13 +49,14 @@ def main(*descriptors: int) -> None:
     host = Host(partial(_unship, files.tables), partial(map_file, files.floor))
     signal.signal(signal.SIGINT, _interrupt)
     with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):  # The caller has closed the pool, or died.
-        _serve(host, files)
+        _serve(host, files, worker, workers)
     host.close()
     with contextlib.suppress(BrokenPipeError):
         os.write(files.replies, CLOSE)
 
 
-def _serve(host: Host, files: Descriptors) -> None:
+def _serve(host: Host, files: Descriptors, worker: int, workers: int) -> None:
+    has_a_core, steps = workers <= usable_cores(), 0
     mailbox, doorbell = Mailbox(files.mailbox, ReplyPickler), Doorbell([files.requests])
     while (request := os.read(files.requests, 1)) not in (CLOSE, b""):
         if request == PING:
@@ -71,7 +75,10 @@ def _serve(host: Host, files: Descriptors) -> None:
             mailbox.write(reply := Failure(error))
         os.write(files.replies, NOTHING if reply is None else MESSAGE)
         del reply
-        if request == STEP:
+        if request == STEP and has_a_core:
+            steps += 1
+            if steps % _STEPS_BETWEEN_MOVES == 0 and doorbell.is_spinning:
+                move_to_own_core(worker, workers)
             doorbell.spin()
 
 
@@ -108,6 +115,6 @@ def _unship(tables: int, shipped: tuple[list[bytes], list[TablePlace], list[byte
             offset, shape, dtype, order = places[number]
             return np.ndarray(shape, dtype, mapping(), offset, order=order)
 
-        return shipping.unpickle_factory(pickled, table)
+        return shipping.unpickle_with_tables(pickled, table)  # type: ignore[no-any-return]
 
     return [unpickle(pickled) for pickled in pickles]

@@ -41,15 +41,13 @@ class Shipment:
         self.registrations = _registrations()
 
     def _pickle(self, factory: Factory, index: int) -> bytes:
-        file = io.BytesIO()
         try:
-            _TablePickler(file, self._table_number).dump(factory)
+            return pickle_without_tables(factory, self._table_number, _LARGE_TABLE)
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
             raise UsageError(
                 f"The factory of env {index} cannot be sent to a worker: {error}. "
                 "Open files, locks and connections inside the factory, or set workers=0."
             ) from error
-        return file.getvalue()
 
     def _table_number(self, array: Array) -> int:
         key = (array.ctypes.data, array.shape, array.strides, array.dtype)
@@ -59,20 +57,23 @@ class Shipment:
         return self._numbers[key]
 
 
-class _TablePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, number: Callable[[Array], int]) -> None:
-        super().__init__(file)
-        self._number = number
+def pickle_without_tables(value: Any, number: Callable[[Array], int], least_bytes: int) -> bytes:
+    """Each array of at least `least_bytes` is replaced by its `number`."""
 
-    def persistent_id(self, obj: Any) -> int | None:
-        is_table = type(obj) in (np.ndarray, np.memmap) and obj.nbytes >= _LARGE_TABLE and not obj.dtype.hasobject
-        return self._number(obj) if is_table else None
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, obj: Any) -> int | None:
+            is_table = type(obj) in (np.ndarray, np.memmap) and obj.nbytes >= least_bytes and not obj.dtype.hasobject
+            return number(obj) if is_table else None
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
-def unpickle_factory(pickled: bytes, table: Callable[[int], Array]) -> Factory:
-    unpickler = pickle.Unpickler(io.BytesIO(pickled))
-    unpickler.persistent_load = cache(table)  # type: ignore[method-assign, assignment]
-    return unpickler.load()  # type: ignore[no-any-return]
+def unpickle_with_tables(pickled: bytes, table: Callable[[int], Array]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        persistent_load = staticmethod(cache(table))  # type: ignore[assignment]
+
+    return Unpickler(io.BytesIO(pickled)).load()
 
 
 def _registrations() -> list[bytes]:

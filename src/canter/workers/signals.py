@@ -8,6 +8,7 @@ from time import perf_counter
 STEP, MESSAGE, NOTHING, PING, CLOSE = b"s", b"m", b"n", b"p", b"c"
 
 _SPIN_SECONDS = 0.002
+_LONGEST_ABSTINENCE = 4096
 
 
 class Doorbell:
@@ -18,15 +19,29 @@ class Doorbell:
         for descriptor in descriptors:
             poller.register(descriptor, select.POLLIN)
         self._poll = poller.poll
+        self._abstain, self._penalty = 0, 0.0
 
     def wait(self, seconds: float | None) -> list[tuple[int, int]]:
         return self._poll(None if seconds is None else 1000 * max(seconds, 0.0))
 
     def spin(self) -> bool:
-        """Waits briefly without sleeping, since waking a sleeper costs more than a fast env's step."""
+        """Waits briefly without sleeping, since waking a sleeper costs more than a fast env's step.
+
+        It yields, as the other side may need this core. If a stranger takes the core instead, or
+        the wait is long anyway, spinning is a loss, and it is given up for longer each time.
+        """
+        if self._abstain:
+            self._abstain -= 1
+            return False
         poll, deadline = self._poll, perf_counter() + _SPIN_SECONDS
-        while not poll(0):
-            if perf_counter() > deadline:
-                return False
+        while not (rang := poll(0)) and perf_counter() < deadline:
             os.sched_yield()
-        return True
+        if perf_counter() < deadline:
+            self._penalty *= 0.98
+        else:
+            self._abstain, self._penalty = int(self._penalty), min(4 * self._penalty + 2, _LONGEST_ABSTINENCE)
+        return bool(rang)
+
+    @property
+    def is_spinning(self) -> bool:
+        return not self._abstain

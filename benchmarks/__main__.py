@@ -1,0 +1,22 @@
+"""`python -m benchmarks [PATTERN ...]`: prints a Markdown table."""
+
+import argparse
+import fnmatch
+
+from benchmarks.catalogue import WORKLOADS
+from benchmarks.harness import measure, rows
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=f"Workloads: {', '.join(WORKLOADS)}")
+parser.add_argument("patterns", nargs="*", default=["*"], help="which workloads, as in 'ppo-*' (default: all)")
+parser.add_argument("--rounds", type=int, default=3, help="how often each contender runs (default: 3)")
+parser.add_argument("--only", nargs="+", default=["*"], help="which contenders, as in canter limit (default: all)")
+options = parser.parse_args()
+
+names = [name for pattern in options.patterns for name in fnmatch.filter(WORKLOADS, pattern)]
+if not names:
+    parser.error(f"no workload matches {' '.join(options.patterns)}")
+print("| Workload | Contender | Median | canter ÷ this | Notes |\n|---|---|--:|--:|---|")
+for name in names:
+    results = measure(name, WORKLOADS[name], options.rounds, lambda c: any(fnmatch.fnmatch(c, p) for p in options.only))
+    for row in rows(name, WORKLOADS[name], results):
+        print(f"| {' | '.join(row)} |", flush=True)

@@ -1,0 +1,9 @@
+"""Every workload, by name."""
+
+from benchmarks import collecting, footprint, learning, observations, populations, scaling, stepping, training
+
+WORKLOADS = {
+    name: workload
+    for module in (stepping, collecting, training, observations, populations, scaling, footprint, learning)
+    for name, workload in module.WORKLOADS.items()
+}

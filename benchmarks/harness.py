@@ -1,0 +1,80 @@
+"""Runs each contender in a process of its own, in turn, and compares them round by round."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+Figures = dict[str, float]
+"""`value` is what contenders are compared by. Any other entry is shown beside it."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The first contender is canter.
+
+    Attributes:
+        slow: Peers that take minutes, and so run in the first round only.
+        rounds: A limit on the number of rounds, where canter itself takes minutes or the figure does not vary.
+    """
+
+    unit: str
+    contenders: dict[str, Callable[[], Figures]]
+    slow: frozenset[str] = field(default_factory=frozenset)
+    rounds: int | None = None
+
+
+def rate(work: Callable[[], int], seconds: float = 2.0) -> float:
+    """Units of work per second, where each call of `work` says how many it did. One call warms up."""
+    work()
+    done, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        done += work()
+    return done / elapsed
+
+
+def measure(
+    name: str, workload: Workload, rounds: int, wanted: Callable[[str], bool]
+) -> dict[str, list[Figures] | str]:
+    """Each contender's figures in each round, or why there are none."""
+    results: dict[str, list[Figures] | str] = {contender: [] for contender in workload.contenders if wanted(contender)}
+    for number in range(min(rounds, workload.rounds or rounds)):
+        for contender, so_far in results.items():
+            if isinstance(so_far, str) or (number and contender in workload.slow):
+                continue
+            child = subprocess.run(
+                [sys.executable, "-m", "benchmarks.child", name, contender], capture_output=True, text=True
+            )
+            if child.returncode:
+                results[contender] = (
+                    "not run: " + (child.stderr.strip().splitlines() or [f"status {child.returncode}"])[-1]
+                )
+            else:
+                so_far.append(json.loads(child.stdout.splitlines()[-1]))
+    return results
+
+
+def rows(name: str, workload: Workload, results: dict[str, list[Figures] | str]) -> list[list[str]]:
+    """Medians. A ratio is the median of each round's own; against a peer that ran once, it is that of the medians."""
+    first = results.get(next(iter(workload.contenders)))
+    ours = [figures["value"] for figures in first] if isinstance(first, list) else []
+    table = []
+    for contender, own in results.items():
+        if isinstance(own, str):
+            table.append([name, contender, "", "", own])
+            continue
+        medians = {key: statistics.median(figures[key] for figures in own) for key in own[0]}
+        value, ratio = medians.pop("value"), ""
+        if ours and own is not first and value:
+            pairs = zip(ours, own, strict=True) if len(own) == len(ours) else [(statistics.median(ours), own[0])]
+            ratio = f"{statistics.median(mine / theirs['value'] for mine, theirs in pairs):.3g}"
+        notes = [f"{key} {_number(figure)}" for key, figure in medians.items()] + ["one run"] * (len(own) == 1)
+        table.append([name, contender, f"{_number(value)} {workload.unit}", ratio, ", ".join(notes)])
+    return table
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

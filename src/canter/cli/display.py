@@ -1,0 +1,109 @@
+"""Progress while training: live on a terminal, plain lines anywhere else."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from canter.train.progress import Progress
+
+_SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.25, 5.0
+_POLICIES_AT_EACH_END = 3
+
+
+def describe_shares(shares: Mapping[str, float]) -> str:
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    return ", ".join(f"{phase.replace('_', ' ')} {share:.0%}" for phase, share in ranked if share >= 0.005)
+
+
+class Display(logging.Handler):
+    """A callback for `Trainer.train`, and the handler of canter's log messages meanwhile."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._live = Live(console=self._console, auto_refresh=False) if self._console.is_interactive else None
+        self._shown = -math.inf
+        self._history: deque[tuple[float, int]] = deque(maxlen=8)
+        self._evaluated = math.nan
+
+    def show(self, trainer: object, progress: Progress) -> None:
+        if progress.evaluation:
+            self._evaluated = progress.evaluation.mean
+        pause = _SECONDS_BETWEEN_FRAMES if self._live else _SECONDS_BETWEEN_LINES
+        if time.monotonic() - self._shown < pause and progress.steps < progress.target_steps:
+            return
+        self._shown = time.monotonic()
+        self._history.append((progress.seconds, progress.steps))
+        seconds, steps = self._history[0]
+        speed = (
+            (progress.steps - steps) / (progress.seconds - seconds)
+            if progress.steps > steps
+            else progress.steps_per_second
+        )
+        left = timedelta(seconds=round((progress.target_steps - progress.steps) / speed))
+        figures = {
+            "steps": f"{progress.steps:,} / {progress.target_steps:,}",
+            "speed": f"{speed:,.0f} steps/s",
+            "return": _number(progress.mean_return)
+            + ("" if math.isnan(self._evaluated) else f" (evaluated {_number(self._evaluated)})"),
+            "left": str(left),
+            "time": describe_shares(progress.time_shares),
+        }
+        if self._live:
+            self._live.start()
+            self._live.update(_panel(progress, figures | _policies(progress)), refresh=True)
+        else:
+            print(" | ".join(f"{label} {text}" for label, text in figures.items()), flush=True)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.print(
+            record.getMessage(), style="yellow" if record.levelno > logging.INFO else "dim", soft_wrap=True
+        )
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+        super().close()
+
+    def __enter__(self) -> Self:
+        logging.getLogger("canter").addHandler(self)
+        logging.getLogger("canter").setLevel(logging.INFO)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        logging.getLogger("canter").removeHandler(self)
+        self.close()
+
+
+def _panel(progress: Progress, figures: Mapping[str, str]) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    for label, text in figures.items():
+        table.add_row(Text(label, "dim"), Text(text))
+    return Group(ProgressBar(progress.target_steps, progress.steps, width=60), Text(), table)
+
+
+def _policies(progress: Progress) -> dict[str, str]:
+    """The best and the worst few, however many there are."""
+    returns = {
+        name: own["mean_return"] for name, own in progress.by_policy.items() if not math.isnan(own["mean_return"])
+    }
+    if len(returns) < 2:
+        return {}
+    ranked = [f"{name} {_number(returns[name])}" for name in sorted(returns, key=lambda name: -returns[name])]
+    if (hidden := len(ranked) - 2 * _POLICIES_AT_EACH_END) > 0:
+        ranked[_POLICIES_AT_EACH_END:-_POLICIES_AT_EACH_END] = [f"({hidden:,} more)"]
+    return {"policies": ", ".join(ranked)}
+
+
+def _number(value: float) -> str:
+    return "-" if math.isnan(value) else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

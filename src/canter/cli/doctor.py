@@ -1,0 +1,44 @@
+"""`canter doctor`."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import tyro
+
+from canter.cli.parsing import parse, parse_pairs
+from canter.diagnose.doctor import doctor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """Drive an env with random actions, and say how fast it is and what slows it. Exits with 1 if it finds anything."""
+
+    env: tyro.conf.Positional[str]
+    """A registered id, module:thing or file.py:thing."""
+    seconds: float = 10.0
+    """For about how long."""
+    env_kwargs: tuple[str, ...] = ()
+    """Arguments for the env: KEY=VALUE pairs, or one JSON object."""
+    num_envs: int | None = None
+    """Copies of the env. By default one per worker, and at least 4."""
+    workers: int | None = None
+    """Worker processes. By default one per usable core."""
+    atari: bool = False
+    """Wrap the env as canter train --atari does."""
+    json: bool = False
+    """Print the result as one JSON object, and all else to standard error."""
+
+
+def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
+    command = parse(Command, argv, "doctor")
+    diagnosis = doctor(
+        command.env,
+        seconds=command.seconds,
+        env_kwargs=parse_pairs(command.env_kwargs),
+        num_envs=command.num_envs,
+        workers=command.workers,
+        atari=command.atari,
+    )
+    print(diagnosis)
+    return int(bool(diagnosis.findings)), dataclasses.asdict(diagnosis)

@@ -1,0 +1,126 @@
+"""`canter eval`. It needs no JAX."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tyro
+
+from canter.cli import video
+from canter.cli.parsing import parse, parse_pairs
+from canter.envs.names import factories
+from canter.errors import UsageError, require_count
+from canter.nets.policy import Policy
+from canter.store.checkpoint import Checkpoint
+from canter.store.policies import choose_policy, read_model, read_policy
+from canter.train.evaluation import MAX_STEPS, Evaluation, Evaluator
+from canter.train.settings import Settings
+from canter.train.stored_env import recall_env
+from canter.workers.cores import usable_cores
+
+_MOST_POLICIES_SHOWN = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """Evaluate a stored run."""
+
+    run: tyro.conf.Positional[str]
+    """A run's folder, or a checkpoint file such as its best.safetensors."""
+    env: str | None = None
+    """The env. Needed unless the run's was a registered id."""
+    env_kwargs: tuple[str, ...] = ()
+    """Arguments for the env, over the stored ones: KEY=VALUE pairs, or one JSON object."""
+    episodes: int = 20
+    """How many to play."""
+    max_steps: int = MAX_STEPS
+    """An episode that lasts this long is stopped, and counted as unfinished."""
+    deterministic: bool = True
+    """Take the likeliest action, and do not sample."""
+    lineup: tuple[str, ...] = ()
+    """AGENT=POLICY pairs, for agents that should not play their own. The policy can be "random"."""
+    seed: int | None = None
+    """Decides the episodes. By default the run's own."""
+    workers: int | None = None
+    """Worker processes. By default one per usable core."""
+    video: str | None = None
+    """Film the first episode into this .mp4 or .gif file."""
+    json: bool = False
+    """Print the result as one JSON object, and all else to standard error."""
+
+
+def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
+    command = parse(Command, argv, "eval")
+    require_count("episodes", command.episodes)
+    if command.video:
+        video.require_writable(command.video)
+    checkpoint, env_kwargs = Checkpoint(command.run), parse_pairs(command.env_kwargs)
+    workers = min(usable_cores(), command.episodes) if command.workers is None else command.workers
+    result = report(_play(checkpoint, command, env_kwargs, command.episodes, workers))
+    if command.video:
+        film(checkpoint, command.env, env_kwargs, command.video, command)
+    return 0, result
+
+
+def report(evaluation: Evaluation) -> dict[str, Any]:
+    """Prints an evaluation, and gives it as JSON."""
+    returns, by_policy = evaluation.returns, evaluation.by_policy
+    spread = f" (standard deviation {statistics.stdev(returns):.3g})" if len(returns) > 1 else ""
+    unfinished = f", {evaluation.unfinished} of them stopped unfinished" if evaluation.unfinished else ""
+    print(f"Mean return {evaluation.mean:.5g}{spread} over {len(returns)} episodes{unfinished}")
+    ranked = sorted(by_policy.items(), key=lambda item: -item[1]) if len(by_policy) > 1 else []
+    for name, mean in ranked[:_MOST_POLICIES_SHOWN]:
+        print(f"  {name}: {mean:.5g}")
+    if len(ranked) > _MOST_POLICIES_SHOWN:
+        print(f"  and {len(ranked) - _MOST_POLICIES_SHOWN:,} more, down to {ranked[-1][1]:.5g}")
+    return {"mean": evaluation.mean, "returns": returns, "by_policy": by_policy, "unfinished": evaluation.unfinished}
+
+
+def film(
+    checkpoint: Checkpoint,
+    env: str | None,
+    env_kwargs: Mapping[str, Any] | None,
+    path: str,
+    command: Command | None = None,
+) -> None:
+    with video.Camera(path) as camera:
+        kwargs = {**(env_kwargs or {}), "render_mode": "rgb_array"}
+        _play(checkpoint, command or Command(run="", env=env), kwargs, 1, 0, camera.shoot)
+    print(f"Wrote {path}")
+
+
+def _play(
+    checkpoint: Checkpoint,
+    command: Command,
+    env_kwargs: Mapping[str, Any],
+    episodes: int,
+    workers: int,
+    watch: Callable[[Any], None] | None = None,
+) -> Evaluation:
+    header = checkpoint.header
+    with checkpoint.reading():
+        env, kwargs = recall_env(header["env"], command.env, env_kwargs)
+        seed = header["settings"]["seed"] if command.seed is None else command.seed
+        settings = Settings(seed=seed, masks=header["settings"]["masks"], atari=header["settings"]["atari"])
+        seats = {agent: name for g in header["groups"] for agent, name in zip(g["agents"], g["table"], strict=True)}
+        seats |= {agent: name for agent, _, name in (pair.partition("=") for pair in command.lineup)}
+        policies = _policies(checkpoint, set(seats.values()) - {"random"})
+    evaluator = Evaluator(factories(env, 1, kwargs, atari=settings.atari), settings, workers)
+    try:
+        agents = {str(agent): agent for agent in evaluator.agents}
+        if odd := agents.keys() ^ seats.keys():
+            raise UsageError(f"The run and the env differ in their agents: {', '.join(sorted(odd))}.")
+        lineup = {agents[agent]: None if name == "random" else name for agent, name in seats.items()}
+        return evaluator.run(policies, lineup, episodes, command.deterministic, command.max_steps, watch)
+    finally:
+        evaluator.pool.close()
+
+
+def _policies(checkpoint: Checkpoint, names: set[str]) -> dict[str, Policy]:
+    entries = checkpoint.header["policies"]
+    numbers = {entry["name"]: number for number, entry in enumerate(entries)}
+    for name in names - numbers.keys():
+        choose_policy(name, list(numbers), ())
+    models = [read_model(checkpoint, group, None) for group in range(len(checkpoint.header["groups"]))]
+    return {name: read_policy(checkpoint, numbers[name], models[entries[numbers[name]]["group"]]) for name in names}

@@ -1,0 +1,26 @@
+"""`canter report`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from canter.cli.parsing import parse
+from canter.train.report import write_report
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """Write one self-contained HTML page about a run, which may still be going."""
+
+    run: tyro.conf.Positional[str]
+    """The run's folder. The page is report.html inside it."""
+    json: bool = False
+    """Print the result as one JSON object, and all else to standard error."""
+
+
+def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
+    page = write_report(Path(parse(Command, argv, "report").run).expanduser())
+    print(f"Wrote {page}")
+    return 0, {"report": str(page)}

@@ -1,0 +1,60 @@
+"""Finds the lists, dicts and arrays of an env that grow as it runs."""
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+_SIZED = (list, dict, set, deque, str, bytes, bytearray, tuple)
+_DEPTH, _MOST_PER_OBJECT, _LEAST_GROWTH = 2, 200, 16
+
+
+class Growth:
+    """The sizes of an env's attributes, each time that they were looked at."""
+
+    def __init__(self) -> None:
+        self._history: deque[tuple[int, int, dict[str, int]]] = deque(maxlen=16)
+
+    def look(self, env: Any, age: int, life: int) -> None:
+        self._history.append((age, life, dict(_sizes(env))))
+
+    def growing(self) -> tuple[str, int] | None:
+        """The largest attribute whose size rises in step with the episode's length or the env's life, and its size."""
+        found = []
+        for name, size in self._history[-1][2].items() if self._history else ():
+            for clock in range(2):
+                sizes = [
+                    size for _, size in sorted({seen[clock]: seen[2].get(name, 0) for seen in self._history}.items())
+                ]  # type: ignore[type-var]
+                if sizes == sorted(sizes) and sizes[-1] - sizes[0] >= _LEAST_GROWTH:
+                    found.append((max(size, sizes[-1]), name))
+        return max(found)[::-1] if found else None
+
+
+def _sizes(env: Any) -> Iterator[tuple[str, int]]:
+    """Through the wrappers, and the env's class and module. Only built-in containers are asked, so no user code runs."""
+    kind = type(env.unwrapped)
+    yield from _walk("", getattr(getattr(kind, "step", None), "__globals__", {}), 0)
+    yield from _walk(f"{kind.__name__}.", vars(kind), 0)
+    while env is not None:
+        own = dict(getattr(env, "__dict__", {}))
+        env = own.pop("env", None)
+        yield from _walk("self.", own, _DEPTH)
+
+
+def _walk(prefix: str, namespace: Any, depth: int) -> Iterator[tuple[str, int]]:
+    for key, value in islice(list(namespace.items()), _MOST_PER_OBJECT):
+        name = f"{prefix}{key}" if prefix.endswith(".") or not prefix else f"{prefix}[{key!r}]"
+        if str(key).startswith("__"):
+            continue
+        is_frame = "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
+        if isinstance(value, _SIZED) or is_frame or (isinstance(value, np.ndarray) and value.ndim):
+            yield name, len(value)
+            if depth and isinstance(value, dict) and len(value) <= _MOST_PER_OBJECT:
+                yield from _walk(name, value, depth - 1)
+        elif depth and not isinstance(value, type | ModuleType) and hasattr(value, "__dict__"):
+            yield from _walk(f"{name}.", vars(value), depth - 1)

@@ -1,0 +1,107 @@
+"""Finds the line of the user's code that takes the time, or keeps the memory. It runs in a worker, briefly."""
+
+import linecache
+import sys
+import sysconfig
+import tracemalloc
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from time import perf_counter
+from types import FrameType
+from typing import Any, NamedTuple
+
+_SECONDS, _MOST_CALLS = 0.2, 2000
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
+
+
+class Line(NamedTuple):
+    where: str
+    text: str
+    share: float
+
+
+class Profiler:
+    """Implements `Tracer`, for one kind of call. Time in a library is charged to the user's line that called it."""
+
+    def __init__(self, call: str, memory: bool) -> None:
+        self._call, self._memory = call, memory and not tracemalloc.is_tracing()
+        self._costs: defaultdict[tuple[str, int], float] = defaultdict(float)
+        self._spent, self._calls, self._package = 0.0, 0, ""
+
+    def wants(self, call: str) -> bool:
+        if self._spent > _SECONDS or self._calls > _MOST_CALLS:
+            self._take_allocations()
+            return False
+        return call == self._call and sys.gettrace() is None  # A debugger has first claim.
+
+    def run(self, env: Any, function: Callable[..., Any], *args: Any) -> Any:
+        self._package = _package_of(type(env.unwrapped).__module__)
+        start = perf_counter()
+        try:
+            if not self._memory:
+                return self._time_lines(function, args)
+            if not tracemalloc.is_tracing():
+                tracemalloc.start(16)
+            return function(*args)
+        finally:
+            self._spent += perf_counter() - start
+            self._calls += 1
+
+    def hottest(self) -> Line | None:
+        self._take_allocations()
+        if not self._costs:
+            return None
+        (file, number), cost = max(self._costs.items(), key=lambda item: item[1])
+        return Line(f"{file}:{number}", linecache.getline(file, number).strip(), cost / sum(self._costs.values()))
+
+    def _time_lines(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        stack: list[tuple[str, int]] = []
+        since = 0.0
+
+        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+            nonlocal since
+            file = frame.f_code.co_filename
+            if event == "call" and not _is_users(file, self._package):
+                return None
+            if stack:
+                self._costs[stack[-1]] += perf_counter() - since
+            if event == "call":
+                stack.append((file, frame.f_lineno))
+            elif event == "return":
+                stack.pop()
+            else:
+                stack[-1] = file, frame.f_lineno
+            since = perf_counter()
+            return on_event
+
+        sys.settrace(on_event)
+        try:
+            return function(*args)
+        finally:
+            sys.settrace(None)
+
+    def _take_allocations(self) -> None:
+        """Charges what has been allocated since tracing began, and is still held, to the user's innermost line."""
+        if not (self._memory and tracemalloc.is_tracing()):
+            return
+        snapshot = tracemalloc.take_snapshot()
+        tracemalloc.stop()
+        self._memory, self._spent = False, float("inf")
+        for statistic in snapshot.statistics("traceback"):
+            frames = [frame for frame in statistic.traceback if _is_users(frame.filename, self._package)]
+            if frames:
+                self._costs[frames[-1].filename, frames[-1].lineno] += statistic.size
+
+
+@cache
+def _package_of(module: str) -> str:
+    """Where the env's own package is. That counts as the user's code even if it is installed."""
+    top = sys.modules.get(module.partition(".")[0])
+    return next(iter(getattr(top, "__path__", ())), None) or getattr(top, "__file__", None) or "\0"
+
+
+@cache
+def _is_users(file: str, package: str) -> bool:
+    return file.startswith(package) or not file.startswith((*_LIBRARIES, "<frozen", "<string>"))

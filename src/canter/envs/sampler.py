@@ -1,0 +1,102 @@
+"""Times a few steps of each env closely, all the time, at a cost too small to see."""
+
+import math
+import resource
+from collections import defaultdict, deque
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter, thread_time
+from typing import Any, Protocol
+
+Step = Callable[[Any], Any]
+
+_SECONDS_BETWEEN_SAMPLES = 0.03
+_STEPS_TO_WARM_UP = 2
+_FIRST_STEPS = 32  # All of these are sampled: they are the baseline, and may be over within a millisecond.
+_KEPT = 32
+_SHORTEST_STALL = 0.01
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+
+class Tracer(Protocol):
+    """Runs an env's `"step"` or `"reset"` under a profiler, for as long as it wants to."""
+
+    def wants(self, call: str) -> bool: ...
+
+    def run(self, env: Any, function: Callable[..., Any], *args: Any) -> Any: ...
+
+
+class Sampler:
+    """A sample is the time that one `step` took by itself: its CPU time, which a busy machine does not change, or
+    its wall time if it slept.
+
+    Attributes:
+        steps: Of the whole block.
+        began: The value of `steps` when each env's episode began.
+        due: When the block should next go through `wrap` and `note`.
+        by_age: Recent samples, by the bit length of the number of steps into the episode.
+        by_life: The same, by that of the number of steps that the env has ever taken.
+        by_env: Recent samples of each env.
+        stalls: How many steps of the block have taken longer than `stall_above`, which is far longer than usual.
+        last_result: What the latest sampled `step` returned.
+    """
+
+    def __init__(self, envs: list[Any]) -> None:
+        self._envs = envs
+        self.steps = self.resets = self.stalls = 0
+        self.began = [0] * len(envs)
+        self.due, self.stall_above = 0.0, math.inf
+        self.by_age: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=_KEPT))
+        self.by_life: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=_KEPT))
+        self.by_env: list[deque[float]] = [deque(maxlen=_KEPT) for _ in envs]
+        self.sampled_seconds = self.sampled_cpu_seconds = self.stall_seconds = 0.0
+        self.last_result: Any = None
+        self.tracer: Tracer | None = None
+        self._timed: list[tuple[int, int, float, float]] = []
+        self._warming, self._usual, self._usage = 0, 0.0, (0.0, 0)
+
+    def wrap(self, steps: list[Step]) -> list[Step]:
+        """The envs' `step` functions for a step that is due: timed, traced or as they are."""
+        self._timed.clear()
+        self._usage = thread_time(), resource.getrusage(_THIS_THREAD).ru_nvcsw
+        if self.tracer and self.tracer.wants("step"):
+            self.stall_above = math.inf
+            return [partial(self.tracer.run, env, step) for env, step in zip(self._envs, steps, strict=True)]
+        # A step that falls due is often the first after a pause, and runs on cold caches.
+        self._warming += 1
+        if self._warming <= _STEPS_TO_WARM_UP and self.steps > _FIRST_STEPS and self._usual < _SECONDS_BETWEEN_SAMPLES:
+            return steps
+        return [partial(self._time, at, step) for at, step in enumerate(steps)]
+
+    def note(self) -> None:
+        """Files the samples of the step just taken, if there are any."""
+        if not self._timed:
+            return
+        slept, total = resource.getrusage(_THIS_THREAD).ru_nvcsw > self._usage[1], 0.0
+        for at, age, wall, cpu in self._timed:
+            own = max(wall, cpu) if slept else cpu
+            self.by_age[age.bit_length()].append(own)
+            self.by_life[self.steps.bit_length()].append(own)
+            self.by_env[at].append(own)
+            self.sampled_cpu_seconds += cpu
+            total += own
+        self.sampled_seconds += total
+        # It falls at once and rises slowly, so stalls do not become the usual.
+        self._usual, self._warming = min(total, 1.1 * self._usual or total), 0
+        self.stall_above = max(20 * self._usual, _SHORTEST_STALL)
+        if self.steps >= _FIRST_STEPS:
+            # Sooner while the env is young, so that each doubling of its age gets some samples.
+            self.due = perf_counter() + min(_SECONDS_BETWEEN_SAMPLES, self._usual * self.steps / 8)
+
+    def note_stall(self, seconds: float) -> None:
+        """It counts if the envs slept or worked that long, and not if they only lost the CPU to another process."""
+        if resource.getrusage(_THIS_THREAD).ru_nvcsw > self._usage[1] or thread_time() - self._usage[0] > 0.8 * seconds:
+            self.stalls += 1
+            self.stall_seconds += seconds
+
+    def _time(self, at: int, step: Step, action: Any) -> Any:
+        wall, cpu = perf_counter(), thread_time()
+        self.last_result = result = step(action)
+        cpu, wall = thread_time() - cpu, perf_counter() - wall
+        self._timed.append((at, self.steps - self.began[at], wall, cpu))
+        return result

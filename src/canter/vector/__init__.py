@@ -1,0 +1,1 @@
+"""The faces that stand in for other libraries' vector envs."""
