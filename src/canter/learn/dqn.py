@@ -42,11 +42,11 @@ class DQN:
     """Gradient steps in a round. By default one for every two new transitions."""
     gamma: float = 0.99
     """The discount."""
-    n_steps: int = 3
+    n_steps: int = 5
     """Real rewards in each target before it bootstraps. 1 is plain Q-learning."""
     double: bool = True
     """Let the online network choose the action that the target network values."""
-    target_interval: int = 256
+    target_interval: int = 1024
     """Transitions between copies to the target network, which happen at the start of a round."""
     final_epsilon: float = 0.02
     """The chance of a random action once exploration has ended."""
@@ -110,7 +110,7 @@ class DQNLearner(OffPolicy):
         interval = self._dqn.target_interval
         if member.transitions // interval > (member.transitions - experience.rows) // interval:
             member.state = member.state | {"target": member.state["params"]}
-        return self.draw(member, experience, updates_per_row=0.5)
+        return self.draw(member, experience)
 
     def update(self, state: State, job: Job) -> tuple[State, Tensor]:
         return self.run(self._step, state, job, len(self.metrics) - 1)

@@ -130,14 +130,14 @@ class OffPolicy:
         return member.transitions < self._settings.warmup_steps
 
     def draw(
-        self, member: Member, experience: Experience, updates_per_row: float, noise: tuple[int, ...] = (0,)
+        self, member: Member, experience: Experience, noise: tuple[int, ...] = (0,)
     ) -> Iterator[Job]:
         """Stores the experience, then gives the round's updates in chunks. Each gets normal numbers of shape `noise`."""
         settings, size = self._settings, self._settings.minibatch_size
         if member.replay is None:
             member.replay = self.new_replay()
         member.replay.add(experience)
-        updates = 0 if self.warming_up(member) else settings.updates or math.ceil(experience.rows * updates_per_row)
+        updates = 0 if self.warming_up(member) else settings.updates or math.ceil(experience.rows / 2)
         for first in range(0, updates, self._chunk):
             count = min(self._chunk, updates - first)
             drawn = member.replay.draw(member.rng, count * size, settings.n_steps)

@@ -39,12 +39,12 @@ class SAC:
     rollout_steps: int = 64
     """Steps of each env in a round."""
     updates: int | None = None
-    """Gradient steps in a round. By default one for each new transition."""
-    gamma: float = 0.99
+    """Gradient steps in a round. By default one for every two new transitions."""
+    gamma: float = 0.995
     """The discount."""
-    n_steps: int = 1
-    """Real rewards in each target before it bootstraps."""
-    tau: float = 0.005
+    n_steps: int = 5
+    """Real rewards in each target before it bootstraps. 1 is SAC as published."""
+    tau: float = 0.01
     """How far the target critics move towards the critics after each gradient step."""
 
     kind: ClassVar[Kind] = "squashed"
@@ -102,7 +102,7 @@ class SACLearner(OffPolicy):
 
     def jobs(self, member: Member, experience: Experience, progress: float) -> Iterator[Job]:
         noise = (2, self._sac.minibatch_size, self._model.head.width)
-        return self.draw(member, experience, updates_per_row=1.0, noise=noise)
+        return self.draw(member, experience, noise=noise)
 
     def update(self, state: State, job: Job) -> tuple[State, Tensor]:
         return self.run(self._step, state, job, len(self.metrics) - 1)

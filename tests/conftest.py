@@ -1,0 +1,19 @@
+import os
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Two virtual devices, so that placement can be tested without a GPU.
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+os.environ["SDL_VIDEODRIVER"] = "dummy"
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def new_children():
+    """A function that lists the living processes started since the test began."""
+    before = {child.pid for child in psutil.Process().children(recursive=True)}
+    return lambda: [child for child in psutil.Process().children(recursive=True) if child.pid not in before]
