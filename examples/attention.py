@@ -10,7 +10,9 @@ import canter
 class FindTheMarked(gymnasium.Env):
     """Up to 12 entities, each of a colour. Name the colour of the marked one, or say 3 if there are none at all."""
 
-    observation_space = spaces.Sequence(spaces.Dict({"colour": spaces.Discrete(3), "marked": spaces.Box(0, 1)}), stack=True)
+    observation_space = spaces.Sequence(
+        spaces.Dict({"colour": spaces.Discrete(3), "marked": spaces.Box(0, 1)}), stack=True
+    )
     action_space = spaces.Discrete(4)
 
     def reset(self, *, seed=None, options=None):

@@ -73,4 +73,6 @@ def trainer(env=MendedTrading, **options) -> canter.Trainer:
 
 if __name__ == "__main__":
     with trainer(SlowTrading if "slow" in sys.argv else MendedTrading) as run:
-        run.train(5_000_000, lambda _, progress: print(f"{progress.steps:,} steps, {progress.steps_per_second:,.0f} a second"))
+        run.train(
+            5_000_000, lambda _, progress: print(f"{progress.steps:,} steps, {progress.steps_per_second:,.0f} a second")
+        )

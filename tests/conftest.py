@@ -8,7 +8,9 @@ from hypothesis import HealthCheck, settings
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 

@@ -12,7 +12,11 @@ from hypothesis import strategies as st
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 dense_spaces = st.one_of(
-    st.builds(lambda shape, dtype: spaces.Box(-2, 5, shape, dtype), shapes, st.sampled_from([np.float32, np.float64, np.int16])),
+    st.builds(
+        lambda shape, dtype: spaces.Box(-2, 5, shape, dtype),
+        shapes,
+        st.sampled_from([np.float32, np.float64, np.int16]),
+    ),
     st.builds(lambda shape: spaces.Box(0, 255, shape, np.uint8), shapes),
     st.builds(lambda n, start: spaces.Discrete(n, start=start), st.integers(1, 5), st.integers(-3, 3)),
     st.sampled_from([spaces.MultiDiscrete([2, 4], start=[-1, 3]), spaces.MultiDiscrete([[2, 3], [3, 3]])]),
@@ -30,7 +34,9 @@ def nested(leaves):
     return st.recursive(leaves, containers, max_leaves=4)
 
 
-sequence_spaces = st.builds(lambda element, stack: spaces.Sequence(element, stack=stack), nested(dense_spaces), st.booleans())
+sequence_spaces = st.builds(
+    lambda element, stack: spaces.Sequence(element, stack=stack), nested(dense_spaces), st.booleans()
+)
 opaque_spaces = st.sampled_from(
     [
         spaces.Text(8),

@@ -34,7 +34,13 @@ class Counter(gymnasium.Env):
         self.count += 1
         self.lifetime += 1
         over = self.count == self.length
-        return self.observe(), self.pay(action), over and self.ends != "truncated", over and self.ends != "terminated", self.info()
+        return (
+            self.observe(),
+            self.pay(action),
+            over and self.ends != "truncated",
+            over and self.ends != "terminated",
+            self.info(),
+        )
 
     def observe(self):
         return np.float32([self.count])

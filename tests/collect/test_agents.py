@@ -48,7 +48,11 @@ def test_absent_steps_are_not_in_the_batch_and_a_joiners_memory_starts_empty():
     policy = canter.Policy(toys.UNIT, spaces.Discrete(2), network=canter.Network(memory=2))
     with canter.Collector(toy_games.Comings, policy) as collector:
         batch = collector.collect(12)
-    assert [batch.obs[batch.active[:, k], k, 0].tolist() for k in range(3)] == [[0, 1, 2, 3, 4, 5] * 2, [0, 1] * 2, [3, 4, 5] * 2]
+    assert [batch.obs[batch.active[:, k], k, 0].tolist() for k in range(3)] == [
+        [0, 1, 2, 3, 4, 5] * 2,
+        [0, 1] * 2,
+        [3, 4, 5] * 2,
+    ]
     assert batch.terminated[:4, 1].tolist() == [False, True] * 2
     assert batch.next_obs[:6, 2, 0].tolist() == [4, 5, 6] * 2
     assert batch.trace.inputs["memory"][:6, 2].any(-1).tolist() == [False, True, True] * 2
@@ -69,7 +73,9 @@ def test_a_stack_of_policies_acts_as_each_would_alone(network):
     policies = {f"cart_{k}": canter.Policy(*spaces_, network=canter.Network(**network), seed=k) for k in range(5)}
     for policy in policies.values():
         policy.params["actor/out/w"] *= 1e8  # So that sampling always takes the likeliest.
-    with canter.Collector(partial(toy_games.CartPoles, 6), policies | {"cart_5": None}, num_envs=2, workers=0) as collector:
+    with canter.Collector(
+        partial(toy_games.CartPoles, 6), policies | {"cart_5": None}, num_envs=2, workers=0
+    ) as collector:
         batch = collector.collect(40)
     assert batch.policy[0].tolist() == [*policies, "random"] * 2
     for column, agent in enumerate(batch.agent):

@@ -18,7 +18,7 @@ def assert_matches_a_plain_loop(batches, make, seed):
     for column in range(batches[0].reward.shape[1]):
         env, total, length, episodes = make(), 0.0, 0, []
         obs = env.reset(seed=seed + column)[0]
-        for batch, t in ((batch, t) for batch in batches for t in range(len(batch.reward))):
+        for batch, t in ((one, step) for one in batches for step in range(len(one.reward))):
             assert_same(at(batch.obs, t, column), obs)
             obs, reward, terminated, truncated, _ = env.step(at(batch.action, t, column))
             assert_same(at(batch.next_obs, t, column), obs)
@@ -72,7 +72,10 @@ def test_sequences_graphs_and_text_cross_from_workers_exactly(policy):
 
 
 def test_random_actions_depend_neither_on_workers_nor_on_how_steps_are_divided():
-    with canter.Collector("Pendulum-v1", num_envs=3, workers=0) as one, canter.Collector("Pendulum-v1", num_envs=3) as many:
+    with (
+        canter.Collector("Pendulum-v1", num_envs=3, workers=0) as one,
+        canter.Collector("Pendulum-v1", num_envs=3) as many,
+    ):
         assert_same(np.concatenate([one.collect(n).action for n in (1, 1500, 599)]), many.collect(2100).action)
 
 
@@ -129,14 +132,23 @@ def test_a_reward_of_shape_one_is_accepted():
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
-        ({"observe": lambda self: np.zeros(self.count + 1)}, r"env 1, step: obs: expected shape \(1,\), got shape \(2,\)"),
-        ({"step": lambda self, action: (self.observe(), 0, False, {})}, "env 1, step: expected .*truncated.* got 4 values"),
+        (
+            {"observe": lambda self: np.zeros(self.count + 1)},
+            r"env 1, step: obs: expected shape \(1,\), got shape \(2,\)",
+        ),
+        (
+            {"step": lambda self, action: (self.observe(), 0, False, {})},
+            "env 1, step: expected .*truncated.* got 4 values",
+        ),
         ({"reset": lambda self, seed: np.zeros(1)}, r"env 1, reset: expected \(obs, info\), got one ndarray"),
         ({"pay": lambda self, action: None}, "env 1, step: reward: expected one number, got None"),
     ],
 )
 def test_a_broken_contract_names_the_env_and_the_field(parts, message):
-    with pytest.raises(canter.ContractError, match=message), canter.Collector([toys.Counter, toys.toy(**parts)], workers=0) as c:
+    with (
+        pytest.raises(canter.ContractError, match=message),
+        canter.Collector([toys.Counter, toys.toy(**parts)], workers=0) as c,
+    ):
         c.collect(2)
 
 
@@ -167,7 +179,11 @@ def test_the_one_legal_action_of_1400_is_always_chosen(source):
         return gymnasium.Wrapper(gymnasium.Wrapper(toys.OneLegal(source, **options)))
 
     with canter.Collector(make, num_envs=2, workers=0) as collector:
-        for policy in (None, canter.Policy(collector.observation_space, collector.action_space), lambda obs, mask: mask.argmax(1)):
+        for policy in (
+            None,
+            canter.Policy(collector.observation_space, collector.action_space),
+            lambda obs, mask: mask.argmax(1),
+        ):
             collector.set_policy(policy)
             batch = collector.collect(12)
             assert_same(batch.action, batch.action_mask.argmax(-1))

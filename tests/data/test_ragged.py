@@ -24,7 +24,9 @@ def as_lists(sets):
     return [sets[index].tolist() for index in np.ndindex(sets.shape)]
 
 
-@given(seeds, st.sampled_from([np.s_[1:], np.s_[:, 1], np.s_[-1], np.s_[::-1, [2, 0]], np.s_[[0, 3], [1, 1]], np.s_[:0]]))
+@given(
+    seeds, st.sampled_from([np.s_[1:], np.s_[:, 1], np.s_[-1], np.s_[::-1, [2, 0]], np.s_[[0, 3], [1, 1]], np.s_[:0]])
+)
 def test_indexing_follows_numpy(seed, key):
     sets, lists = random_sets(np.random.default_rng(seed), (4, 3))
     assert sets[key].shape == lists[key].shape

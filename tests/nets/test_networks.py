@@ -67,9 +67,15 @@ def test_the_convolutions_are_true_convolutions():
     params, x = model.init(rng), inputs_for(model, 2, rng)["obs"]
     expected = x / np.float32(255)
     for depth, (kernel, stride) in enumerate([(8, 4), (4, 2), (3, 1)]):
-        w = params[f"encoder/obs/{depth}/w"].reshape(kernel // stride, kernel // stride, stride, stride, expected.shape[-1], -1)
+        w = params[f"encoder/obs/{depth}/w"].reshape(
+            kernel // stride, kernel // stride, stride, stride, expected.shape[-1], -1
+        )
         w = w.transpose(0, 2, 1, 3, 4, 5).reshape(kernel, kernel, *w.shape[-2:])
-        expected = jax.nn.relu(jax.lax.conv_general_dilated(expected, w, (stride,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")))
+        expected = jax.nn.relu(
+            jax.lax.conv_general_dilated(
+                expected, w, (stride,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+            )
+        )
     expected = jax.nn.relu(expected.reshape(2, -1) @ params["encoder/obs/3/w"])
     np.testing.assert_allclose(model.features.bind(NUMPY, params)({"obs": x}), expected, atol=1e-4)
 
@@ -119,7 +125,9 @@ def test_log_probabilities_and_entropies_match_hand_worked_numbers(xp):
     # Probabilities of (1/4, 3/4), (1/3, 1/3, 1/3) and 4/5, and a Gaussian of mean 1 and deviation 2.
     out, constant = np.float32([[0, math.log(3), 5, 5, 5, math.log(4), 1]]), np.float32([math.log(2)])
     density = math.exp(-0.5) / (2 * math.sqrt(2 * math.pi))
-    assert head.log_prob(xp, out, constant, np.float32([[1, 2, 0, 3]]))[0] == pytest.approx(math.log(3 / 4 / 3 / 5 * density))
+    assert head.log_prob(xp, out, constant, np.float32([[1, 2, 0, 3]]))[0] == pytest.approx(
+        math.log(3 / 4 / 3 / 5 * density)
+    )
     assert head.entropy(xp, out, constant)[0] == pytest.approx(0.562335 + 1.098612 + 0.500402 + 2.112086)
 
 

@@ -86,7 +86,11 @@ def test_actions_of_another_dtype_reach_the_env_as_they_are():
 
 def test_infos_changed_in_place_or_of_odd_types_arrive_whole():
     odd = {"when": datetime.date(2020, 1, 2), "status": http.HTTPStatus.OK, "huge": 2**70, 5: "five"}
-    factories = [toys.InPlace, toys.toy(info=lambda self: {"prob": 1}), toys.toy(info=lambda self: {"prob": 0.25, **odd})]
+    factories = [
+        toys.InPlace,
+        toys.toy(info=lambda self: {"prob": 1}),
+        toys.toy(info=lambda self: {"prob": 0.25, **odd}),
+    ]
     with canter.VectorEnv(factories, autoreset_mode="SameStep") as envs:
         envs.reset()
         first, _, last = (envs.step(np.zeros(3, int)) for _ in range(3))
@@ -161,7 +165,9 @@ def test_render_gives_a_frame_for_each_env():
 
 @pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
 def test_a_restart_truncates_at_the_last_observation_in_the_other_modes(mode, tmp_path):
-    with canter.VectorEnv([partial(toys.Faulty, "kill", at=3, fuse=tmp_path / "f")], autoreset_mode=mode, restarts=1) as envs:
+    with canter.VectorEnv(
+        [partial(toys.Faulty, "kill", at=3, fuse=tmp_path / "f")], autoreset_mode=mode, restarts=1
+    ) as envs:
         envs.reset()
         with pytest.warns(RuntimeWarning):
             obs, _, _, truncated, infos = [envs.step(np.zeros(1, int)) for _ in range(3)][-1]

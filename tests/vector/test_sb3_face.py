@@ -46,22 +46,34 @@ def test_random_calls_give_what_dummy_vec_env_gives(observation_space, action_sp
 def test_ppo_learns_the_same_weights_on_both_under_the_usual_wrappers(tmp_path):
     def weights(kind):
         envs, held_out = (
-            VecNormalize(VecFrameStack(make_vec_env("Pendulum-v1", n, seed=0, vec_env_cls=kind, env_kwargs={"max_episode_steps": 20}), 2))
+            VecNormalize(
+                VecFrameStack(
+                    make_vec_env("Pendulum-v1", n, seed=0, vec_env_cls=kind, env_kwargs={"max_episode_steps": 20}), 2
+                )
+            )
             for n in (3, 1)
         )
         callback = EvalCallback(held_out, eval_freq=50, n_eval_episodes=2, verbose=0)
         model = PPO("MlpPolicy", envs, n_steps=32, batch_size=48, n_epochs=2, seed=0).learn(300, callback)
-        assert envs.env_is_wrapped(Monitor) + envs.env_is_wrapped(gymnasium.wrappers.ClipAction, 0) == [True] * 3 + [False]
+        assert envs.env_is_wrapped(Monitor) + envs.env_is_wrapped(gymnasium.wrappers.ClipAction, 0) == [True] * 3 + [
+            False
+        ]
         envs.close()
         held_out.close()
-        return model.policy.parameters_to_vector(), callback.last_mean_reward, [info["r"] for info in model.ep_info_buffer]
+        return (
+            model.policy.parameters_to_vector(),
+            callback.last_mean_reward,
+            [info["r"] for info in model.ep_info_buffer],
+        )
 
     assert_same(weights(VecEnv), weights(DummyVecEnv))
 
 
 def test_maskable_ppo_finds_the_masks():
     envs = VecEnv([partial(toys.OneLegal, "method", 10)] * 2)
-    assert MaskablePPO("MlpPolicy", envs, n_steps=16, batch_size=32).learn(64).num_timesteps == 64  # The env asserts legality.
+    assert (
+        MaskablePPO("MlpPolicy", envs, n_steps=16, batch_size=32).learn(64).num_timesteps == 64
+    )  # The env asserts legality.
     with pytest.warns(UserWarning, match="rgb_array"):
         assert envs.get_images() == [None, None]
     envs.close()

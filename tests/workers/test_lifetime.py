@@ -24,7 +24,7 @@ ENDINGS = {
     "raises": "raise KeyError",
     "ctrl-c": "envs.call('run', lambda env: toys.fail('hang'))",
     "killed": "envs.call('run', lambda env: toys.fail('hang_in_c'))",
-    "killed after a fork": "import os, time\nif not os.fork(): os.close(1); time.sleep(30); os._exit(0)\ntime.sleep(99)",
+    "killed after a fork": "import os, time\nos.fork() or os.close(1)\ntime.sleep(99)",
 }
 
 
@@ -36,7 +36,11 @@ def test_nothing_outlives_a_script_that_never_closes(ending, tmp_path):
     with script(tmp_path, source, stderr=subprocess.DEVNULL) as process:
         pids = list(map(int, process.stdout.readline().split()))
         time.sleep(0.3)
-        forks = [child for child in psutil.Process(process.pid).children() if child.pid not in pids] if "fork" in ending else []
+        forks = (
+            [child for child in psutil.Process(process.pid).children() if child.pid not in pids]
+            if "fork" in ending
+            else []
+        )
         if ending not in ("returns", "raises"):
             process.send_signal(signal.SIGINT if ending == "ctrl-c" else signal.SIGKILL)
         process.wait(20)
@@ -65,7 +69,11 @@ def test_closing_closes_each_env_and_ends_what_it_started(tmp_path):
 def test_pools_that_are_made_and_dropped_leave_nothing(new_children):
     me, seen = psutil.Process(), []
     for number in range(int(os.environ.get("SOAK_POOLS", 12))):
-        make = partial(canter.VectorEnv, [toys.Counter]) if number % 2 else partial(canter.Collector, toys.Counter, workers=1)
+        make = (
+            partial(canter.VectorEnv, [toys.Counter])
+            if number % 2
+            else partial(canter.Collector, toys.Counter, workers=1)
+        )
         make().call("pid")
         assert not new_children()
         gc.collect()

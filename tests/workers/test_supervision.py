@@ -85,7 +85,9 @@ def test_a_death_is_seen_though_a_fork_of_the_worker_holds_its_pipes():
         collector([toys.toy(pay=fork_and_die)], 1, workers=1)
 
 
-@pytest.mark.parametrize(("face", "how"), [(vector, "hang"), (stable_baselines, "hang"), (collector, "hang_in_c"), (trainer, "hang")])
+@pytest.mark.parametrize(
+    ("face", "how"), [(vector, "hang"), (stable_baselines, "hang"), (collector, "hang_in_c"), (trainer, "hang")]
+)
 def test_a_hang_is_reported_with_where_it_is_stuck(face, how, new_children):
     with pytest.raises(canter.WorkerError, match=r"(?s)hung in env 2.*toys\.py.* in fail"):
         face(with_env_2(how), 10, workers=2, timeout=0.5)
@@ -131,7 +133,12 @@ def test_a_collector_restarts_a_worker_and_invents_no_step(policy, tmp_path):
         own.set_attr("length", 50)
         with pytest.warns(RuntimeWarning, match="Restarting"):
             batch = own.collect(10)
-        assert [old == new for old, new in zip(seeds, own.call("np_random_seed"), strict=True)] == [True, True, False, False]
+        assert [old == new for old, new in zip(seeds, own.call("np_random_seed"), strict=True)] == [
+            True,
+            True,
+            False,
+            False,
+        ]
         assert own.call("length") == (50,) * 4
         assert own.collect(1).obs[0, :2, 0].tolist() == [10, 10]
     assert_counts(batch)
@@ -157,15 +164,26 @@ def test_a_collector_starts_new_episodes_after_an_envs_exception(tmp_path):
 def test_a_soak_of_kills_hangs_and_exceptions_leaves_no_wrong_transition_and_nothing_behind(new_children):
     rng, faults = random.Random(0), int(os.environ.get("SOAK_FAULTS", 24))
     descriptors, pids = psutil.Process().num_fds(), set()
-    with canter.Collector(partial(toys.Faulty, "raise", at=0, length=7), num_envs=4, workers=2, timeout=0.3, restarts=10**6) as own:
+    with canter.Collector(
+        partial(toys.Faulty, "raise", at=0, length=7), num_envs=4, workers=2, timeout=0.3, restarts=10**6
+    ) as own:
         for _ in range(faults):
             own.set_policy(rng.choice([None, lambda obs: np.zeros(4, int)]))
             pids.update(living := own.call("pid"))
-            how, victim, delay = rng.choice(["kill", "segfault", "hang", "raise", "SIGKILL", "SIGSTOP"]), rng.choice(living), rng.randint(1, 12)
+            how, victim, delay = (
+                rng.choice(["kill", "segfault", "hang", "raise", "SIGKILL", "SIGSTOP"]),
+                rng.choice(living),
+                rng.randint(1, 12),
+            )
             if how.startswith("SIG"):
                 os.kill(victim, signal.Signals[how])
             else:
-                own.call("run", lambda env, v=victim, h=how, d=delay: env.pid() == v and vars(env).update(how=h, at=env.lifetime + d))
+                own.call(
+                    "run",
+                    lambda env, v=victim, h=how, d=delay: (
+                        env.pid() == v and vars(env).update(how=h, at=env.lifetime + d)
+                    ),
+                )
             try:
                 batch = own.collect(12)
             except toys.Picky:

@@ -42,7 +42,7 @@ class Feed:
         return [trace.part(0, steps) for trace in traces] if self.held else traces
 
     def cut(self) -> None:
-        """Truncates the episodes at the last step in hand. An agent that awaits its turn has no observation to end on."""
+        """Truncates the episodes at the last step in hand. An agent awaiting its turn has nothing to end on."""
         self._pieces[-1] = [
             trace.cut(trace.inputs[STATUS][-1] == READY if STATUS in trace.inputs else True)
             for trace in self._pieces[-1]

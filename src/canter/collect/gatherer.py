@@ -136,7 +136,11 @@ class Gatherer:
             if feed.held and feed.stamp != stamp:
                 self._skip(worker)
             feed.piece = 1
-        if self._local and not any(feed.held for feed in feeds) and (traces := self._run_local(self._local, steps, stamp)):
+        if (
+            self._local
+            and not any(feed.held for feed in feeds)
+            and (traces := self._run_local(self._local, steps, stamp))
+        ):
             return traces
         self._fill(steps, stamp)
         return [join_columns(parts) for parts in zip(*(feed.take(steps) for feed in feeds), strict=True)]

@@ -83,7 +83,7 @@ class Ledger:
             keys = numbers[..., None] * agents + np.arange(agents)
             sums = np.bincount(keys.ravel(), np.concatenate([running[None], per_step]).ravel(), counts.sum() * agents)
             running[:] = sums.reshape(-1, agents)[last]
-            return sums.reshape(-1, agents)[ended]
+            return sums.reshape(-1, agents)[ended]  # type: ignore[no-any-return]
 
         lengths = totals(self._lengths[own, None], np.ones((*over.shape, 1)))[:, 0].astype(int)
         truncated = np.zeros(len(ended), bool)
@@ -122,8 +122,12 @@ class Ledger:
         if not self._take_turns:  # Short episodes are many, and the workers wait meanwhile.
             [(returns, _, policies)], [known] = tables, names
             return [
-                Episode(env, length, {SOLE_AGENT: value}, {SOLE_AGENT: known[number if number < len(known) else 0]}, was_cut)
-                for (env, length, was_cut), value, number in zip(rows, returns[:, 0].tolist(), policies[:, 0].tolist(), strict=True)
+                Episode(
+                    env, length, {SOLE_AGENT: value}, {SOLE_AGENT: known[number if number < len(known) else 0]}, was_cut
+                )
+                for (env, length, was_cut), value, number in zip(
+                    rows, returns[:, 0].tolist(), policies[:, 0].tolist(), strict=True
+                )
             ]
         episodes = [Episode(env, length, {}, {}, was_cut) for env, length, was_cut in rows]
         for group, known, (returns, moves, policies) in zip(self._groups, names, tables, strict=True):

@@ -71,9 +71,9 @@ def _uniform(rng: np.random.Generator, leaf: Leaf, leading: tuple[int, ...]) -> 
     """As `Space.sample` draws: where a `Box` lacks a bound, normal or exponential."""
     space, shape = leaf.space, (*leading, *leaf.shape)
     if (counts := choice_counts(leaf)) is not None:
-        return (rng.integers(counts.reshape(leaf.shape), size=shape) + getattr(space, "start", 0)).astype(leaf.dtype)  # type: ignore[no-any-return]
+        return (rng.integers(counts.reshape(leaf.shape), size=shape) + getattr(space, "start", 0)).astype(leaf.dtype)
     if leaf.dtype.kind != "f":
-        return rng.integers(space.low, space.high, shape, leaf.dtype, endpoint=True)  # type: ignore[no-any-return]
+        return rng.integers(space.low, space.high, shape, leaf.dtype, endpoint=True)
     below, above = np.isfinite(space.low), np.isfinite(space.high)
     low, high = np.where(below, space.low, 0.0), np.where(above, space.high, 0.0)
     fraction, tail = rng.random(shape), rng.exponential(size=shape)

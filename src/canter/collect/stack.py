@@ -41,10 +41,10 @@ class Stack:
     def constants(self, seats: Array) -> Array:
         """`[N, constants]`: the head's constant for each column."""
         rows = np.array([self._row_of.get(number, 0) for number in seats.tolist()])
-        return self._rows[rows[:, None], self._constant_places]
+        return self._rows[rows[:, None], self._constant_places]  # type: ignore[no-any-return]
 
     def _params(self, number: int, rows: int | None) -> Fields:
-        """Given that it will always act on `rows` rows, vectors are repeated that often, which spares NumPy a broadcast."""
+        """If it always acts on `rows` rows, vectors are repeated that often, which spares NumPy a broadcast."""
         params = self._packing.unpack(self._rows[self._row_of[number]])
         if rows is None or rows > _MOST_REPEATS or not self._model.features.stackable:
             return params

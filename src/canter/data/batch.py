@@ -108,7 +108,7 @@ class Batch:
     def policy(self) -> Array:
         """The name of the policy that acted in each row."""
         numbers = self.trace.outputs.get(POLICY, np.zeros(self.reward.shape, int))
-        return np.array(self._policy_names, object)[numbers]  # type: ignore[no-any-return]
+        return np.array(self._policy_names, object)[numbers]
 
     @property
     def extras(self) -> dict[str, Array]:

@@ -28,18 +28,18 @@ class Trace(NamedTuple):
 
     @property
     def done(self) -> Array:
-        return self.outputs[TERMINATED] | self.outputs[TRUNCATED]  # type: ignore[no-any-return]
+        return self.outputs[TERMINATED] | self.outputs[TRUNCATED]
 
     def final_index(self) -> Array:
         """`[T, N]`: where in `finals` each episode end is. Meaningless where no episode ended."""
         done = self.done
-        return np.cumsum(done).reshape(done.shape) - 1
+        return np.cumsum(done).reshape(done.shape) - 1  # type: ignore[no-any-return]
 
     def next_index(self) -> Array:
         """`[T, N]`: the row of `table` that truly follows each step."""
         done = self.done
         following = np.arange(done.size).reshape(done.shape) + done.shape[1]
-        return np.where(done, self.final_index() + done.size + done.shape[1], following)
+        return np.where(done, self.final_index() + done.size + done.shape[1], following)  # type: ignore[no-any-return]
 
     def table(self, name: str) -> Field:
         """`[(T + 1) * N + K, ...]`: an input's rows, then its finals."""

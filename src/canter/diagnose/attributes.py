@@ -29,14 +29,14 @@ class Growth:
             for clock in range(2):
                 sizes = [
                     size for _, size in sorted({seen[clock]: seen[2].get(name, 0) for seen in self._history}.items())
-                ]  # type: ignore[type-var]
+                ]
                 if sizes == sorted(sizes) and sizes[-1] - sizes[0] >= _LEAST_GROWTH:
                     found.append((max(size, sizes[-1]), name))
         return max(found)[::-1] if found else None
 
 
 def _sizes(env: Any) -> Iterator[tuple[str, int]]:
-    """Through the wrappers, and the env's class and module. Only built-in containers are asked, so no user code runs."""
+    """Through the wrappers, and the env's class and module. Only well-known containers are measured."""
     kind = type(env.unwrapped)
     yield from _walk("", getattr(getattr(kind, "step", None), "__globals__", {}), 0)
     yield from _walk(f"{kind.__name__}.", vars(kind), 0)

@@ -1,6 +1,7 @@
 """Findings about what the envs return, from a batch."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -53,7 +54,7 @@ def _outside_space(leaf: Dense, rows: Array) -> Iterator[Finding]:
 def _padding(leaf: Dense, rows: Array) -> Iterator[Finding]:
     if not isinstance(leaf.space, spaces.Box) or rows[0].size < 256 or leaf.shape[0] < 16 or image_axes(leaf):
         return
-    used = rows.reshape(len(rows), leaf.shape[0], -1).any(-1)
+    used: Any = rows.reshape(len(rows), leaf.shape[0], -1).any(-1)
     lengths = np.where(used.any(1), leaf.shape[0] - used[:, ::-1].argmax(1), 0)
     # A one-hot vector also ends in zeros, but what comes before them is not filled.
     if 0 < lengths.mean() < 0.3 * leaf.shape[0] and used.sum() > 0.7 * lengths.sum() and lengths.max() > 1:

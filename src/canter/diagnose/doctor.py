@@ -75,7 +75,8 @@ def doctor(
         pool = open_pool(made, range(len(made)), workers=workers, masks=True)
     except ContractError as error:
         return Diagnosis(findings=[_broken(error)])
-    watch, findings = Watch(pool), []
+    watch = Watch(pool)
+    findings: list[Finding] = []
     try:
         _drive(Gatherer(pool, seed=0), watch, seconds, findings)
         reset_seconds, difference = pool.ask({0: (_replay_a_seed, seconds / 20)})[0]

@@ -34,10 +34,8 @@ def step_time_grows(history: History) -> Iterator[Suspicion]:
             if growth := _growth(medians):
                 (_, fast), (late, slow) = growth
                 grows = f" {now.growing[0]} has grown to {now.growing[1]:,} items." if now.growing else ""
-                message = (
-                    f"step took {duration(fast)} at first, and takes {duration(slow)} at up to {late:,} {when}.{grows}"
-                )
-                advice = "Make step's work independent of the past: keep running totals, or a window such as deque(maxlen=n)."
+                message = f"step took {duration(fast)} at first, and {duration(slow)} by {late:,} {when}.{grows}"
+                advice = "Make step independent of the past: keep running totals, or a deque(maxlen=n)."
                 yield Suspicion(Finding("step_time_grows", message, advice), worker, "step")
 
 
@@ -75,7 +73,7 @@ def slow_reset(history: History) -> Iterator[Suspicion]:
         share, each = now.reset_seconds / (now.reset_seconds + now.step_seconds), now.reset_seconds / now.resets
         step = now.step_seconds / now.steps / len(now.envs)
         if share > 0.5 and each > max(2e-3, 20 * step):
-            message = f"reset takes {duration(each)} and step {duration(step)}, so {share:.0%} of the env's time is resetting."
+            message = f"reset takes {duration(each)} and step {duration(step)}: {share:.0%} of the time is resetting."
             advice = "Move loading and building into __init__, and have reset only set the state."
             yield Suspicion(Finding("slow_reset", message, advice), worker, "reset")
 
@@ -111,7 +109,7 @@ def heavy_info(history: History) -> Iterator[Suspicion]:
             message = (
                 f"A step's info is {size / 1e3:,.0f} kB, mostly in {key!r}, and takes {duration(seconds)} to pickle."
             )
-            advice = "Building it slows step, and a vector env must copy it. Return it only when an episode ends, or by a method."
+            advice = "It slows step, and a vector env must copy it. Give it only at an episode's end, or by a method."
             yield Suspicion(Finding("heavy_info", message, advice))
 
 

@@ -92,7 +92,7 @@ def resolve(name: str) -> Maker:
         maker = _from_gymnasium(thing)
     maker = maker or _from_pettingzoo(thing) or getattr(module, thing, None)
     if callable(maker):
-        return maker  # type: ignore[no-any-return]
+        return maker
     if maker is not None:
         raise UsageError(f"{name} is a {type(maker).__name__}. Name a class or a function that makes the env.")
     known = [*gymnasium.registry, *getattr(sys.modules.get("pettingzoo"), "aec_registry", ())]

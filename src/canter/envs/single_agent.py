@@ -15,6 +15,8 @@ from canter.errors import UsageError
 class GymnasiumBlock(Block):
     """One group of one agent: a column is an env."""
 
+    _resetting: int | None = None
+
     def _step(self, steps: list[Step], actions: Any) -> bool:
         frame, observe, rewards = self._frame, self._observe[0], self._rewards
         if frame.ended:
@@ -67,7 +69,7 @@ class GymnasiumBlock(Block):
         return obs, 0.0, False, False, info
 
     def _reset_in_step(self, at: int) -> None:
-        self._resetting: int | None = at
+        self._resetting = at
         self._autoreset(at)
         self._resetting = None
 
@@ -87,7 +89,6 @@ class GymnasiumBlock(Block):
         self._rewards: Any = self._frame.reward.data  # A memoryview takes a float three times faster than an array.
         self._one_leaf = self._frame.group.action.is_leaf
         self._displaced: dict[int, Any] = {}
-        self._resetting = None
 
     def _groups(self, env: Any) -> list[Group]:
         return [Group(env.observation_space, env.action_space)]
@@ -96,7 +97,9 @@ class GymnasiumBlock(Block):
         if seed is None and options is None:
             result = env.reset()
         else:
-            result = env.reset(**{name: value for name, value in (("seed", seed), ("options", options)) if value is not None})
+            result = env.reset(
+                **{name: value for name, value in (("seed", seed), ("options", options)) if value is not None}
+            )
         return result if type(result) is tuple and len(result) == 2 else unpack(result, "obs", "info")
 
     def _infos(self, env: Any, result: Any) -> list[Any]:

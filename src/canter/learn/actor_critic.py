@@ -63,11 +63,11 @@ def in_order(rows: int, size: int) -> Array:
 def shuffled(rng: np.random.Generator, rows: int, length: int, width: int, epochs: int) -> Array:
     """Minibatches `[M, length, width]` of row numbers, -1 where empty. Each epoch holds every row once.
 
-    Rows stay together in sequences of `length`. Sequences are dealt round, so no minibatch is much emptier than another.
+    Rows stay together in sequences of `length`. They are dealt round, so minibatches are about equally full.
     """
     sequences = np.concatenate([in_order(rows, length), np.full((1, length), -1, np.int32)])
     count = len(sequences) - 1
     per_epoch = -(-count // width)
     dealt = np.full((epochs, width * per_epoch), count)
     dealt[:, :count] = rng.permuted(np.broadcast_to(np.arange(count), (epochs, count)), axis=1)
-    return sequences[dealt.reshape(epochs, width, per_epoch)].transpose(0, 2, 3, 1).reshape(-1, length, width)
+    return sequences[dealt.reshape(epochs, width, per_epoch)].transpose(0, 2, 3, 1).reshape(-1, length, width)  # type: ignore[no-any-return]

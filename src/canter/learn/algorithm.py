@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -49,19 +49,19 @@ class Member:
         """Rewards as the policy learns from them."""
         if RETURNS not in self.moments:
             return reward
-        return np.clip(reward * moments.inverse_deviation(self.moments[RETURNS]), -10, 10)
+        return np.clip(reward * moments.inverse_deviation(self.moments[RETURNS]), -10, 10)  # type: ignore[no-any-return]
 
 
 class Learner(Protocol):
-    """An algorithm, set up for one model.
+    """An algorithm, set up for one model."""
 
-    Attributes:
-        metrics: The names of the numbers that `update` reports.
-        trained: Its sets of parameters.
-    """
+    @property
+    def metrics(self) -> Sequence[str]:
+        """The names of the numbers that `update` reports. The last is the number of gradient steps."""
 
-    metrics: Sequence[str]
-    trained: Sequence[Trained]
+    @property
+    def trained(self) -> Sequence[Trained]:
+        """Its sets of parameters."""
 
     def init(self, rng: np.random.Generator) -> tuple[State, Params]:
         """A new policy's state and statistics."""
@@ -82,13 +82,18 @@ class Learner(Protocol):
         """Raises if that many learning policies would outgrow the machine's memory."""
 
 
-@runtime_checkable
 class Algorithm(Protocol):
     """A frozen dataclass of settings."""
 
-    kind: ClassVar[Kind]
-    default_network: ClassVar[Network]
-    default_num_envs: ClassVar[int]
+    @property
+    def kind(self) -> Kind:
+        """How its policies turn outputs into actions."""
+
+    @property
+    def default_network(self) -> Network: ...
+
+    @property
+    def default_num_envs(self) -> int: ...
 
     @property
     def rollout_steps(self) -> int: ...

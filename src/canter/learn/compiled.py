@@ -21,7 +21,7 @@ Sizes = tuple[int, ...]
 _HEADROOM = (1.1, 1.5, 2.0, 3.0, 4.0)
 _MOST_WASTE, _SMALL = 8, 4096
 # XLA would split each elementwise operation over the cores. On small arrays, waking them costs more than it saves.
-_ONE_CORE_PER_OPERATION = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_ONE_CORE_PER_OPERATION: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _SMALL_WORK = 1 << 28
 
 

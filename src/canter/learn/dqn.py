@@ -104,7 +104,7 @@ class DQNLearner(OffPolicy):
         settings = self._dqn
         explored = min(progress / settings.exploration_fraction, 1.0) if settings.exploration_fraction else 1.0
         epsilon = 1.0 if self.warming_up(member) else 1 + explored * (settings.final_epsilon - 1)
-        return self._trained.params(member.state) | {EXPLORATION: np.float32([epsilon])}
+        return self._trained.params(member.state) | {EXPLORATION: np.full(1, epsilon, np.float32)}
 
     def jobs(self, member: Member, experience: Experience, progress: float) -> Iterator[Job]:
         interval = self._dqn.target_interval

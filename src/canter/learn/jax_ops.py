@@ -65,7 +65,8 @@ def rooms_for(table: Mapping[str, Field], index: Array) -> dict[str, Array]:
 
 def take_rows(table: Mapping[str, Field], index: Tensor, rooms: Mapping[str, Tensor]) -> dict[str, Field]:
     """Rows `index` `[B]` of every field. An index of -1 gives some valid row, with empty sets."""
-    rows, taken = jnp.maximum(index, 0), {}
+    rows = jnp.maximum(index, 0)
+    taken: dict[str, Field] = {}
     for name, field in table.items():
         if not isinstance(field, Ragged):
             taken[name] = jnp.take(field, rows, 0, mode="clip")

@@ -106,7 +106,7 @@ class OffPolicy:
         self._settings, self._width, self._statistics = settings, model.head.width, Packing(statistics)
         self._leaves = [*model.obs.leaves]
         if masked:
-            self._leaves.append(Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool)))  # type: ignore[arg-type]
+            self._leaves.append(Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool)))
         dense = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self._leaves)
         self.transition_bytes = dense + 4 * self._width + 13
         drawn = 2 * (dense + _BYTES_PER_SET * sum(leaf.dtype == object for leaf in self._leaves))
@@ -129,10 +129,8 @@ class OffPolicy:
     def warming_up(self, member: Member) -> bool:
         return member.transitions < self._settings.warmup_steps
 
-    def draw(
-        self, member: Member, experience: Experience, noise: tuple[int, ...] = (0,)
-    ) -> Iterator[Job]:
-        """Stores the experience, then gives the round's updates in chunks. Each gets normal numbers of shape `noise`."""
+    def draw(self, member: Member, experience: Experience, noise: tuple[int, ...] = (0,)) -> Iterator[Job]:
+        """Stores the experience, then gives the round's updates in chunks, each with normal `noise` of that shape."""
         settings, size = self._settings, self._settings.minibatch_size
         if member.replay is None:
             member.replay = self.new_replay()

@@ -1,6 +1,5 @@
 """Policies of one model, each learning from its own agents, all through one compiled update."""
 
-import copy
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -41,7 +40,9 @@ class Population:
         self.model, self._gamma, self._seed, self._clip_rewards = model, algorithm.gamma, seed, clip_rewards
         columns = num_envs * len(group.agents)
         self.learner = algorithm.learner(model, columns, group.mask_source is not None)
-        self.compiled = Compiled(self.learner.update, device, timings, work=model.multiplications * algorithm.minibatch_size)
+        self.compiled = Compiled(
+            self.learner.update, device, timings, work=model.multiplications * algorithm.minibatch_size
+        )
         self.members: dict[str, Member] = {}
         self._inputs = {leaf.name for leaf in model.obs.leaves} | {MASK, MEMORY}
         self._discounted = np.zeros(columns)
@@ -56,9 +57,8 @@ class Population:
             member = Member(*self.learner.init(rng), rng)
         else:
             source = self.members[copy_of]
-            member = Member(
-                *map(copy.copy, (source.state, source.statistics)), rng, dict(source.moments), source.transitions
-            )
+            statistics, seen = dict(source.statistics), dict(source.moments)
+            member = Member(source.state, statistics, rng, seen, source.transitions)
         member.frozen = frozen
         self.members[name] = member
 
@@ -68,7 +68,7 @@ class Population:
         return self.model.packing.pack(self.learner.acting_params(member, progress) | member.statistics)  # type: ignore[no-any-return]
 
     def learn(self, batch: Batch, numbers: Mapping[str, int], progress: float) -> dict[str, dict[str, float]]:
-        """Updates each policy that acted in `batch` and is not frozen. Returns their metrics, empty during a warm-up."""
+        """Updates each policy that acted in `batch` and is not frozen. Returns their metrics: none in a warm-up."""
         names = {number: name for name, number in numbers.items() if not self.members[name].frozen}
         more = {REWARD: np.clip(batch.reward, -1, 1)} if self._clip_rewards else {}
         if self.model.options["normalize"] and not self._clip_rewards:

@@ -148,7 +148,7 @@ class Replay:
         for store, arrays in (("inputs", self._inputs), ("spares", self._spares)):
             for leaf in self._leaves:
                 parts = (tensors[f"{store}/{leaf.name}/{number}"] for number in itertools.count())
-                field = next(parts)
+                field: Field = next(parts)
                 if isinstance(leaf, Sets):
                     field = Ragged(leaf.element.join({part.name: next(parts) for part in leaf.element.leaves}), field)
                 arrays[leaf.name][: len(field)] = leaf.unpack(field)

@@ -98,7 +98,7 @@ class SACLearner(OffPolicy):
         return state | {"target": state["critics"]}, statistics
 
     def acting_params(self, member: Member, progress: float) -> Params:
-        return self.trained[0].params(member.state) | {EXPLORATION: np.float32([self.warming_up(member)])}
+        return self.trained[0].params(member.state) | {EXPLORATION: np.full(1, self.warming_up(member), np.float32)}
 
     def jobs(self, member: Member, experience: Experience, progress: float) -> Iterator[Job]:
         noise = (2, self._sac.minibatch_size, self._model.head.width)

@@ -86,7 +86,7 @@ class Categorical(Stochastic):
         self._plain = not leaf.shape and int(leaf.space.start) == 0 and leaf.dtype == np.intp
 
     def noise(self, uniform: Array) -> Array:
-        return -np.log(-np.log(uniform))  # type: ignore[no-any-return]
+        return -np.log(-np.log(uniform))
 
     def sample(self, out: Array, constant: Array, noise: Array) -> Array:
         return self._by_choice(np, out + noise).argmax(-1)  # type: ignore[no-any-return]
@@ -126,7 +126,7 @@ class Bernoulli(Stochastic):
         self.choices = 2 * self.width
 
     def noise(self, uniform: Array) -> Array:
-        return np.log(uniform / (1 - uniform))
+        return np.log(uniform / (1 - uniform))  # type: ignore[no-any-return]
 
     def mask(self, xp: Any, out: Tensor, legal: Tensor) -> Tensor:
         return xp.where(legal[..., 1::2], xp.where(legal[..., ::2], out, -ILLEGAL), ILLEGAL)
@@ -211,7 +211,7 @@ class SquashedGaussian(Continuous):
     def sample(self, out: Array, constant: Array, noise: Array) -> Array:
         normal, uniform = noise[..., : self.width], noise[..., self.width :]
         explore = uniform[..., :1] > _ONE - constant
-        return np.where(explore, 2 * uniform - 1, np.tanh(self._unsquashed(np, out, normal)[0]))
+        return np.where(explore, 2 * uniform - 1, np.tanh(self._unsquashed(np, out, normal)[0]))  # type: ignore[no-any-return]
 
     def sample_with_log_prob(self, xp: Any, out: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
         """Haarnoja et al. (2018), appendix C, with log(1 - tanh(u)^2) written so that it cannot be log(0)."""
@@ -238,7 +238,7 @@ class EpsilonGreedy(Categorical):
     def sample(self, out: Array, constant: Array, noise: Array) -> Array:
         explore = noise[..., -1:] > _ONE - constant
         scores = np.where(explore, noise[..., :-1] * (out > ILLEGAL), out) if np.count_nonzero(explore) else out
-        return scores.argmax(-1, keepdims=True)
+        return scores.argmax(-1, keepdims=True)  # type: ignore[no-any-return]
 
     def act(self, out: Array, constant: Array, noise: Array) -> Array:
         sample = self.sample(out, constant, noise)

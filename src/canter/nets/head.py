@@ -68,7 +68,7 @@ class Head:
 
     def has_legal(self, mask: Array) -> Array:
         """`[...]`: whether masks `[..., choices]` leave some value for every choice."""
-        return np.logical_or.reduceat(mask, self._choice_starts, -1).all(-1)  # type: ignore[no-any-return]
+        return np.asarray(np.logical_or.reduceat(mask, self._choice_starts, -1).all(-1))
 
     def chooser(self) -> Callable[[Array, Array, Array], dict[str, Array]]:
         """A function from `out`, `constant` and `noise` of N rows to each action leaf `[N, ...]`."""

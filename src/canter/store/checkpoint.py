@@ -65,8 +65,9 @@ class Checkpoint:
         self.path = checkpoint_file(path)
         if not self.path.is_file():
             raise UsageError(_missing(Path(path).expanduser()))
+        open_file: Any = safetensors.safe_open
         with self.reading():
-            self._file = safetensors.safe_open(self.path, "numpy")
+            self._file = open_file(self.path, "numpy")
             if "canter" not in (metadata := self._file.metadata() or {}):
                 raise UsageError(f"{self.path} is a safetensors file, but not a canter checkpoint.")
             self.header: dict[str, Any] = json.loads(metadata["canter"])

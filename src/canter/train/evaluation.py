@@ -65,7 +65,7 @@ class Evaluator:
 
     def __init__(self, factories: Sequence[Factory], settings: Settings, workers: int) -> None:
         if all(factory is factories[0] for factory in factories):
-            factories = factories[:1] * max(workers, 1)  # One to a worker, so no env waits for another's episode.
+            factories = [factories[0]] * max(workers, 1)  # One to a worker, so no env waits for another's episode.
         self._seed = settings.seed
         seeds = derive_seeds(self._seed, Purpose.EVALUATION, len(factories), steps=1)
         self.pool = open_pool(
@@ -94,7 +94,7 @@ class Evaluator:
         require_count("max_steps", max_steps)
         pool = self.pool
         rosters = self._rosters(policies, lineup)
-        casting = Casting([roster and roster.model for roster in rosters], (), deterministic)
+        casting = Casting([roster.model if roster else None for roster in rosters], (), deterministic)
         names = [roster.names if roster else ["random"] for roster in rosters]
         seeds = derive_seeds(self._seed, Purpose.EVALUATION, episodes)
         waves = [

@@ -27,7 +27,7 @@ def require_finite(batch: Batch, fields: Collection[str], steps_before: int) -> 
             at_ends[trace.done] = bad
             found.append((name, at_ends, 1))
     found.append(("reward", _bad_rows(batch.reward, 2), 1))
-    places = [(*np.argwhere(bad)[0] + (later, 0), name) for name, bad, later in found if bad is not None]
+    places: list[Any] = [(*np.argwhere(bad)[0] + (later, 0), name) for name, bad, later in found if bad is not None]
     if places:
         step, column, name = min(places)
         who = f", agent {batch.agent[column]!r}" if batch.group.take_turns else ""
@@ -46,7 +46,7 @@ def _bad_rows(field: Field, axes: int) -> Array | None:
             if not isinstance(field, Ragged):
                 return ~finite.reshape(*array.shape[:axes], -1).all(-1)  # type: ignore[no-any-return]
             before = np.concatenate([[0], np.cumsum(~finite.reshape(len(array), -1).all(-1))])
-            return (np.diff(before[field.offsets]) > 0).reshape(field.shape)
+            return (np.diff(before[field.offsets]) > 0).reshape(field.shape)  # type: ignore[no-any-return]
     return None
 
 

@@ -107,8 +107,7 @@ class League(Mapping[str, Policy]):
     def prepare_round(self, rng: np.random.Generator) -> None:
         """Brings the rosters up to date: the policies that have changed, and the seats."""
         for name in self._changed:
-            group = self.group_of[name]
-            self.rosters[group].put(name, self.populations[group].flat_params(name, self.progress))
+            self.rosters[self.group_of[name]].put(name, self.flat_params(name))
         self._changed.clear()
         if self.matchmaker:
             lineups = [self.lineup(self.matchmaker(list(self.table), rng)) for _ in range(self._num_envs)]

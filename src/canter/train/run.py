@@ -89,7 +89,7 @@ class Run:
         self._eval_workers = 0 if workers == 0 else len(self.pool.spans) if self.pool.shares_memory else 1
         self.matchmaking = np.random.default_rng(seeds(Purpose.MATCHMAKING, 1))
         try:
-            self.gatherer = Gatherer(self.pool, *seeds(Purpose.ACTING, 1))
+            self.gatherer = Gatherer(self.pool, seeds(Purpose.ACTING, 1)[0])
             groups = self.gatherer.groups
             populations = [self._population(group) for group in groups]
             self.league = League(groups, populations, len(made), policy_table(groups, policy_for), matchmaker)

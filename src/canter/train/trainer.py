@@ -152,7 +152,7 @@ class Trainer:
     def _plan(self, steps: int) -> int:
         """The number of rounds."""
         run, counters = self._run, self._run.counters
-        steps = int(steps) if isinstance(steps, float) and steps.is_integer() else steps  # As in `train(1e6)`.
+        steps = int(steps) if isinstance(steps, float) and steps % 1 == 0 else steps  # As in `train(1e6)`.
         require_count("steps", steps)
         if run.pool.closed:
             raise UsageError("This trainer has been closed.")

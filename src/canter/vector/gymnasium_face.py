@@ -167,7 +167,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         if type(leaf) is Dense:
             return cells.copy() if self.copy else cells
         values = [None if cell is None else leaf.value(cell) for cell in cells]
-        return concatenate(leaf.space, values, create_empty_array(leaf.space, len(values)))
+        out: Any = create_empty_array(leaf.space, len(values))
+        return concatenate(leaf.space, values, out)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, or reads an attribute, looking through its wrappers."""
@@ -264,4 +265,4 @@ def _chosen(mask: Any, num_envs: int) -> list[int]:
         raise TypeError(f"options['reset_mask'] must be a NumPy array of bools, not {mask!r}.")
     if mask.shape != (num_envs,) or not mask.any():
         raise UsageError(f"options['reset_mask'] must have shape ({num_envs},) and at least one True, not be {mask}.")
-    return mask.nonzero()[0].tolist()  # type: ignore[no-any-return]
+    return mask.nonzero()[0].tolist()

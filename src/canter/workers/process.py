@@ -54,7 +54,13 @@ class Process:
         files = Descriptors(requests, replies, lifeline, self._mailbox.descriptor, self._stacks, floor, tables)
         try:
             self._popen = subprocess.Popen(
-                [sys.executable, "-u", "-c", _PROGRAM, json.dumps([[str(entry) for entry in sys.path], [worker, workers, *files]])],
+                [
+                    sys.executable,
+                    "-u",
+                    "-c",
+                    _PROGRAM,
+                    json.dumps([[str(entry) for entry in sys.path], [worker, workers, *files]]),
+                ],
                 stdin=subprocess.DEVNULL,
                 pass_fds=files,
                 env=os.environ | worker_environment(),

@@ -165,19 +165,19 @@ class RayCrew:
 
     def _require_cpus(self, workers: int) -> None:
         needed, deadline = workers * self._cpus, time.monotonic() + self._wait
-        while (free := ray.available_resources().get("CPU", 0.0)) < needed - 1e-3:  # type: ignore[no-untyped-call]
+        while (free := ray.available_resources().get("CPU", 0.0)) < needed - 1e-3:
             if time.monotonic() > deadline:
-                total = ray.cluster_resources().get("CPU", 0.0)  # type: ignore[no-untyped-call]
+                total = ray.cluster_resources().get("CPU", 0.0)
                 raise UsageError(
-                    f"{workers} more workers need {needed:g} CPUs, and after {self._wait:g} s the Ray cluster has {free:g} "
-                    f"free of {total:g}. Use fewer workers, add nodes, or set canter.Ray's cpus or wait."
+                    f"{workers} more workers need {needed:g} CPUs, and after {self._wait:g} s the Ray cluster has "
+                    f"{free:g} free of {total:g}. Use fewer workers, add nodes, or set canter.Ray's cpus or wait."
                 )
             time.sleep(0.1)
 
     def close(self) -> None:
         actors, self._actors = self._actors, {}
         try:
-            if actors and ray.is_initialized():  # type: ignore[no-untyped-call]
+            if actors and ray.is_initialized():
                 request = pickle.dumps((Host.close, ()))
                 closing = [
                     actor.serve.remote(request, []) for worker, actor in actors.items() if worker not in self._pending

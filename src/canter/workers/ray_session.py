@@ -21,7 +21,7 @@ _home = tempfile.TemporaryDirectory(prefix="canter-ray-")
 
 
 def join(user: int, address: str | None, cpus: float) -> None:
-    if ray.is_initialized():  # type: ignore[no-untyped-call]
+    if ray.is_initialized():
         if _users_of_our_session:
             _users_of_our_session.add(user)
         return
@@ -51,7 +51,7 @@ def leave(user: int) -> None:
 @contextmanager
 def local_only() -> Iterator[None]:
     """Ray nodes started in this block listen on loopback, report no usage and contact nothing outside the machine."""
-    # Even with reporting off, a head node asks the clouds' metadata services where it is, unless this file is in its home.
+    # Even with reporting off, a head node asks the clouds' metadata services, unless this file is in its home.
     Path(_home.name, "ray_bootstrap_config.yaml").write_text("{}")
     settings = {
         "HOME": _home.name,

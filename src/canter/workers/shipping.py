@@ -71,7 +71,7 @@ def pickle_without_tables(value: Any, number: Callable[[Array], int], least_byte
 
 def unpickle_with_tables(pickled: bytes, table: Callable[[int], Array]) -> Any:
     class Unpickler(pickle.Unpickler):
-        persistent_load = staticmethod(cache(table))  # type: ignore[assignment]
+        persistent_load = staticmethod(cache(table))
 
     return Unpickler(io.BytesIO(pickled)).load()
 

@@ -1,0 +1,110 @@
+import linecache
+import time
+from functools import partial
+
+import patients
+import pytest
+import toys
+import trading
+
+import canter
+from canter.data.timings import Timings
+from canter.diagnose.watch import _check_training
+from canter.workers.cores import usable_cores
+
+
+def line_at(where):
+    file, _, number = where.rpartition(":")
+    return linecache.getline(file, int(number))
+
+
+@pytest.mark.parametrize(
+    ("patient", "kind", "said"),
+    [
+        ("RereadsItsEpisode", "step_time_grows", "into an episode. self.history has grown"),
+        ("RereadsItsLife", "step_time_grows", "of the env's life. self.history has grown"),
+        ("KeepsFrames", "memory_grows", "self.history has grown"),
+        ("KeepsFramesGlobally", "memory_grows", "HOARD has grown"),
+        ("SleepsInReset", "slow_reset", "time is resetting"),
+        ("RebuildsInReset", "slow_reset", "time is resetting"),
+        ("OneIsSlow", "straggler", "A step of env 2"),
+        ("Stalls", "straggler", "steps stalled"),
+        ("Sleeps", "waits_on_io", "workers="),
+        ("AsksAServer", "waits_on_io", "workers="),
+    ],
+)
+def test_a_planted_fault_is_found_with_its_line(patient, kind, said):
+    findings = canter.doctor(getattr(patients, patient), seconds=5 if kind == "memory_grows" else 3, workers=2).findings
+    [finding] = [finding for finding in findings if finding.kind == kind]
+    assert said in str(finding)
+    assert line_at(finding.where).endswith("# here\n")
+
+
+@pytest.mark.parametrize(
+    ("patient", "kind", "said"),
+    [
+        ("PictureInInfo", "heavy_info", "120 kB, mostly in 'picture'"),
+        ("LogInInfo", "heavy_info", "mostly in 'log'"),
+        ("WideBlas", "too_many_threads", "openblas with 4"),
+        ("BusyThreads", "too_many_threads", "threads busy"),
+        ("PaddedRows", "padded_observation", "shape (100, 10)"),
+        ("PaddedVector", "padded_observation", "shape (2048,)"),
+        ("OutOfBounds", "contract", "holds 101, which is outside"),
+        ("NotANumber", "contract", "reward is NaN"),
+        ("Unseeded", "contract", "same seed and actions gave a different obs"),
+        ("WrongShape", "contract", "expected shape (2,), got shape (1,)"),
+    ],
+)
+def test_a_planted_fault_is_found(patient, kind, said):
+    findings = canter.doctor(getattr(patients, patient), seconds=4 if kind == "too_many_threads" else 1).findings
+    assert any(finding.kind == kind and said in finding.message for finding in findings)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "LunarLander-v3", "classic/connect_four-v3", patients.OneHot])
+def test_a_healthy_env_gets_figures_and_no_finding(env):
+    diagnosis = canter.doctor(env, seconds=2)
+    assert diagnosis.findings == []
+    assert diagnosis.workers == usable_cores()
+    assert 0 < diagnosis.limit <= diagnosis.workers / diagnosis.step_seconds
+
+
+def test_a_long_episode_is_a_note_and_not_a_finding():
+    diagnosis = canter.doctor(partial(toys.Counter, -1), seconds=1)
+    assert (diagnosis.findings, "No episode ended" in diagnosis.notes[0]) == ([], True)
+
+
+def test_plain_training_names_the_slow_line_of_the_trading_env_once(caplog, tmp_path):
+    def until_a_while_after(trainer, progress):
+        found.extend(progress.findings)
+        return not found or progress.findings != []
+
+    found = []
+    with canter.Trainer(partial(trading.SlowTrading, trading.market(100_000)), num_envs=2, out=tmp_path) as trainer:
+        [finding] = trainer.train(150_000, until_a_while_after).findings
+    assert (finding.kind, "np.diff" in line_at(finding.where), "self.net_worths" in finding.message) == (
+        "step_time_grows",
+        True,
+        True,
+    )
+    assert (
+        caplog.text.count("step_time_grows") == (tmp_path / "findings.json").read_text().count("step_time_grows") == 1
+    )
+
+
+def test_a_slow_callback_is_a_finding():
+    with canter.Trainer("CartPole-v1", workers=0) as trainer:
+        summary = trainer.train(40 * 2048, lambda _, progress: time.sleep(0.5) or not progress.findings)
+    assert [finding.kind for finding in summary.findings] == ["slow_callback"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "compiles", "kinds"),
+    [
+        ({"learning": 30, "env_step": 5}, 1, ["slow_learner"]),
+        ({"learning": 30, "env_step": 30, "compiling": 20}, 11, ["repeated_compiles"]),
+        ({"compiling": 9, "env_step": 1}, 4, ["repeated_compiles"]),
+        ({"compiling": 3, "learning": 1, "callbacks": 1}, 1, []),
+    ],
+)
+def test_the_learners_own_time_is_judged_once_there_is_enough_of_it(seconds, compiles, kinds):
+    assert [finding.kind for finding in _check_training(Timings(seconds), compiles)] == kinds

@@ -1,0 +1,206 @@
+"""Agents learn."""
+
+from functools import partial
+
+import attention
+import gymnasium
+import numpy as np
+import pytest
+import toys
+from gymnasium import spaces
+
+import canter
+
+SMALL = canter.Network(hidden=(32,), activation="relu")
+EAGER_DQN = canter.DQN(rollout_steps=64, warmup_steps=64, target_interval=64, learning_rate=3e-3, updates=32)
+EAGER_SAC = canter.SAC(warmup_steps=64, minibatch_size=32, learning_rate=3e-3, updates=64)
+
+
+def trained(env, algorithm, steps, episodes=20, **options):
+    with canter.Trainer(env, algorithm, **options) as trainer:
+        trainer.train(steps)
+        return trainer.evaluate(episodes).mean
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "steps", "goal"),
+    [
+        ("CartPole-v1", canter.PPO(), 100_000, 475),
+        ("Acrobot-v1", canter.PPO(), 200_000, -100),
+        ("Pendulum-v1", canter.PPO(), 300_000, -250),
+        ("Pendulum-v1", canter.SAC(), 20_000, -250),
+        ("CartPole-v1", canter.DQN(), 60_000, 200),
+    ],
+)
+def test_default_settings_solve_the_classics(env, algorithm, steps, goal):
+    assert trained(env, algorithm, steps, workers=2) >= goal
+
+
+@pytest.mark.parametrize(("ends", "value"), [("truncated", 10), ("both", 1)])
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_time_limit_bootstraps_from_the_final_observation(name, ends, value):
+    env = toys.toy(
+        5 if ends == "truncated" else 1, ends, observe=lambda self: np.float32([1]), pay=lambda self, action: 1.0
+    )
+    ppo = canter.PPO(gamma=0.9, rollout_steps=32, learning_rate=1e-2, anneal=True)
+    dqn = canter.DQN(
+        gamma=0.9, rollout_steps=32, warmup_steps=32, target_interval=32, learning_rate=3e-3, updates=32, n_steps=3
+    )
+    with canter.Trainer(
+        env, ppo if name == "ppo" else dqn, network=canter.Network(hidden=()), num_envs=2, workers=0
+    ) as trainer:
+        trainer.train(20_000)
+        league = trainer._run.league
+        params = league.populations[0].learner.trained[0].params(league.member("default").state)
+    layer = "critic/out" if name == "ppo" else "actor/out"
+    assert (params[f"{layer}/w"][0] + params[f"{layer}/b"]).max() == pytest.approx(value, abs=0.05)
+
+
+def test_ppo_learns_every_kind_of_action_at_once():
+    actions = spaces.Dict(
+        {
+            "many": spaces.MultiDiscrete([2, 3], start=[5, 5]),
+            "bits": spaces.MultiBinary(2),
+            "push": spaces.Box(0, 10, (1,)),
+        }
+    )
+
+    def mark(action, cue):
+        right = [*(action["many"] == [5 + cue, 7 - cue]), *(action["bits"] == [cue, 1 - cue])]
+        return float(sum(right) - abs(action["push"][0] - 3 - 4 * cue) / 4)
+
+    env = partial(toys.Quiz, spaces.Discrete(2), actions, lambda rng: (int(rng.integers(2)),) * 2, mark)
+    assert trained(env, canter.PPO(rollout_steps=32), 15_000) > 3.8
+
+
+@pytest.mark.parametrize(("algorithm", "steps"), [(canter.PPO(rollout_steps=32), 25_000), (EAGER_DQN, 5000)])
+def test_a_task_that_needs_one_entity_of_sets_that_are_sometimes_empty(algorithm, steps):
+    with canter.Trainer(attention.FindTheMarked, algorithm) as trainer:
+        trainer.train(steps)
+        assert trainer.evaluate(100).mean > 0.95
+        assert trainer._run.league.populations[0].compiled.compiles <= 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "brightest", "algorithm", "act_in"),
+    [
+        ((2, 16, 16), 255, canter.PPO(rollout_steps=16, epochs=4), "caller"),
+        ((7, 7, 3), 2, canter.PPO(rollout_steps=16, epochs=4), "workers"),
+        ((7, 7, 3), 2, EAGER_DQN, "workers"),
+    ],
+)
+def test_pixels_are_learnt_from_be_they_colours_or_small_codes(shape, brightest, algorithm, act_in):
+    def ask(rng):
+        picture, side = np.zeros(shape, np.uint8), rng.integers(2)
+        picture[:, side * (shape[1] - 2) + rng.integers(2)] = brightest
+        return picture, side
+
+    env = partial(toys.Quiz, spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2), ask)
+    assert trained(env, algorithm, 2500, act_in=act_in) == 1
+
+
+def test_minigrid_is_learnt_from_its_image_and_its_mission_is_named():
+    with pytest.raises(canter.UsageError, match=r"obs\['mission'\].*obs_keys=\['direction', 'image'\]"):
+        canter.Trainer("MiniGrid-Empty-8x8-v0", num_envs=1)
+    assert (
+        trained("MiniGrid-Empty-8x8-v0", canter.PPO(epochs=4, gamma=0.99), 40_000, 2, obs_keys=["image"], workers=2)
+        > 0.9
+    )
+
+
+def test_a_picture_entities_and_a_mask_are_remembered_together():
+    network = canter.Network(hidden=(32,), memory=16, layer_norm=True)
+    # Rollouts of 16 steps end in the middle of episodes of 3.
+    assert trained(toys.Recall, canter.PPO(rollout_steps=16, epochs=4), 12_000, 50, network=network) > 0.95
+
+
+def test_sac_reads_sets_and_pictures_and_keeps_to_its_bounds():
+    space = spaces.Dict(
+        {"set": spaces.Sequence(spaces.Discrete(2)), "picture": spaces.Box(0, 255, (5, 5, 1), np.uint8)}
+    )
+
+    def ask(rng):
+        count = rng.integers(2)
+        return {"set": (1,) * count, "picture": np.zeros((5, 5, 1), np.uint8)}, 12 + 5 * count
+
+    env = partial(toys.Quiz, space, spaces.Box(10, 20, (1,)), ask, lambda action, answer: -abs(action[0] - answer))
+    assert trained(env, EAGER_SAC, 1000, network=SMALL) > -0.7
+
+
+@pytest.mark.parametrize("algorithm", [canter.PPO(rollout_steps=8), EAGER_DQN])
+def test_one_legal_action_of_1400_gives_finite_losses(algorithm):
+    metrics = []
+    with canter.Trainer(partial(toys.OneLegal, "info"), algorithm, network=SMALL) as trainer:
+        trainer.train(256, lambda _, progress: metrics.append(progress.metrics))
+        assert trainer.evaluate(2).mean == 5
+    assert np.isfinite(list(metrics[-1].values())).all()
+    assert abs(metrics[-1].get("entropy", 0)) < 1e-6
+
+
+def test_dqns_target_does_not_look_at_illegal_actions():
+    env = toys.toy(
+        9,
+        "truncated",
+        observe=lambda self: np.float32([1]),
+        pay=lambda self, action: -1.0,
+        info=lambda self: {"action_mask": [1, 0]},
+    )
+    dqn = canter.DQN(
+        gamma=0.5, n_steps=1, warmup_steps=0, rollout_steps=64, updates=64, target_interval=64, learning_rate=1e-2
+    )
+    values = []
+    with canter.Trainer(env, dqn, network=canter.Network(hidden=()), workers=0) as trainer:
+        trainer.train(2000, lambda _, progress: values.append(progress.metrics["q"]))
+    assert values[-1] == pytest.approx(-2, abs=0.02)  # The illegal action stays near 0, and would give -1.
+
+
+def test_taxis_mask_is_used_and_announced_unless_it_is_turned_off(caplog):
+    caplog.set_level("INFO", "canter")
+    for masks in (True, False):
+        caplog.clear()
+        with canter.Trainer("Taxi-v4", masks=masks, num_envs=2, workers=0) as trainer:
+            assert trainer.policy.params["actor/0/w"].shape == (500, 64)
+            assert ("action mask in the env's info" in caplog.text) == masks
+            assert (trainer.evaluate(3, deterministic=False).mean >= -200) == masks  # Illegal pick-ups cost 10.
+
+
+def test_the_first_minibatch_with_memory_sees_the_probabilities_that_acted():
+    blind = lambda: gymnasium.make("CartPole-v1", max_episode_steps=7)  # noqa: E731
+    algorithm = canter.PPO(rollout_steps=10, minibatch_size=8, epochs=2, learning_rate=0)
+    network, metrics = canter.Network(memory=8), []
+    with canter.Trainer(blind, algorithm, network=network, num_envs=3, workers=0) as trainer:
+        member = trainer._run.league.member("default")
+        member.state["params"] = member.state["params"] * 8  # Sharp enough that a wrong memory would show.
+        trainer.train(90, lambda _, progress: metrics.append(progress.metrics))
+    assert max(own["kl"] for own in metrics) < 1e-6
+    assert metrics[-1]["entropy"] < 0.69
+
+
+def test_a_kl_target_stops_a_rounds_learning_early():
+    updates = []
+    with canter.Trainer("CartPole-v1", canter.PPO(target_kl=1e-3, learning_rate=1e-2), workers=0) as trainer:
+        trainer.train(1, lambda _, progress: updates.append(progress.metrics["updates"]))
+    assert 1 <= updates[0] < 16
+
+
+@pytest.mark.parametrize(
+    ("env", "algorithm", "options", "message"),
+    [
+        ("Pendulum-v1", canter.DQN(), {}, "DQN needs Discrete.*Use SAC or PPO"),
+        ("CartPole-v1", canter.SAC(), {}, "SAC needs Box.*Use DQN or PPO"),
+        (toys.toy(action_space=toys.UNIT), canter.SAC(), {}, "bounds on every action"),
+        ("CartPole-v1", canter.DQN(), {"network": canter.Network(memory=4)}, "memory. Use PPO"),
+        (
+            "CartPole-v1",
+            canter.DQN(buffer_size=10**12),
+            {},
+            r"would need 33,000.0 GB .* of 33 bytes.* GB of memory are free",
+        ),
+        ("CartPole-v1", canter.PPO, {}, r"must be canter.PPO\(\)"),
+        ("CartPole-v1", canter.PPO(), {"obs_keys": ["x"]}, "fields of a Dict"),
+        ("CartPole-v1", canter.PPO(), {"device": "tpu"}, "JAX has no device 'tpu'"),
+    ],
+)
+def test_what_an_algorithm_cannot_serve_is_refused_at_construction(env, algorithm, options, message):
+    with pytest.raises(canter.UsageError, match=message):
+        canter.Trainer(env, algorithm, workers=0, **options)

@@ -1,0 +1,50 @@
+"""The examples and the manual's code run, and do what they say."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import attention
+import league
+import pytest
+import stable_baselines
+import torch_learner
+import trading
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_a_plain_pytorch_learner_learns_from_a_collector():
+    assert torch_learner.main(400) > 60  # Random play gets 22.
+
+
+def test_stable_baselines_learns_on_canters_workers():
+    assert stable_baselines.main(10_000) > 100
+
+
+def test_the_attention_encoder_finds_the_marked_entity():
+    assert attention.main() > 0.95
+
+
+def test_the_league_learns_connect_four():
+    assert league.main(45_000) > 0.65
+
+
+def test_the_mended_trading_env_gives_the_rewards_of_the_slow_one():
+    table = trading.market(1000)
+    slow, mended = trading.SlowTrading(table), trading.MendedTrading(table)
+    slow.reset(seed=0)
+    mended.reset(seed=0)
+    for action in [1, -1, 0, 1] * 50:
+        assert mended.step(action)[1] == pytest.approx(slow.step(action)[1])
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))])
+def test_a_pages_links_lead_somewhere_and_its_code_runs(page, tmp_path):
+    text = (ROOT / page).read_text()
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (ROOT / page).parent.joinpath(link).exists(), link
+    if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.S)):
+        done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr

@@ -1,0 +1,90 @@
+import os
+from functools import partial
+
+import numpy as np
+import pytest
+import ray
+import toys
+from helpers import assert_same, told
+from ray.cluster_utils import Cluster
+
+import canter
+from canter.workers.ray_session import local_only
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Two real nodes on loopback, and a session that the user has begun."""
+    with local_only():
+        nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
+        nodes.add_node(num_cpus=2)
+        ray.init(nodes.address)
+    yield nodes
+    ray.shutdown()
+    nodes.shutdown()
+
+
+def test_without_a_session_canter_starts_one_and_ends_it():
+    with canter.Collector(toys.Counter, num_envs=1, workers=canter.Ray(1)) as collector:
+        assert collector.collect(3).reward.sum() == 6
+        assert collector.call("run", lambda env: os.environ["HOME"]) == (os.environ["HOME"],)
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+    assert not ray.is_initialized()
+
+
+def test_the_same_seed_gives_the_same_batches_as_local_workers_and_the_session_is_left_running(cluster):
+    def batches(workers):
+        with canter.Collector(toys.Recall, num_envs=4, workers=workers, seed=5) as collector:
+            first = collector.collect(7)
+            collector.set_policy(canter.Policy(collector.observation_space, collector.action_space))
+            return [
+                (b.action, b.next_obs["entities"].values, b.obs["picture"], b.extras)
+                for b in (first, collector.collect(7))
+            ]
+
+    assert_same(batches(canter.Ray(2)), batches(2))
+    assert ray.is_initialized()
+
+
+def test_a_table_is_read_from_the_object_store_and_an_envs_error_keeps_its_type(cluster):
+    def make(table):
+        env = toys.Faulty("raise")
+        env.table = table
+        return env
+
+    with canter.Collector(partial(make, np.ones(1 << 20)), workers=canter.Ray(1)) as collector:
+        assert collector.call("run", lambda env: (env.table.sum(), env.table.flags.owndata)) == ((1 << 20, False),)
+        with pytest.raises(canter.UsageError, match="Ray must act by themselves"):
+            collector.set_policy(lambda obs: [0])
+        with pytest.raises(toys.Picky) as caught:
+            collector.collect(9)
+    assert "env 0" in told(caught)
+
+
+def test_a_hung_actor_is_reported_with_where_it_is_stuck(cluster):
+    with pytest.raises(canter.WorkerError, match=r"(?s)hung in env 0.*stuck_here"):
+        canter.Collector(partial(toys.Faulty, "hang"), workers=canter.Ray(1), timeout=1).collect(9)
+
+
+def test_cpus_that_the_cluster_lacks_give_a_message(cluster):
+    with pytest.raises(canter.UsageError, match=r"need 9 CPUs.* of 4\."):
+        canter.Collector(toys.Counter, num_envs=9, workers=canter.Ray(9, wait=0.5))
+
+
+def test_training_survives_the_loss_of_a_node_and_goes_on_learning(cluster):
+    def pull_the_plug(trainer, progress):
+        if progress.rounds == 3:
+            actors = [
+                actor["Address"]["NodeID"]
+                for actor in ray._private.state.actors().values()
+                if actor["State"] == "ALIVE"
+            ]
+            assert len(set(actors)) == 2
+            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+            with local_only():
+                cluster.add_node(num_cpus=2)
+
+    with canter.Trainer("CartPole-v1", workers=canter.Ray(2, cpus=2, wait=60), restarts=2) as trainer:
+        with pytest.warns(RuntimeWarning, match="lost by Ray"):
+            trainer.train(70_000, pull_the_plug)
+        assert trainer.evaluate(10).mean > 300
