@@ -17,7 +17,7 @@ class Workload:
     """The first contender is canter.
 
     Attributes:
-        slow: Peers that take minutes, and so run in the first round only.
+        slow: Peers that take long to start or run, and so run in the first round only.
         rounds: A limit on the number of rounds, where canter itself takes minutes or the figure does not vary.
     """
 

@@ -36,11 +36,12 @@ WORKLOADS = {
     "workers-sleepy": Workload(
         "steps/s", {"canter": partial(sleepy_workers, 32), "1 worker": partial(sleepy_workers, 1)}
     ),
-    "ray-lunar": Workload(
+    "scale-lunar": Workload(
         "steps/s",
         {
-            "canter": lambda: ours(TASKS["ppo-lunar"], workers=canter.Ray(2)),
-            "local workers": partial(ours, TASKS["ppo-lunar"], workers=2),
+            "canter": partial(ours, TASKS["ppo-lunar"], workers=2),
+            "with overlap": partial(ours, TASKS["ppo-lunar"], workers=2, overlap=True),
+            "on Ray": lambda: ours(TASKS["ppo-lunar"], workers=canter.Ray(2)),
         },
     ),
 }

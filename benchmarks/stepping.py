@@ -97,7 +97,7 @@ def stepping(env):
         "limit": partial(limit, env),
         "canter.sb3.VecEnv": partial(stable_baselines, "canter", env),
     }
-    return Workload("steps/s", ours | peers, slow=frozenset({"TorchRL ParallelEnv", "EnvPool (C++ envs)"}))
+    return Workload("steps/s", ours | peers, slow=frozenset(peers) - {"Gymnasium SyncVectorEnv"})
 
 
 def crowded(env):

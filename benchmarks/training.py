@@ -66,12 +66,12 @@ LSTM = {"hidden": (64,), "activation": "relu", "memory": 64}
 
 TASKS = {
     "ppo-cartpole": Task("cartpole", "PPO", 100_000, 8, CARTPOLE),
-    "ppo-lunar": Task("lunar", "PPO", 1_000_000, 16, LUNAR, peer_steps=131_072),
+    "ppo-lunar": Task("lunar", "PPO", 1_000_000, 16, LUNAR, peer_steps=65_536),
     "ppo-pendulum": Task("pendulum", "PPO", 200_000, 4, PENDULUM, peer_steps=40_960),
-    "lstm-cartpole": Task("blind-cartpole", "PPO", 100_000, 8, CARTPOLE, LSTM, normalize=True, peer_steps=10_240),
+    "lstm-cartpole": Task("blind-cartpole", "PPO", 100_000, 8, CARTPOLE, LSTM, normalize=True, peer_steps=5_120),
     "ppo-pong": Task("pong", "PPO", 20_000, 8, PONG, {"hidden": ()}),
     "dqn-cartpole": Task("cartpole", "DQN", 50_000, 1, DQN, WIDE),
-    "sac-pendulum": Task("pendulum", "SAC", 20_000, 1, SAC, WIDE, peer_steps=3_000),
+    "sac-pendulum": Task("pendulum", "SAC", 20_000, 1, SAC, WIDE, peer_steps=2_000),
 }
 
 
@@ -189,9 +189,7 @@ def workload(name, task):
         peers["SBX"] = partial(peer, "sbx", task)
     contenders = {"canter": partial(ours, task)} | peers
     if name == "ppo-pendulum":
-        contenders["RLtools"] = partial(rltools, task)
-    if name == "ppo-lunar":
-        contenders["canter, overlap"] = partial(ours, task, overlap=True)
+        peers["RLtools"] = contenders["RLtools"] = partial(rltools, task)
     if name == "lstm-cartpole":
         peers["canter, no memory"] = contenders["canter, no memory"] = partial(
             ours, replace(task, network=LSTM | {"memory": 0})

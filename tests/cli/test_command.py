@@ -40,7 +40,7 @@ def run(*words, status=0):
 
 def test_train_resume_eval_film_and_report():
     lines = run("train", "CartPole-v1", "--steps", "128", *QUICK).splitlines()
-    assert any(line.startswith("steps 128 / 128 | speed") and "env step" in line for line in lines)
+    assert any(line.startswith("steps 128 / 128 | speed") and "compiling" in line for line in lines)
     assert "\x1b" not in "".join(lines)
     resumed = run("train", "CartPole-v1", "--resume", "--steps", "2.56e2", "--json")
     [folder] = Path("runs").iterdir()

@@ -170,7 +170,7 @@ def test_the_first_minibatch_with_memory_sees_the_probabilities_that_acted():
     network, metrics = canter.Network(memory=8), []
     with canter.Trainer(blind, algorithm, network=network, num_envs=3, workers=0) as trainer:
         member = trainer._run.league.member("default")
-        member.state["params"] = member.state["params"] * 8  # Sharp enough that a wrong memory would show.
+        member.state["params"] = member.state["params"] * 20  # Sharp enough that a wrong memory would show.
         trainer.train(90, lambda _, progress: metrics.append(progress.metrics))
     assert max(own["kl"] for own in metrics) < 1e-6
     assert metrics[-1]["entropy"] < 0.69

@@ -14,7 +14,10 @@ class Tagged(toys.Counter):
     """Every observation is unique: a number, and a set whose length and elements follow from it."""
 
     observation_space = spaces.Dict(
-        {"id": spaces.Box(0, 2**40, (1,), np.int64), "set": spaces.Sequence(spaces.Discrete(2**40), stack=True)}
+        {
+            "id": spaces.Box(0, 2**40, (1,), np.int64),
+            "set": spaces.Sequence(spaces.Box(0, 2**40, (), np.int64), stack=True),
+        }
     )
 
     def reset(self, *, seed=None, options=None):

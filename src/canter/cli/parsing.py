@@ -36,10 +36,10 @@ def parse(kind: type[T], argv: Sequence[str], command: str) -> T:
     except SystemExit as exit:
         if not exit.code:
             raise
-    # tyro draws a box of several lines round its message.
-    lines = re.sub(r"\x1b\[[0-9;]*m", "", complaint.getvalue()).splitlines()
-    words = " ".join(line.strip("│| ") for line in lines if line.startswith(("│", "|"))).partition("───")[0].split()
-    raise UsageError(f"{' '.join(words).rstrip('.') or complaint.getvalue().strip()}. See canter {command} --help.")
+    # tyro draws a box: a title, its message, a rule, and a pointer to the help.
+    _, *lines = re.sub(r"\x1b\[[0-9;]*m|[│|]|[─╰╯]|-{3,}", "", complaint.getvalue()).strip().splitlines()
+    message = " ".join(re.split("Argument helptext|For full help", " ".join(lines))[0].split())
+    raise UsageError(f"{message.rstrip('.')}. See canter {command} --help.")
 
 
 def flag_names(argv: Sequence[str]) -> set[str]:

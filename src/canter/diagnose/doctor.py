@@ -71,8 +71,9 @@ def doctor(
     """Runs as training does, in workers, for about `seconds`. By default there is an env per core, and at least 4."""
     require_positive("seconds", seconds)
     made = factories(env, num_envs, env_kwargs, atari=atari, default=max(4, workers or usable_cores()))
+    timeout = None if workers == 0 else max(60.0, seconds)  # So that an env that hangs shows where.
     try:
-        pool = open_pool(made, range(len(made)), workers=workers, masks=True)
+        pool = open_pool(made, range(len(made)), workers=workers, masks=True, timeout=timeout)
     except ContractError as error:
         return Diagnosis(findings=[_broken(error)])
     watch = Watch(pool)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from canter.data.group import choice_counts
 from canter.data.layout import Leaf, Sets
 from canter.data.ragged import Array, Field, Ragged
+from canter.errors import UsageError
 from canter.nets.images import CNN, image_axes
 from canter.nets.layers import MLP, Function
 from canter.nets.network import Network
@@ -19,6 +20,7 @@ STATISTICS = "statistics/"
 
 _LOWEST, _HIGHEST = np.array(-10, np.float32), np.array(10, np.float32)
 _ELEMENT_NETWORK = Network(hidden=(64, 64), activation="relu")
+_MOST_CHOICES = 1_000_000
 _PIXELS_SAMPLED = 1 << 18
 
 
@@ -76,6 +78,11 @@ class Choices(Numbers):
     def __init__(self, leaf: Leaf, counts: Array) -> None:
         super().__init__(leaf, normalize=False)
         self.size = int(counts.sum())
+        if self.size > _MOST_CHOICES:
+            raise UsageError(
+                f"{leaf.name} has {self.size:,} values, and at most {_MOST_CHOICES:,} can be made one-hot. "
+                "Declare it as a Box, or leave it out with obs_keys."
+            )
         self._owner = np.repeat(np.arange(len(counts)), counts)
         starts = np.ravel(leaf.space.start)
         self._values = np.concatenate([start + np.arange(n) for start, n in zip(starts, counts, strict=True)])

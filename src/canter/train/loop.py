@@ -117,7 +117,7 @@ class Loop:
             counters.best_return = score
             self.save(BEST)
             is_due = True  # So that a resumed run knows of the best, and does not replace it with worse.
-        if is_due:
+        if is_due and not is_last:  # `train` saves when it ends.
             self.save(LATEST)
 
     def save(self, name: str) -> None:

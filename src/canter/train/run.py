@@ -70,8 +70,7 @@ class Run:
     ) -> None:
         self.algorithm, self.network, self.timings = algorithm, network, Timings()
         self._env, self._env_kwargs, self.device = env, dict(env_kwargs or {}), find_device(device)
-        self.run_id: str = checkpoint.header["run_id"] if checkpoint else uuid.uuid4().hex
-        self.counters = Counters(**checkpoint.header["counters"]) if checkpoint else Counters()
+        self.run_id, self.counters = _stored_identity(checkpoint) if checkpoint else (uuid.uuid4().hex, Counters())
         folder = None if out is None else RunFolder(out, self.run_id)
         made = factories(env, settings.num_envs, env_kwargs, atari=settings.atari, default=algorithm.default_num_envs)
         self.settings = settings = dataclasses.replace(settings, num_envs=len(made))
@@ -91,7 +90,9 @@ class Run:
         try:
             self.gatherer = Gatherer(self.pool, seeds(Purpose.ACTING, 1)[0])
             groups = self.gatherer.groups
-            populations = [self._population(group) for group in groups]
+            # A stored run keeps what the default came to when it began.
+            chosen = _stored_normalize(checkpoint) if checkpoint else []
+            populations = list(map(self._population, groups, [*chosen, *[settings.normalize] * len(groups)]))
             self.league = League(groups, populations, len(made), policy_table(groups, policy_for), matchmaker)
             if checkpoint:
                 with checkpoint.reading():
@@ -105,10 +106,9 @@ class Run:
             raise
         self.logbook = folder and Logbook(folder, populations[0].learner.metrics)
 
-    def _population(self, group: Group) -> Population:
+    def _population(self, group: Group, normalize: bool | None) -> Population:
         settings, algorithm = self.settings, self.algorithm
         algorithm.check(group.action.space, self.network)
-        normalize = settings.normalize
         if normalize is None:
             normalize = algorithm.kind == "stochastic" and any(
                 isinstance(a.space, spaces.Box) for a in group.action.leaves
@@ -205,6 +205,16 @@ class Run:
         self.pool.close()
         if self._evaluator:
             self._evaluator.pool.close()
+
+
+def _stored_identity(checkpoint: Checkpoint) -> tuple[str, Counters]:
+    with checkpoint.reading():
+        return checkpoint.header["run_id"], Counters(**checkpoint.header["counters"])
+
+
+def _stored_normalize(checkpoint: Checkpoint) -> list[bool]:
+    with checkpoint.reading():
+        return [group["model"]["options"]["normalize"] for group in checkpoint.header["groups"]]
 
 
 def _plain(data: Any) -> Any:

@@ -1,0 +1,83 @@
+"""What watching costs, whether healthy envs are left in peace, and the trading example at full size."""
+
+import statistics
+import time
+from functools import partial
+
+import numpy as np
+import psutil
+
+import canter
+from benchmarks.harness import Workload
+from benchmarks.observations import seconds_per_round
+from benchmarks.stepping import beside_a_busy_process
+from examples import trading
+
+HEALTHY = [
+    *("CartPole-v1", "Acrobot-v1", "LunarLander-v3", "BipedalWalker-v3", "Hopper-v5", "HalfCheetah-v5"),
+    *("ALE/Pong-v5", "MiniGrid-DoorKey-8x8-v0", "classic/connect_four-v3", "mpe/simple_spread-v4"),
+]
+
+
+def cost_of_timings():
+    """Rollouts of 8 CartPoles with all timing and sampling, against the bare loop over the same block, in turns."""
+    with canter.Collector("CartPole-v1", num_envs=8, workers=0) as collector:
+        collector.set_policy(canter.Policy(collector.observation_space, collector.action_space))
+        block = collector._pool.crew.host.block
+        timed, bare, ratios = block.step_each, partial(block._step, block.steps), []
+        for _ in range(40):
+            seconds = {timed: 0.0, bare: 0.0}
+            for step in (timed, bare, bare, timed):
+                block.step_each, start = step, time.perf_counter()
+                collector.collect(256)
+                seconds[step] += time.perf_counter() - start
+            ratios.append(seconds[timed] / seconds[bare])
+    return {"value": 100 * (statistics.median(ratios) - 1)}
+
+
+def false_alarms(runs=5, seconds=10):
+    found = [
+        finding for env in HEALTHY for _ in range(runs) for finding in canter.doctor(env, seconds=seconds).findings
+    ]
+    return {"value": sum(finding.kind != "contract" for finding in found), "runs": runs * len(HEALTHY)}
+
+
+def seconds_to_name_the_line(training):
+    start = time.perf_counter()
+    if training:
+        with trading.trainer(trading.SlowTrading) as trainer:
+            findings = trainer.train(10**6, lambda _, p: not any(f.where for f in p.findings)).findings
+    else:
+        findings = canter.doctor(trading.SlowTrading).findings
+    assert any("np.diff" in finding.message and "net_worths" in finding.message for finding in findings)
+    return {"value": time.perf_counter() - start}
+
+
+def mended_run():
+    with trading.trainer() as trainer:
+        rounds = seconds_per_round(trainer, 5_000_000)
+    return {"value": np.median(rounds[-20:]) / np.median(rounds[1:21]), "s per round": np.median(rounds)}
+
+
+def copies_of_a_table():
+    """The workers' proportional memory once every env has read all of a 400 MB table, over that with a tiny one."""
+
+    def workers_memory(table):
+        with canter.Collector(partial(trading.MendedTrading, table), num_envs=16) as collector:
+            collector._pool.visit(lambda env: env.table.sum(), dict.fromkeys(range(16), ()), "")
+            return sum(child.memory_full_info().pss for child in psutil.Process().children())
+
+    table = np.ones((400_000_000 // 28, 7), np.float32)
+    return {"value": (workers_memory(table) - workers_memory(table[:100])) / table.nbytes}
+
+
+WORKLOADS = {
+    "timings": Workload("% slower", {"canter": cost_of_timings}, rounds=1),
+    "healthy": Workload(
+        "findings", {"canter": false_alarms, "busy": partial(beside_a_busy_process, false_alarms)}, rounds=1
+    ),
+    "trading-doctor": Workload("s", {"canter": partial(seconds_to_name_the_line, False)}, rounds=1),
+    "trading-warning": Workload("s", {"canter": partial(seconds_to_name_the_line, True)}, rounds=1),
+    "trading-mended": Workload("× time per round", {"canter": mended_run}, rounds=1),
+    "trading-table": Workload("copies", {"canter": copies_of_a_table}, rounds=1),
+}
