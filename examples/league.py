@@ -5,7 +5,7 @@ import canter
 PLAYERS = ("player_0", "player_1")
 
 
-def main(steps: int = 500_000) -> float:
+def main(steps: int = 300_000) -> float:
     past = []
 
     def matchmaker(agents, rng):

@@ -36,13 +36,13 @@ class RereadsItsLife(Patient):
 
 class KeepsFrames(Patient):
     def pay(self, action):
-        self.history.append(b"x" * (300 + self.count))  # here
+        self.history.append(b"x" * (1500 + self.count))  # here
         return 0.0
 
 
 class KeepsFramesGlobally(Patient):
     def pay(self, action):
-        HOARD.append(np.ones(30))  # here
+        HOARD.append(np.ones(200))  # here
         return 0.0
 
 

@@ -34,7 +34,7 @@ def line_at(where):
     ],
 )
 def test_a_planted_fault_is_found_with_its_line(patient, kind, said):
-    findings = canter.doctor(getattr(patients, patient), seconds=5 if kind == "memory_grows" else 3, workers=2).findings
+    findings = canter.doctor(getattr(patients, patient), seconds=3, workers=2).findings
     [finding] = [finding for finding in findings if finding.kind == kind]
     assert said in str(finding)
     assert line_at(finding.where).endswith("# here\n")

@@ -45,11 +45,10 @@ class Display(logging.Handler):
         self._shown = time.monotonic()
         self._history.append((progress.seconds, progress.steps))
         seconds, steps = self._history[0]
-        speed = (
-            (progress.steps - steps) / (progress.seconds - seconds)
-            if progress.steps > steps
-            else progress.steps_per_second
-        )
+        if progress.steps > steps:
+            speed = (progress.steps - steps) / (progress.seconds - seconds)
+        else:  # The first round's compile will not come again.
+            speed = progress.steps_per_second / (1 - progress.time_shares["compiling"])
         left = timedelta(seconds=round((progress.target_steps - progress.steps) / speed))
         figures = {
             "steps": f"{progress.steps:,} / {progress.target_steps:,}",

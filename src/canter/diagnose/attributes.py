@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,10 @@ class Growth:
 def _sizes(env: Any) -> Iterator[tuple[str, int]]:
     """Through the wrappers, and the env's class and module. Only well-known containers are measured."""
     kind = type(env.unwrapped)
-    yield from _walk("", getattr(getattr(kind, "step", None), "__globals__", {}), 0)
+    # Through its methods, since a class that came from the user's script has no module here.
+    methods = (method for base in kind.__mro__[:2] for method in vars(base).values() if isinstance(method, FunctionType))
+    for namespace in {id(method.__globals__): method.__globals__ for method in methods}.values():
+        yield from _walk("", namespace, 0)
     yield from _walk(f"{kind.__name__}.", vars(kind), 0)
     while env is not None:
         own = dict(getattr(env, "__dict__", {}))
