@@ -281,3 +281,22 @@ def test_steps_that_a_stream_left_are_not_passed_off_as_a_new_policys():
 def test_a_wrong_call_says_what_to_do(arguments, message):
     with pytest.raises(canter.UsageError, match=message):
         canter.Collector(**arguments)
+
+
+@pytest.mark.parametrize("steps", [20, 100])
+def test_large_replies_that_a_stream_left_are_not_overwritten(steps):
+    wide = toys.toy(10**6, observation_space=spaces.Box(0, np.inf, (99,)), observe=lambda self: np.full(99, self.count))
+    with canter.Collector(wide, num_envs=2, workers=2) as collector:
+        next(collector.stream(32))
+        obs = np.concatenate([collector.collect(steps).obs for _ in range(3)])
+    assert (np.diff(obs, axis=0) == 1).all()
+
+
+def test_a_stream_names_the_policy_that_acted_after_it_changes():
+    with canter.Collector(
+        toys.Counter, canter.Policy(toys.UNIT, spaces.Discrete(2)), num_envs=2, workers=2
+    ) as collector:
+        stream = collector.stream(4)
+        assert next(stream).policy[0] == "default"
+        collector.set_policy(None)
+        assert [(batch.policy[0], batch.extras) for batch in itertools.islice(stream, 3)] == [("random", {})] * 3

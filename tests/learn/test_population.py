@@ -149,3 +149,16 @@ def test_groups_of_spaces_get_policies_of_their_own_and_cannot_swap_them(tmp_pat
                 wrong()
         assert_same(canter.load_policy(tmp_path, "joiner").params, trainer.policies["joiner"].params)
     assert (tmp_path / "policies.csv").read_text().splitlines()[2].startswith("24,joiner,15,")
+
+
+def test_a_frozen_dqn_keeps_its_exploration_also_in_a_checkpoint(tmp_path):
+    algorithm = canter.DQN(rollout_steps=8, warmup_steps=0, exploration_fraction=1, final_epsilon=0)
+    with canter.Trainer(toys.Counter, algorithm, workers=0, total_steps=32) as trainer:
+        trainer.train(8)
+        trainer.add_policy("old", copy_of="default", frozen=True)
+        trainer.train(8)
+        trainer.freeze_policy("default")
+        trainer.train(8)
+        trainer.save(tmp_path)
+    with canter.load(tmp_path, toys.Counter, workers=0) as loaded:
+        assert [policy.params["exploration"] for policy in loaded.policies.values()] == [0.5, 0.75]

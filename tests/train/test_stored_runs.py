@@ -11,7 +11,6 @@ import attention
 import numpy as np
 import pytest
 import safetensors.numpy
-import toys
 from helpers import assert_same, script
 
 import canter
@@ -170,4 +169,5 @@ def test_arguments_that_cannot_be_stored_are_asked_for_again(tmp_path):
         trainer.save(tmp_path)
     with pytest.raises(canter.UsageError, match=r"arguments \['length'\]"):
         canter.load(tmp_path, "toys:Counter")
-    canter.load(tmp_path, toys.Counter, workers=0).close()
+    with canter.load(tmp_path, "toys:Counter", env_kwargs={"length": 2}, workers=0) as loaded:
+        assert loaded.evaluate(1).episodes[0].length == 2

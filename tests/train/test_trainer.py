@@ -193,3 +193,11 @@ def test_learning_runs_on_the_device_chosen_and_a_run_moves_between_devices(tmp_
             trainer.train(32)
             results.append(trainer.policy.params)
     assert_same(*results)
+
+
+def test_a_run_stopped_early_has_a_best_checkpoint_and_env_kwargs_stay_with_the_training_env(tmp_path):
+    options = {"env_kwargs": {"length": 2}, "eval_env": toys.Counter, "out": tmp_path}
+    with canter.Trainer(toys.Counter, QUICK, workers=0, **options) as trainer:
+        assert trainer.train(10**6, lambda *_: False).mean_return == 3
+        assert trainer.evaluate(1).mean == 6
+    assert_same(canter.load_policy(tmp_path / "best.safetensors").params, trainer.policy.params)

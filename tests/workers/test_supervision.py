@@ -197,3 +197,21 @@ def test_a_soak_of_kills_hangs_and_exceptions_leaves_no_wrong_transition_and_not
     assert not any(map(is_running, pids))
     del own
     assert psutil.Process().num_fds() <= descriptors
+
+
+@pytest.mark.parametrize("policy", [None, lambda obs: np.zeros(4, int)], ids=["in the workers", "in the caller"])
+def test_a_restart_while_collecting_episodes_truncates_them(policy, tmp_path):
+    envs = with_env_2("kill", fuse=tmp_path / "fuse", length=10)
+    with canter.Collector(envs, policy, workers=2, restarts=1) as own, pytest.warns(RuntimeWarning):
+        batch = own.collect(episodes=1)
+    assert_counts(batch)
+    assert [(e.env, e.length, e.truncated) for e in batch.episodes] == [(2, 4, True), (3, 4, True), (2, 10, False)]
+
+
+def test_an_exception_in_a_rollout_that_a_stream_left_hangs_nothing():
+    with canter.Collector(partial(toys.Faulty, "raise", at=4), workers=1) as own:
+        next(own.stream(2))
+        with pytest.raises(toys.Picky):
+            own.call("pid")
+        own.set_attr("at", 0)
+        assert own.collect(2).obs.ravel().tolist() == [0, 1]

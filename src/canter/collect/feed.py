@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from canter.data.group import STATUS
 from canter.data.trace import Trace, join_steps
 from canter.envs.frame import READY
@@ -41,9 +43,16 @@ class Feed:
         self._pieces = [[trace.part(steps, held) for trace in traces]] if self.held else []
         return [trace.part(0, steps) for trace in traces] if self.held else traces
 
-    def cut(self) -> None:
-        """Truncates the episodes at the last step in hand. An agent awaiting its turn has nothing to end on."""
-        self._pieces[-1] = [
-            trace.cut(trace.inputs[STATUS][-1] == READY if STATUS in trace.inputs else True)
-            for trace in self._pieces[-1]
-        ]
+    def has(self, steps: int, stamp: Stamp) -> bool:
+        """Whether it holds that many steps of the present casting."""
+        return self.held >= steps and self.stamp[0] == stamp[0]
+
+    def cut(self, columns: Sequence[slice]) -> None:
+        """Truncates the episodes of each group's `columns` at the last step in hand."""
+        cut = []
+        for trace, own in zip(self._pieces[-1], columns, strict=True):
+            chosen = np.zeros(trace.done.shape[1], bool)
+            # An agent that awaits its turn has no observation to end on.
+            chosen[own] = trace.inputs[STATUS][-1, own] == READY if STATUS in trace.inputs else True
+            cut.append(trace.cut(chosen))
+        self._pieces[-1] = cut

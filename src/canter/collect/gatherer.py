@@ -33,6 +33,7 @@ class Gatherer:
         self.pool, self.groups = pool, pool.floor.groups
         self._seed, self._copy = seed, copy
         self._feeds = [Feed() for _ in pool.spans]
+        self._unbooked = Feed()  # Steps of all workers, while `collect_episodes` runs.
         self._everyone = range(len(self._feeds))
         self._books = Bookkeeper(self.groups, pool.spans)
         self._timings, self._seconds = Timings(), 0.0
@@ -72,7 +73,7 @@ class Gatherer:
     def collect_episodes(self, episodes: int) -> list[Batch]:
         """Goes one step at a time, so that no env runs past the step at which enough have ended."""
         start = self._begin()
-        taken = Feed()
+        taken = self._unbooked
         while episodes > 0:
             taken.add(traces := self._traces(1), ())
             episodes -= int(episode_ends(traces[0], self.pool.num_envs).sum())
@@ -89,7 +90,7 @@ class Gatherer:
                 continue
             start = self._begin()
             stamp = self._stamp()
-            while not (full := [worker for worker in self._everyone if self._feeds[worker].held >= steps]):
+            while not (full := [worker for worker in self._everyone if self._feeds[worker].has(steps, stamp)]):
                 self._receive(self._ask(steps, stamp))
             batches = self._books.batches(self._feeds[full[0]].take(steps), range(full[0], full[0] + 1), self._names)
             self._ask(steps, stamp)
@@ -102,8 +103,12 @@ class Gatherer:
 
     def settle(self) -> None:
         """Waits for the rollouts under way and keeps them, so that the workers are free for other requests."""
-        while not self._interrupted and (busy := [w for w, feed in enumerate(self._feeds) if feed.asked]):
+        if self._interrupted:
+            return
+        self._interrupted = True
+        while busy := [worker for worker, feed in enumerate(self._feeds) if feed.asked]:
             self._receive(busy)
+        self._interrupted = False
 
     @property
     def timings(self) -> Timings:
@@ -149,14 +154,15 @@ class Gatherer:
         """After an error or Ctrl-C nobody knows how far each env got, so all begin new episodes."""
         requests = self.pool.by_worker(dict.fromkeys(range(self.pool.num_envs), (None, None)))
         self.pool.ask({worker: (Host.reset, own) for worker, own in requests.items()})
-        self._feeds = [Feed() for _ in self._everyone]
+        self._feeds, self._unbooked = [Feed() for _ in self._everyone], Feed()
         for worker in self._everyone:
             self._books.cut(worker, self._names)
         self.cast(self._players, self.place, self._binder)
 
     def _fill(self, steps: int, stamp: Stamp) -> None:
-        # Joining columns copies them anyway, so a reply can stay where it is until then.
-        copy = self.pool.may_restart or (len(self._feeds) == 1 and (self._copy or steps == 1))
+        # Joining columns copies them anyway, so a worker's only reply can stay where it is until then.
+        in_pieces = self.pool.may_restart or any(feed.asked for feed in self._feeds)
+        copy = in_pieces or (len(self._feeds) == 1 and (self._copy or steps == 1))
         while (short := steps - min(feed.held for feed in self._feeds)) > 0:
             if not self._local:
                 self._receive(self._ask(steps, stamp), copy)
@@ -166,8 +172,8 @@ class Gatherer:
     def _ask(self, steps: int, stamp: Stamp) -> list[int]:
         """Sets going each idle worker that has fewer than `steps` in hand. Returns all that are busy."""
         for worker, feed in enumerate(self._feeds):
-            if feed.held and feed.stamp[0] != stamp[0] and feed.held < steps:
-                self._skip(worker)  # Another kind of policy records other arrays, so the pieces would not join.
+            if feed.held and feed.stamp[0] != stamp[0]:
+                self._skip(worker)  # Another kind of policy records other arrays, and has other names.
             if not feed.asked and feed.held < steps:
                 told = feed.told if feed.told and feed.told[0] == stamp[0] else None
                 casting = None if told else self._casting(feed.lives)
@@ -209,7 +215,12 @@ class Gatherer:
         while self.pool.restarted:
             worker = self.pool.restarted.pop()
             feed = self._feeds[worker]
-            feed.cut() if feed.held else self._books.cut(worker, self._names)
+            if feed.held:
+                feed.cut([slice(None)] * len(self.groups))
+            elif self._unbooked.held:
+                self._unbooked.cut([group.columns(self.pool.spans[worker]) for group in self.groups])
+            else:
+                self._books.cut(worker, self._names)
             feed.told, feed.asked, feed.piece, feed.lives = None, None, 1, feed.lives + 1
             if self._local and self._lockstep:
                 self._lockstep.refresh()

@@ -39,7 +39,9 @@ def _sizes(env: Any) -> Iterator[tuple[str, int]]:
     """Through the wrappers, and the env's class and module. Only well-known containers are measured."""
     kind = type(env.unwrapped)
     # Through its methods, since a class that came from the user's script has no module here.
-    methods = (method for base in kind.__mro__[:2] for method in vars(base).values() if isinstance(method, FunctionType))
+    methods = (
+        method for base in kind.__mro__[:2] for method in vars(base).values() if isinstance(method, FunctionType)
+    )
     for namespace in {id(method.__globals__): method.__globals__ for method in methods}.values():
         yield from _walk("", namespace, 0)
     yield from _walk(f"{kind.__name__}.", vars(kind), 0)

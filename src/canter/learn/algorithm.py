@@ -31,6 +31,7 @@ class Member:
         state: What the compiled update reads and replaces: parameters, optimiser and so on. Its arrays never change.
         statistics: The parameters that normalise observations, which follow `moments`.
         transitions: How many it has been given to learn from.
+        frozen_at: If it is frozen, how far the schedules had run then.
     """
 
     state: State
@@ -38,8 +39,12 @@ class Member:
     rng: np.random.Generator
     moments: dict[str, Array] = field(default_factory=dict)
     transitions: int = 0
-    frozen: bool = False
+    frozen_at: float | None = None
     replay: Replay | None = None
+
+    @property
+    def frozen(self) -> bool:
+        return self.frozen_at is not None
 
     def note_gap(self) -> None:
         if self.replay is not None:

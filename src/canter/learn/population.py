@@ -47,7 +47,7 @@ class Population:
         self._inputs = {leaf.name for leaf in model.obs.leaves} | {MASK, MEMORY}
         self._discounted = np.zeros(columns)
 
-    def add(self, name: str, copy_of: str | None = None, frozen: bool = False) -> None:
+    def add(self, name: str, copy_of: str | None = None) -> None:
         """A copy shares its source's arrays, which no update changes in place. It starts with an empty replay."""
         # The name seeds it, so a policy is the same whatever others there are and in whatever order they came.
         rng = np.random.default_rng(
@@ -59,12 +59,12 @@ class Population:
             source = self.members[copy_of]
             statistics, seen = dict(source.statistics), dict(source.moments)
             member = Member(source.state, statistics, rng, seen, source.transitions)
-        member.frozen = frozen
         self.members[name] = member
 
     def flat_params(self, name: str, progress: float) -> Array:
         """What the policy acts with, packed as the model packs it."""
         member = self.members[name]
+        progress = progress if member.frozen_at is None else member.frozen_at
         return self.model.packing.pack(self.learner.acting_params(member, progress) | member.statistics)  # type: ignore[no-any-return]
 
     def learn(self, batch: Batch, numbers: Mapping[str, int], progress: float) -> dict[str, dict[str, float]]:

@@ -24,7 +24,9 @@ def load_policy(path: PathLike, name: str | None = None, encoder: Encoder | None
     with checkpoint.reading():
         entries = checkpoint.header["policies"]
         names = [entry["name"] for entry in entries]
-        number = names.index(choose_policy(name, names, (entry["name"] for entry in entries if not entry["frozen"])))
+        number = names.index(
+            choose_policy(name, names, (entry["name"] for entry in entries if entry["frozen_at"] is None))
+        )
         return read_policy(checkpoint, number, read_model(checkpoint, entries[number]["group"], encoder))
 
 

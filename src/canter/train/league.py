@@ -79,8 +79,17 @@ class League(Mapping[str, Policy]):
             group = 0 if agent is None else self._group(agent)
         else:
             raise UsageError("This env's agents differ in their spaces, so say whose the policy is for with agent=.")
-        self.populations[group].add(name, copy_of, frozen)
+        self.populations[group].add(name, copy_of)
         self.group_of[name], self.recent_returns[name], self._changed[name] = group, deque(maxlen=100), None
+        if frozen:
+            source = None if copy_of is None else self.member(copy_of).frozen_at
+            self.member(name).frozen_at = self.progress if source is None else source
+
+    def freeze(self, name: str, frozen: bool) -> None:
+        member = self.member(name)
+        if frozen != member.frozen:
+            member.frozen_at, self._changed[name] = self.progress if frozen else None, None
+            member.note_gap()
 
     def remove(self, name: str) -> None:
         if self.known(name) in self.table.values() and not self.matchmaker:

@@ -58,7 +58,7 @@ class Loop:
                     log.warning("%s", finding)
                 if run.logbook:
                     run.logbook.record(progress, counters, timings.since(before), len(run.league) > 1)
-                    self._checkpoint(evaluation, is_last=counters.steps >= target)
+                    self._checkpoint(evaluation)
                 clock, before = now, timings
             yield progress
 
@@ -108,19 +108,27 @@ class Loop:
         with self._run.timings.measure("evaluating"):
             return self._run.evaluate(self._run.settings.eval_episodes)
 
-    def _checkpoint(self, evaluation: Evaluation | None, is_last: bool) -> None:
-        run, counters = self._run, self._run.counters
-        is_due = self._is_due(run.settings.checkpoint_every) or is_last
-        score = counters.mean_return if is_due and not run.settings.eval_every else math.nan
-        score = evaluation.mean if evaluation else score
-        if math.isfinite(score) and (counters.best_return is None or score > counters.best_return):
-            counters.best_return = score
-            self.save(BEST)
-            is_due = True  # So that a resumed run knows of the best, and does not replace it with worse.
-        if is_due and not is_last:  # `train` saves when it ends.
-            self.save(LATEST)
+    def _checkpoint(self, evaluation: Evaluation | None) -> None:
+        is_due = self._is_due(self._run.settings.checkpoint_every)
+        # The latest goes with a new best, so that a resumed run knows of it and does not replace it with worse.
+        if ((is_due or evaluation) and self._keep_if_best(evaluation)) or is_due:
+            self._save(LATEST)
 
-    def save(self, name: str) -> None:
+    def finish(self) -> None:
+        """At the end of `train`, however early."""
+        self._keep_if_best(None)
+        self._save(LATEST)
+
+    def _keep_if_best(self, evaluation: Evaluation | None) -> bool:
+        counters = self._run.counters
+        score = evaluation.mean if evaluation else math.nan if self._run.settings.eval_every else counters.mean_return
+        if not math.isfinite(score) or (counters.best_return is not None and score <= counters.best_return):
+            return False
+        counters.best_return = score
+        self._save(BEST)
+        return True
+
+    def _save(self, name: str) -> None:
         if logbook := self._run.logbook:
             with uninterrupted():
                 self._run.save(logbook.folder.path / name)

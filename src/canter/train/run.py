@@ -172,7 +172,7 @@ class Run:
 
     def _other_factories(self, env: EnvLike) -> list[Any]:
         """`env_kwargs` belong to the training env, and reach no other."""
-        return factories(env, None, self._env_kwargs if env == self._env else None, atari=self.settings.atari)
+        return factories(env, None, None, atari=self.settings.atari)
 
     def describe(self) -> dict[str, Any]:
         """Every setting, so that the run means the same after defaults have changed."""

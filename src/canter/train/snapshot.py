@@ -29,7 +29,7 @@ def capture(league: League) -> tuple[dict[str, Any], dict[str, Array]]:
             {
                 "name": name,
                 "group": league.group_of[name],
-                "frozen": member.frozen,
+                "frozen_at": member.frozen_at,
                 "transitions": member.transitions,
                 "rng": member.rng.bit_generator.state,
                 "moments": list(member.moments),
@@ -63,9 +63,10 @@ def restore(league: League, checkpoint: Checkpoint) -> None:
         league.table |= dict(zip(group.agents, stored["table"], strict=True))
     for number, stored in enumerate(header["policies"]):
         name, prefix = stored["name"], f"policies/{number}/"
-        league.add(name, frozen=stored["frozen"], agent=league.groups[stored["group"]].agents[0])
+        league.add(name, agent=league.groups[stored["group"]].agents[0])
         league.recent_returns[name].extend(stored["recent_returns"])
         member = league.member(name)
+        member.frozen_at = None if stored["frozen_at"] is None else float(stored["frozen_at"])
         member.state = checkpoint.under(prefix + "state/").like(member.state)
         member.statistics = checkpoint.under(prefix + "statistics/").like(member.statistics)
         member.moments = {key: np.asarray(checkpoint.tensor(f"{prefix}moments/{key}")) for key in stored["moments"]}

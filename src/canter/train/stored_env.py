@@ -30,9 +30,7 @@ def recall_env(
     if _identity(env) != _identity(stored["name"]):
         return env, given
     if lost := [key for key, text in stored["kwargs"].items() if text is None and key not in given]:
-        if isinstance(env, str):
-            raise UsageError(f"This run could not store its env's arguments {lost}. Pass them again in env_kwargs.")
-        return env, given
+        raise UsageError(f"This run could not store its env's arguments {lost}. Pass them again in env_kwargs.")
     return env, {key: ast.literal_eval(text) for key, text in stored["kwargs"].items() if key not in given} | given
 
 

@@ -17,7 +17,7 @@ from canter.learn.catalogue import ALGORITHMS
 from canter.learn.ppo import PPO
 from canter.nets.network import Network
 from canter.nets.policy import Policy
-from canter.store.checkpoint import LATEST, PathLike
+from canter.store.checkpoint import PathLike
 from canter.train.evaluation import MAX_STEPS, Evaluation
 from canter.train.league import Matchmaker
 from canter.train.loop import Loop
@@ -137,9 +137,9 @@ class Trainer:
                     if any(answer is False or answer is np.False_ for answer in answers):
                         break
             except KeyboardInterrupt:
-                self._loop.save(LATEST)
+                self._loop.finish()
                 raise
-            self._loop.save(LATEST)
+            self._loop.finish()
         return Summary(
             steps=counters.steps - before[0],
             agent_steps=counters.agent_steps - before[1],
@@ -232,9 +232,8 @@ class Trainer:
         self._run.league.remove(name)
 
     def freeze_policy(self, name: str, frozen: bool = True) -> None:
-        member = self._run.league.member(name)
-        member.frozen = frozen
-        member.note_gap()
+        """A frozen policy plays, and does not learn."""
+        self._run.league.freeze(name, frozen)
 
     def close(self) -> None:
         """Ends the workers. Policies can still be read and saved."""

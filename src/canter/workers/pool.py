@@ -205,7 +205,8 @@ class Pool:
 
     def _rebuild(self, worker: int) -> None:
         span = self.spans[worker]
-        self._build(worker, self._restart_seeds.spawn(1)[0].generate_state(len(span)).tolist())
+        seeds = self._restart_seeds.spawn(1)[0].generate_state(len(span)) >> 1  # Some envs take only 31 bits.
+        self._build(worker, seeds.tolist())
         self.crew.receive([worker])
         settings = [(env, request) for env in span for request in self._settings[env].values()]
         requests: list[Request] = [(Host.attach, self.floor, worker)]
