@@ -76,7 +76,7 @@ def test_a_stack_of_policies_acts_as_each_would_alone(network):
     with canter.Collector(
         partial(toy_games.CartPoles, 6), policies | {"cart_5": None}, num_envs=2, workers=0
     ) as collector:
-        batch = collector.collect(40)
+        batch = collector.collect(150)
     assert batch.policy[0].tolist() == [*policies, "random"] * 2
     for column, agent in enumerate(batch.agent):
         state = None

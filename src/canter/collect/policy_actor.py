@@ -15,6 +15,8 @@ from canter.envs.frame import OPENING, READY, Frame
 from canter.nets.model import Forward, Model
 from canter.nets.ops import NUMPY
 
+_PATIENCE = 8
+
 Binder = Callable[[Model, Fields], Forward]
 
 
@@ -38,6 +40,7 @@ class PolicyActor(Actor):
         self._cells = {name: frame.inputs[name] for name in names} | self.inputs
         self._seats = self._wanted = np.zeros(0, np.int32)
         self._removed: set[int] = set()
+        self._was_ready: Array = np.zeros(self.columns, bool)
         self._rng = np.random.default_rng([*entropy, self.frame.envs.start])
         self._entropy = [*entropy, 1]
         self._random: RandomActor | None = None
@@ -111,6 +114,7 @@ class PolicyActor(Actor):
 
     def _act_in_teams(self, outs: Array) -> Array:
         ready = self.frame.inputs[STATUS] & READY > 0 if self.frame.group.take_turns else np.ones(self.columns, bool)
+        self._follow_the_living(ready)
         for columns, forward in self._teams:
             acting = ready[columns]
             if not np.count_nonzero(acting):
@@ -124,6 +128,19 @@ class PolicyActor(Actor):
                 self.inputs[MEMORY][columns[acting]] = memory[acting]
         return outs
 
+    def _follow_the_living(self, ready: Array) -> None:
+        """Stacked teams act for all their columns, so they are formed anew once most of those have died."""
+        self._steps_as_teamed += 1
+        if self._teamed is not None and np.count_nonzero(ready > self._teamed):
+            self._teams, self._teamed = self._all_teams, None
+        teamed = self.columns if self._teamed is None else np.count_nonzero(self._teamed)
+        is_due = self._steps_as_teamed > _PATIENCE and teamed > _PATIENCE and 3 * np.count_nonzero(ready) < teamed
+        # Not in a game of turns, where those who act now did not act before and will not act next.
+        if is_due and not np.count_nonzero(ready > self._was_ready):
+            self._teams = self._stack.teams(np.where(ready, self._seats, RANDOM), self._bind, all_act=False)
+            self._teamed, self._steps_as_teamed = ready, 0
+        self._was_ready = ready
+
     def _change_seats(self, t: int) -> None:
         frame = self.frame
         opening = (frame.inputs[STATUS] & OPENING).nonzero()[0] if frame.group.take_turns else frame.ended
@@ -133,7 +150,9 @@ class PolicyActor(Actor):
             self._policies[t:], self._constants[t:] = self._seats, self._constant
 
     def _arrange(self) -> None:
-        self._teams = self._stack.teams(self._seats, self._bind, self._all_act)
+        self._teams = self._all_teams = self._stack.teams(self._seats, self._bind, self._all_act)
+        self._teamed: Array | None = None
+        self._steps_as_teamed = 0
         self._constant = self._stack.constants(self._seats)
         self._seats_to_change = bool((self._seats != self._wanted).any())
         alone = len(self._teams) == 1 and self._teams[0][0].shape == (self.columns,) and not self.frame.group.take_turns

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
 
-from canter.data.ragged import Array
+from canter.data.ragged import Array, Ragged
 from canter.data.timings import Timings
 from canter.errors import UsageError
 from canter.workers.cores import usable_cores
@@ -22,7 +23,8 @@ _HEADROOM = (1.1, 1.5, 2.0, 3.0, 4.0)
 _MOST_WASTE, _SMALL = 8, 4096
 # XLA would split each elementwise operation over the cores. On small arrays, waking them costs more than it saves.
 _ONE_CORE_PER_OPERATION: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-_SMALL_WORK = 1 << 28
+_SMALL_WORK, _TINY_BYTES = 1 << 28, 1 << 16
+_narrowed = cache(jax.dtypes.canonicalize_dtype)
 
 
 def find_device(name: str | None) -> Any:
@@ -69,7 +71,10 @@ class Compiled:
         by_sizes: dict[Sizes, list[int]] = {}
         largest = tuple(map(max, zip(*needs, strict=True)))
         for at in sorted(range(len(jobs)), key=lambda at: -sum(needs[at])):
-            by_sizes.setdefault(self._fit(needs[at], largest), []).append(at)
+            by_sizes.setdefault(
+                self._fitting(needs[at]) or self._new_sizes(needs[at], largest, len(jobs) > 1 and _is_tiny(jobs[at])),
+                [],
+            ).append(at)
         chunk = self._chunk if len(jobs) > 1 else 1
         calls = [(sizes, own[k : k + chunk]) for sizes, own in by_sizes.items() for k in range(0, len(own), chunk)]
 
@@ -108,13 +113,14 @@ class Compiled:
             function = self._update if chunk == 1 else jax.vmap(self._update)
             return jax.jit(function, in_shardings=here, out_shardings=here).lower(*arguments).compile(self._options)
 
-    def _fit(self, need: Sizes, largest: Sizes) -> Sizes:
+    def _fitting(self, need: Sizes) -> Sizes | None:
         def suits(sizes: Sizes) -> bool:
             return all(n <= size <= max(_MOST_WASTE * n, _SMALL) for n, size in zip(need, sizes, strict=True))
 
-        if fitting := list(filter(suits, self._sizes)):
-            return min(fitting, key=sum)
-        headroom = _HEADROOM[min(len(self._sizes), len(_HEADROOM) - 1)]
+        return min(filter(suits, self._sizes), key=sum, default=None)
+
+    def _new_sizes(self, need: Sizes, largest: Sizes, generous: bool) -> Sizes:
+        headroom = _HEADROOM[-1 if generous else min(len(self._sizes), len(_HEADROOM) - 1)]
         # Make room for this round's other jobs too, where that wastes little.
         wanted = [
             most if most * headroom <= max(_MOST_WASTE * n, _SMALL) else n
@@ -124,12 +130,18 @@ class Compiled:
         return self._sizes[-1]
 
 
+def _is_tiny(job: Any) -> bool:
+    """Whether padding it costs next to nothing. Room for sets is computed on, and other padding only copied."""
+    parts = jax.tree.leaves(job, is_leaf=lambda part: isinstance(part, Ragged))
+    return not any(isinstance(part, Ragged) for part in parts) and sum(part.nbytes for part in parts) < _TINY_BYTES
+
+
 def _padded(job: Any, sizes: Sizes) -> Any:
     lengths = iter(sizes)
 
     def pad(array: Array) -> Array:
         # JAX computes in 32 bits, so nothing wider needs to cross to the device.
-        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        dtype = _narrowed(array.dtype)
         if not array.ndim:
             return np.asarray(array, dtype)
         padded = np.zeros((next(lengths), *array.shape[1:]), dtype)
