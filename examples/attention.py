@@ -40,8 +40,9 @@ class Attention:
         return ops.segment_sum(weights[:, :, None] * entities[:, None, :], obs).reshape(-1, 4 * 32)
 
 
-def main(steps: int = 40_000) -> float:
-    with canter.Trainer(FindTheMarked, network=canter.Network(encoder=Attention())) as trainer:
+def main(steps: int = 25_000) -> float:
+    algorithm = canter.PPO(rollout_steps=32, epochs=4, entropy_coef=0.1)
+    with canter.Trainer(FindTheMarked, algorithm, network=canter.Network(encoder=Attention())) as trainer:
         trainer.train(steps)
         return trainer.evaluate(200).mean
 
