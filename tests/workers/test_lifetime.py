@@ -77,8 +77,8 @@ def test_pools_that_are_made_and_dropped_leave_nothing(new_children):
         make().call("pid")
         assert not new_children()
         gc.collect()
-        seen.append((me.num_fds(), len(me.memory_maps())))
-    assert seen[-1] <= seen[1]
+        seen.append((me.num_fds(), sum("memfd:canter" in mapping.path for mapping in me.memory_maps(grouped=False))))
+    assert all(last <= first for first, last in zip(seen[1], seen[-1], strict=True))
 
 
 def test_a_script_needs_no_main_guard_and_may_define_and_register_its_own_env(tmp_path):
