@@ -1,4 +1,5 @@
 import os
+import signal
 
 import psutil
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, settings
 # Two virtual devices, so that placement can be tested without a GPU.
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
+# A shell starts background jobs with Ctrl-C ignored, and the scripts that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

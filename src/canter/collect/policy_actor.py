@@ -27,6 +27,10 @@ def bind_numpy(model: Model, params: Fields) -> Forward:
 class PolicyActor(Actor):
     """A step runs the network and picks actions, and no more. Samples and their probabilities wait for `finish`."""
 
+    _constant: Array
+    _teamed: Array | None
+    _steps_as_teamed: int
+
     def __init__(
         self, frame: Frame, model: Model, entropy: Sequence[int], deterministic: bool, binder: Binder = bind_numpy
     ) -> None:
@@ -151,7 +155,7 @@ class PolicyActor(Actor):
 
     def _arrange(self) -> None:
         self._teams = self._all_teams = self._stack.teams(self._seats, self._bind, self._all_act)
-        self._teamed: Array | None = None
+        self._teamed = None
         self._steps_as_teamed = 0
         self._constant = self._stack.constants(self._seats)
         self._seats_to_change = bool((self._seats != self._wanted).any())
