@@ -8,12 +8,14 @@ from benchmarks import (
     observations,
     populations,
     scaling,
+    starting,
     stepping,
     training,
 )
 
+MODULES = stepping, collecting, training, starting, observations, populations, diagnosis, scaling, footprint, learning
 WORKLOADS = {
     name: workload
-    for module in (stepping, collecting, training, observations, populations, diagnosis, scaling, footprint, learning)
+    for module in MODULES
     for name, workload in module.WORKLOADS.items()
 }

@@ -19,12 +19,14 @@ class Workload:
     Attributes:
         slow: Peers that take long to start or run, and so run in the first round only.
         rounds: A limit on the number of rounds, where canter itself takes minutes or the figure does not vary.
+        published: Figures by others to show beside those measured.
     """
 
     unit: str
     contenders: dict[str, Callable[[], Figures]]
     slow: frozenset[str] = field(default_factory=frozenset)
     rounds: int | None = None
+    published: dict[str, float] = field(default_factory=dict)
 
 
 def rate(work: Callable[[], int], seconds: float = 2.0) -> float:
@@ -73,7 +75,7 @@ def rows(name: str, workload: Workload, results: dict[str, list[Figures] | str])
             ratio = f"{statistics.median(mine / theirs['value'] for mine, theirs in pairs):.3g}"
         notes = [f"{key} {_number(figure)}" for key, figure in medians.items()] + ["one run"] * (len(own) == 1)
         table.append([name, contender, f"{_number(value)} {workload.unit}", ratio, ", ".join(notes)])
-    return table
+    return table + [[name, by, _number(figure), "", "published"] for by, figure in workload.published.items()]
 
 
 def _number(value: float) -> str:

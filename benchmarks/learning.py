@@ -1,35 +1,46 @@
-"""Evaluation returns with default settings, over three seeds."""
+"""Returns over three seeds, beside published ones. `canter train` runs the files in `examples/settings`."""
 
+import json
 import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
-import canter
 from benchmarks.harness import Workload
 
-# The algorithm, the env, its arguments and the steps.
-TASKS = {
-    "ppo-cartpole": ("PPO", "CartPole-v1", {}, 100_000),
-    "ppo-acrobot": ("PPO", "Acrobot-v1", {}, 200_000),
-    "ppo-pendulum": ("PPO", "Pendulum-v1", {}, 300_000),
-    "ppo-lunar": ("PPO", "LunarLander-v3", {}, 1_500_000),
-    "dqn-cartpole": ("DQN", "CartPole-v1", {}, 150_000),
-    "dqn-acrobot": ("DQN", "Acrobot-v1", {}, 200_000),
-    "dqn-lunar": ("DQN", "LunarLander-v3", {}, 500_000),
-    "sac-pendulum": ("SAC", "Pendulum-v1", {}, 20_000),
-    "sac-lunar": ("SAC", "LunarLander-v3", {"continuous": True}, 200_000),
+SETTINGS = Path(__file__).parents[1] / "examples" / "settings"
+# CleanRL has one setting for all envs and three seeds; the Zoo tunes for each env and runs once.
+PUBLISHED = {
+    "ppo-acrobot": {"CleanRL": -86.4, "RL Baselines3 Zoo": -73.5},
+    "ppo-lunar": {"RL Baselines3 Zoo (v2)": 242},
+    "ppo-hopper": {"CleanRL (v4)": 2383, "RL Baselines3 Zoo (v3)": 2410},
+    "ppo-cheetah": {"CleanRL (v4)": 1443, "RL Baselines3 Zoo (v3)": 5819},
+    "dqn-cartpole": {"CleanRL": 489, "RL Baselines3 Zoo": 500},
+    "dqn-lunar": {"RL Baselines3 Zoo (v2)": 154},
 }
 
 
-def returns(algorithm, env, env_kwargs, steps):
-    """Of the final policy, over 20 episodes."""
-    by_seed = {}
-    for seed in range(3):
-        with canter.Trainer(env, getattr(canter, algorithm)(), env_kwargs=env_kwargs, seed=seed) as trainer:
-            trainer.train(steps)
-            by_seed[f"seed {seed}:"] = trainer.evaluate(20).mean
-    return {"value": statistics.median(by_seed.values()), **by_seed}
+def train(settings, seed):
+    """The workers are fixed, since with the seed they decide the run."""
+    with tempfile.TemporaryDirectory() as out:
+        flags = ["--config", settings, "--seed", seed, "--workers", 2, "--eval-episodes", 20, "--out", out, "--json"]
+        command = [sys.executable, "-m", "canter", "train", *map(str, flags)]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def returns(settings):
+    """Of the final policy over 20 episodes, and of the last 100 training episodes. Nothing here is timed."""
+    with ThreadPoolExecutor() as threads:
+        runs = list(threads.map(partial(train, settings), range(3)))
+    by_seed = {f"seed {seed}:": run["mean"] for seed, run in enumerate(runs)}
+    training = statistics.fmean(run["mean_return"] for run in runs)
+    return {"value": statistics.fmean(by_seed.values()), **by_seed, "in training": training}
 
 
 WORKLOADS = {
-    f"return-{name}": Workload("", {"canter": partial(returns, *task)}, rounds=1) for name, task in TASKS.items()
+    f"return-{file.stem}": Workload("", {"canter": partial(returns, file)}, rounds=1, published=PUBLISHED.get(file.stem, {}))
+    for file in sorted(SETTINGS.glob("*.toml"))
 }

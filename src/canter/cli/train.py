@@ -7,12 +7,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from canter.cli import evaluate, video
 from canter.cli.display import Display, describe_shares
 from canter.cli.parsing import flag_names, flag_value
 from canter.cli.train_flags import Command, field_names, given_settings
 from canter.errors import UsageError, require_count
 from canter.learn.catalogue import ALGORITHMS
+from canter.learn.compiled import keep_compiled_updates
 from canter.nets.network import Network
 from canter.store.checkpoint import LATEST, RUN, Checkpoint
 from canter.store.folder import read_run
@@ -35,6 +38,7 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     require_count("steps", command.steps)
     if command.video:
         video.require_writable(command.video)
+    keep_compiled_updates(platformdirs.user_cache_path("canter"))
     with Display() as display:
         trainer, out, total = (
             _resume(command, given, "algo" in flag_names(argv)) if command.resume else _begin(command, given)

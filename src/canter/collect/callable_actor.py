@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.collect.actor import Actor
-from canter.data.group import EXTRA, MASK, choice_counts
+from canter.data.group import EXTRA, MASK, bounds
 from canter.data.layout import Dense
 from canter.data.ragged import Array
 from canter.envs.frame import Frame
@@ -77,13 +77,11 @@ class CallableActor(Actor):
 
 def _fitter(leaf: Dense) -> Callable[[Array], Array]:
     """Keeps actions inside their space: a `Box` is clipped, and a choice that does not exist is refused."""
-    counts = choice_counts(leaf)
-    low = leaf.space.low if counts is None else np.asarray(getattr(leaf.space, "start", 0))
-    high = leaf.space.high if counts is None else low + counts.reshape(leaf.shape) - 1
+    (low, high), is_box = bounds(leaf), isinstance(leaf.space, spaces.Box)
 
     def fit(actions: Array) -> Array:
         fitted: Array = np.minimum(np.maximum(actions, low), high)
-        wrong = np.isnan(actions) if counts is None else fitted != actions
+        wrong = np.isnan(actions) if is_box else fitted != actions
         if np.count_nonzero(wrong):
             raise ContractError(f"{leaf.name}: {actions[wrong][0]} is not in {leaf.space}")
         return fitted

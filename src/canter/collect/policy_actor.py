@@ -12,6 +12,7 @@ from canter.collect.stack import Fields, Stack
 from canter.data.group import LOG_PROB, MASK, MEMORY, POLICY, SAMPLE, STATUS
 from canter.data.ragged import Array
 from canter.envs.frame import OPENING, READY, Frame
+from canter.nets import kernel
 from canter.nets.model import Forward, Model
 from canter.nets.ops import NUMPY
 
@@ -28,6 +29,7 @@ class PolicyActor(Actor):
     """A step runs the network and picks actions, and no more. Samples and their probabilities wait for `finish`."""
 
     _constant: Array
+    _kernel: kernel.Kernel | None
     _teamed: Array | None
     _steps_as_teamed: int
 
@@ -42,6 +44,8 @@ class PolicyActor(Actor):
         self._masked, self._all_act = MASK in frame.inputs, not frame.group.take_turns and binder is bind_numpy
         names = [leaf.name for leaf in model.obs.leaves] + [MASK] * self._masked
         self._cells = {name: frame.inputs[name] for name in names} | self.inputs
+        self._model, self._fits_kernel = model, self._all_act and not self._masked and kernel.serves(model)
+        self._action_name = model.action.leaves[0].name
         self._seats = self._wanted = np.zeros(0, np.int32)
         self._removed: set[int] = set()
         self._was_ready: Array = np.zeros(self.columns, bool)
@@ -84,13 +88,20 @@ class PolicyActor(Actor):
             self._random = RandomActor(self.frame, self._entropy)
         if self._random:
             self._random.begin(steps)
+        self._choices = self._chosen[self._action_name] if head.is_argmax else None
+        self._native = self._kernel and self._kernel.stepper(self._cells, self._outs, self._noise, self._choices)
 
     def act(self, t: int) -> dict[str, Array]:
         if self._seats_to_change:
             self._change_seats(t)
         if self._masked:
             self.require_legal(self._head)
-        if self._everyone:
+        if self._native:
+            self._native(t)
+            if self._choices is not None:  # No copy is needed: each env gets a scalar.
+                return {self._action_name: self._choices[t]}
+            out = self._outs[t]
+        elif self._everyone:
             out, memory = self._everyone(self.frame.pack(self._cells))
             self._outs[t] = out
             if memory is not None:
@@ -161,3 +172,5 @@ class PolicyActor(Actor):
         self._seats_to_change = bool((self._seats != self._wanted).any())
         alone = len(self._teams) == 1 and self._teams[0][0].shape == (self.columns,) and not self.frame.group.take_turns
         self._everyone = self._teams[0][1] if alone else None
+        is_native = alone and self._fits_kernel and not self._seats_to_change
+        self._kernel = kernel.Kernel(self._model, self._stack.params(int(self._seats[0]))) if is_native else None

@@ -63,6 +63,14 @@ def choice_counts(leaf: Leaf) -> Array | None:
     return None
 
 
+def bounds(leaf: Leaf) -> tuple[Array, Array]:
+    """The least and the greatest value of each part of a dense leaf."""
+    if (counts := choice_counts(leaf)) is None:
+        return leaf.space.low, leaf.space.high
+    low = np.asarray(getattr(leaf.space, "start", 0))
+    return low, low + counts.reshape(leaf.shape) - 1
+
+
 def mask_size(action: Layout) -> int | None:
     """The length of an action mask: an entry per choice, leaf after leaf. None if some action is not a choice."""
     counts = [choice_counts(leaf) for leaf in action.leaves]

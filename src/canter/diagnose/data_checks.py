@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.data.batch import Batch
-from canter.data.group import choice_counts
+from canter.data.group import bounds
 from canter.data.layout import Dense, Sets
 from canter.data.ragged import Array
 from canter.diagnose.findings import Finding
@@ -43,9 +43,7 @@ def _outside_space(leaf: Dense, rows: Array) -> Iterator[Finding]:
             "contract", f"{leaf.name} holds NaN or infinity.", "Training would stop at it. Look for a division by zero."
         )
         return
-    counts = choice_counts(leaf)
-    low = leaf.space.low if counts is None else np.asarray(getattr(leaf.space, "start", 0))
-    high = leaf.space.high if counts is None else low + counts.reshape(leaf.shape) - 1
+    low, high = bounds(leaf)
     if (outside := (rows < low) | (rows > high)).any():
         message = f"{leaf.name} holds {rows[outside][0]:.6g}, which is outside {leaf.space}."
         yield Finding("contract", message, "Widen the space, or clip the value.")

@@ -16,6 +16,7 @@ from canter.workers.pool import Pool
 
 _MOST_HISTORY = 64
 _MOST_COMPILES = 10
+_LEAST_LEARNING_SECONDS = 10.0
 
 
 class Watch:
@@ -108,7 +109,7 @@ def _check_training(timings: Timings, compiles: int) -> Iterator[Finding]:
         message = f"The update has been compiled {compiles} times, in {seconds['compiling']:.0f} s."
         advice = "The sizes of sets, or of policies' shares of the rows, keep changing. Longer rollouts even them out."
         yield Finding("repeated_compiles", message, advice)
-    if seconds["learning"] > 10 and shares["learning"] > 0.7:
+    if seconds["learning"] > _LEAST_LEARNING_SECONDS and shares["learning"] > 0.7:
         message = f"Learning takes {shares['learning']:.0%} of the time, and the env {shares['env_step']:.0%}."
         advice = "To go faster, use fewer epochs or updates, larger minibatches, a smaller network or a GPU."
         yield Finding("slow_learner", message, advice)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ _MOST_WASTE, _SMALL = 8, 4096
 # XLA would split each elementwise operation over the cores. On small arrays, waking them costs more than it saves.
 _ONE_CORE_PER_OPERATION: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _SMALL_WORK, _TINY_BYTES = 1 << 28, 1 << 16
+_MOST_CACHE_BYTES = 1 << 27
 _narrowed = cache(jax.dtypes.canonicalize_dtype)
 
 
@@ -38,6 +40,14 @@ def find_device(name: str | None) -> Any:
         known = ", ".join(f"{device.platform}:{device.id}" for device in jax.devices())
         hint = ' For an NVIDIA GPU: pip install "jax[cuda13]"' if platform in ("gpu", "cuda") else ""
         raise UsageError(f"JAX has no device {name!r}. It has {known}.{hint}") from None
+
+
+def keep_compiled_updates(folder: Path) -> None:
+    """Turns on JAX's cache on disk for this whole process, unless the user has set it up already."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _MOST_CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 class Compiled:

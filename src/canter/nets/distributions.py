@@ -32,11 +32,12 @@ class Distribution(ABC):
         width: Numbers in a sample.
         choices: Entries of the action mask.
         constant: The name and first values of its constant, if it has one.
+        is_argmax: Whether an action is simply `argmax(out + noise)`.
     """
 
     outputs: int
     noises: int
-    choices = 0
+    choices, is_argmax = 0, False
     constant: tuple[str, Array] | None = None
 
     def __init__(self, leaf: Leaf) -> None:
@@ -83,7 +84,7 @@ class Categorical(Stochastic):
         self._real = self._options < counts[:, None]
         self._places = np.where(self._real, (np.cumsum(counts) - counts)[:, None] + self._options, 0)
         self._even = bool(self._real.all())
-        self._plain = not leaf.shape and int(leaf.space.start) == 0 and leaf.dtype == np.intp
+        self._plain = self.is_argmax = not leaf.shape and int(leaf.space.start) == 0 and leaf.dtype == np.int64
 
     def noise(self, uniform: Array) -> Array:
         return -np.log(-np.log(uniform))
@@ -229,7 +230,7 @@ class EpsilonGreedy(Categorical):
 
     def __init__(self, leaf: Leaf, counts: Array) -> None:
         super().__init__(leaf, counts)
-        self.noises += 1
+        self.noises, self.is_argmax = self.noises + 1, False
         self.constant = (EXPLORATION, np.ones(1, np.float32))
 
     def noise(self, uniform: Array) -> Array:

@@ -36,6 +36,7 @@ class Features:
 
     Attributes:
         size: The number of features.
+        sole_reader: The default encoder's reader, if there is just one field.
     """
 
     def __init__(self, name: str, layout: Layout, encoder: Encoder | None, normalize: bool) -> None:
@@ -43,6 +44,7 @@ class Features:
         self._prefix, self._layout, self._encoder = f"{name}/", layout, encoder
         self._readers = [reader(leaf, normalize, name) for leaf in layout.leaves]
         self.size = sum(reader.size for reader in self._readers) if encoder is None else self._encoder_size()
+        self.sole_reader = self._readers[0] if encoder is None and len(self._readers) == 1 else None
         self.stackable = encoder is None and all(reader.stackable for reader in self._readers)
         self.multiplications = sum(reader.multiplications for reader in self._readers if encoder is None)
 

@@ -47,7 +47,7 @@ class Head:
         slices = [_slices(column) for column in zip(*widths, strict=True)]
         self._parts = [_Part(*part) for part in zip(every, *slices, strict=True)]
         self.outputs, self.constants, self.noises, self.width, self.choices = map(sum, zip(*widths, strict=True))
-        self.is_stochastic = kind == "stochastic"
+        self.is_stochastic, self.is_argmax = kind == "stochastic", action.is_leaf and every[0].is_argmax
         counts = [n for leaf in action.leaves if (own := choice_counts(leaf)) is not None for n in own]
         self._choice_starts = np.cumsum([0, *counts[:-1]])
 

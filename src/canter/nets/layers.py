@@ -55,15 +55,19 @@ class MLP:
             params |= dense_params(rng, f"{self._name}/out", self._widths[-1], self._outputs, self._output_gain)
         return params
 
+    def layers(self, params: Params) -> list[tuple[Tensor, Tensor]]:
+        """The weights and bias of each layer, the linear one included."""
+        depths = [*range(len(self._network.hidden)), *["out"] * (self._outputs is not None)]
+        return [(params[f"{self._name}/{depth}/w"], params[f"{self._name}/{depth}/b"]) for depth in depths]
+
     def bind(self, ops: Ops, params: Params) -> Function:
-        names = [f"{self._name}/{depth}" for depth in range(len(self._network.hidden))]
-        layers = [(params[f"{name}/w"], params[f"{name}/b"], params.get(f"{name}/gain")) for name in names]
-        out_w, out_b = params.get(f"{self._name}/out/w"), params.get(f"{self._name}/out/b")
-        activation = ops.xp.tanh if self._network.activation == "tanh" else ops.relu
-        times = ops.multiplier(layers[0][0] if layers else out_w)
+        layers = self.layers(params)
+        times, activation = ops.multiplier(layers[0][0]), ops.xp.tanh if self._network.activation == "tanh" else ops.relu
+        out_w, out_b = (None, None) if self._outputs is None else layers.pop()
+        hidden = [(w, b, params.get(f"{self._name}/{depth}/gain")) for depth, (w, b) in enumerate(layers)]
 
         def forward(x: Tensor) -> Tensor:
-            for w, b, gain in layers:
+            for w, b, gain in hidden:
                 x = times(x, w) if gain is None else standardised(ops, times(x, w)) * gain
                 x += b
                 x = activation(x)

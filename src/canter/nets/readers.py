@@ -18,7 +18,10 @@ from canter.nets.ops import Ops, Params, Tensor
 STATISTICS = "statistics/"
 """The prefix of parameters that come from running moments, not from gradients."""
 
-_LOWEST, _HIGHEST = np.array(-10, np.float32), np.array(10, np.float32)
+CLIP = 10.0
+"""The furthest that a standardised value may be from 0."""
+
+_LOWEST, _HIGHEST = np.array(-CLIP, np.float32), np.array(CLIP, np.float32)
 _ELEMENT_NETWORK = Network(hidden=(64, 64), activation="relu")
 _MOST_CHOICES = 1_000_000
 _PIXELS_SAMPLED = 1 << 18
@@ -58,11 +61,15 @@ class Numbers:
         """The field as a user's encoder gets it: in its own shape, with only floats changed."""
         return self.bind(ops, params)(field).reshape(field.shape) if self.leaf.dtype.kind == "f" else field
 
+    def statistics(self, params: Params) -> tuple[Tensor, Tensor] | None:
+        """The mean and scale, if the leaf is standardised."""
+        return (params[f"{self._key}/mean"], params[f"{self._key}/scale"]) if self._scaled else None
+
     def to_float(self, ops: Ops, params: Params) -> Function:
-        xp = ops.xp
-        if not self._scaled:
+        xp, statistics = ops.xp, self.statistics(params)
+        if statistics is None:
             return lambda x: xp.asarray(x, np.float32)
-        mean, scale = params[f"{self._key}/mean"], params[f"{self._key}/scale"]
+        mean, scale = statistics
         return lambda x: xp.minimum(xp.maximum((xp.asarray(x, np.float32) - mean) * scale, _LOWEST), _HIGHEST)
 
     def _first_statistics(self, size: int) -> Params:

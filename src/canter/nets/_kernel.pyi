@@ -1,0 +1,9 @@
+from collections.abc import Callable
+
+from canter.data.ragged import Array
+
+COLUMNS: int
+
+def stepper(
+    weights: Array, widths: Array, relu: bool, limit: float, obs: Array, outs: Array, noise: Array, choices: Array, /
+) -> Callable[[int], None]: ...
