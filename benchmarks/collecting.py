@@ -5,13 +5,13 @@ from functools import partial
 import canter
 from benchmarks.envs import FACTORIES, Delayed
 from benchmarks.harness import Workload, rate
-from benchmarks.limit import limit
+from benchmarks.limit import beside_the_limit
 
 
 def with_policy(env):
     with canter.Collector(FACTORIES[env], num_envs=16) as collector:
         collector.set_policy(canter.Policy(collector.observation_space, collector.action_space))
-        return {"value": rate(lambda: collector.collect(1024).reward.size)}
+        return beside_the_limit(env, lambda: collector.collect(1024).reward.size, turns=12)
 
 
 def hundred(step):
@@ -51,7 +51,7 @@ def with_straggler(streaming):
 
 WORKLOADS = {
     **{
-        f"collect-{env}": Workload("steps/s", {"canter": partial(with_policy, env), "limit": partial(limit, env)})
+        f"collect-{env}": Workload("steps/s", {"canter": partial(with_policy, env)})
         for env in ("cartpole", "lunar")
     },
     "collect-one": Workload("steps/s", {"canter": driver, "plain loop": plain_loop}),

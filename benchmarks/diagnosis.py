@@ -24,12 +24,16 @@ def cost_of_timings():
     with canter.Collector("CartPole-v1", num_envs=8, workers=0) as collector:
         collector.set_policy(canter.Policy(collector.observation_space, collector.action_space))
         block = collector._pool.crew.host.block
-        timed, bare, ratios = block.step_each, partial(block._step, block.steps), []
-        for _ in range(40):
+        timed, ratios = block.step, []
+
+        def bare(actions):
+            return block._step(block.steps, block._split(actions))
+
+        for _ in range(300):
             seconds = {timed: 0.0, bare: 0.0}
             for step in (timed, bare, bare, timed):
-                block.step_each, start = step, time.perf_counter()
-                collector.collect(256)
+                block.step, start = step, time.perf_counter()
+                collector.collect(128)
                 seconds[step] += time.perf_counter() - start
             ratios.append(seconds[timed] / seconds[bare])
     return {"value": 100 * (statistics.median(ratios) - 1)}

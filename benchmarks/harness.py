@@ -29,9 +29,10 @@ class Workload:
     published: dict[str, float] = field(default_factory=dict)
 
 
-def rate(work: Callable[[], int], seconds: float = 2.0) -> float:
-    """Units of work per second, where each call of `work` says how many it did. One call warms up."""
-    work()
+def rate(work: Callable[[], int], seconds: float = 2.0, warm_up: bool = True) -> float:
+    """Units of work per second, where each call of `work` says how many it did."""
+    if warm_up:
+        work()
     done, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < seconds:
         done += work()

@@ -1,30 +1,48 @@
 """The limit: one independent process per core, stepping its share of the envs in a bare loop and storing nothing."""
 
 import itertools
+import statistics
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from benchmarks.envs import FACTORIES
 from benchmarks.harness import Figures, rate
 
+SECONDS = 0.4
 
-def limit(env: str, num_envs: int = 16) -> Figures:
+
+@contextmanager
+def limit(env: str, num_envs: int = 16) -> Iterator[Callable[[], float]]:
+    """Gives a function that measures it. Between calls the processes sleep."""
     from canter.workers.cores import usable_cores
 
-    cores = min(usable_cores(), num_envs)
+    def measure() -> float:
+        for child in children:  # They start together, so each is timed under the load of the others.
+            print(file=child.stdin, flush=True)
+        return sum(float(child.stdout.readline()) for child in children)
+
+    cores, pipes = min(usable_cores(), num_envs), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     command = [sys.executable, "-m", "benchmarks.limit", env, str(num_envs // cores)]
-    children = [
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for _ in range(cores)
-    ]
-    for child in children:
-        while child.stdout.readline() not in ("ready\n", ""):
-            pass
-    for child in children:  # They start together, so each is timed under the load of the others.
-        child.stdin.close()
-    return {"value": sum(float(child.stdout.read()) for child in children)}
+    with ExitStack() as stack:
+        children = [stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(cores)]
+        for child in children:
+            while child.stdout.readline() not in ("ready\n", ""):
+                pass
+        yield measure
 
 
-def bare_loop(env: str, count: int) -> float:
+def beside_the_limit(env: str, work: Callable[[], int], turns: int) -> Figures:
+    """Takes short turns with the limit, since a machine's speed may drift within seconds."""
+    with limit(env) as measure:
+        work()
+        pairs = [(rate(work, SECONDS, warm_up=False), measure()) for _ in range(turns)]
+    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+    return {"value": ours, "limit": theirs, "share of the limit": statistics.median(a / b for a, b in pairs)}
+
+
+def bare_loop(env: str, count: int) -> None:
     envs = [FACTORIES[env]() for _ in range(count)]
     for seed, one in enumerate(envs):
         one.reset(seed=seed)
@@ -38,10 +56,12 @@ def bare_loop(env: str, count: int) -> float:
                     one.reset()
         return 16 * count
 
+    for _ in range(16):  # Until episodes no longer end together.
+        work()
     print("ready", flush=True)
-    sys.stdin.read()
-    return rate(work)
+    for _ in sys.stdin:
+        print(rate(work, SECONDS), flush=True)
 
 
 if __name__ == "__main__":
-    print(bare_loop(sys.argv[1], int(sys.argv[2])))
+    bare_loop(sys.argv[1], int(sys.argv[2]))

@@ -9,13 +9,13 @@ import gymnasium
 
 from benchmarks.envs import FACTORIES
 from benchmarks.harness import Workload, rate
-from benchmarks.limit import limit
+from benchmarks.limit import beside_the_limit
 
 ENVS = 16
 SAME_STEP = gymnasium.vector.AutoresetMode.SAME_STEP
 
 
-def drive(step, space):
+def drive(step, space, limit_of=None):
     actions = itertools.cycle([space.sample() for _ in range(997)])
 
     def work():
@@ -23,16 +23,16 @@ def drive(step, space):
             step(action)
         return 16 * ENVS
 
-    return {"value": rate(work)}
+    return beside_the_limit(limit_of, work, turns=7) if limit_of else {"value": rate(work)}
 
 
-def vector(kind, env, **options):
+def vector(kind, env, with_limit=False, **options):
     import canter
 
     kind = canter.VectorEnv if kind == "canter" else getattr(gymnasium.vector, kind)
     envs = kind([FACTORIES[env]] * ENVS, autoreset_mode=SAME_STEP, **options)
     envs.reset(seed=0)
-    figures = drive(envs.step, envs.action_space)
+    figures = drive(envs.step, envs.action_space, env if with_limit else None)
     envs.close()
     return figures
 
@@ -93,8 +93,7 @@ def stepping(env):
         "EnvPool (C++ envs)": partial(envpool, env),
     }
     ours = {
-        "canter": partial(vector, "canter", env),
-        "limit": partial(limit, env),
+        "canter": partial(vector, "canter", env, with_limit=True),
         "canter.sb3.VecEnv": partial(stable_baselines, "canter", env),
     }
     return Workload("steps/s", ours | peers, slow=frozenset(peers) - {"Gymnasium SyncVectorEnv"})

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -36,11 +36,14 @@ class Rollout:
     def run(self, steps: int, stop: Callable[[], object] = bool) -> list[Trace]:
         """A trace for each group. After any step that the block flags, `stop()` may end the rollout early."""
         start = perf_counter()
-        tapes, step = self._tapes, self._block.step
+        tapes, numbered, step = self._tapes, list(enumerate(self._tapes)), self._block.step
+        actions: list[dict[str, Array]] = [{}] * len(tapes)
         for tape in tapes:
             tape.begin(steps)
         for t in range(steps):
-            flagged = step([tape.act(t) for tape in tapes])
+            for group, tape in numbered:
+                actions[group] = tape.act(t)
+            flagged = step(actions)
             for tape in tapes:
                 tape.record(t)
             if flagged and stop():
@@ -63,27 +66,29 @@ class Tape:
     """Copies a frame, step by step, into arrays `[T, N, ...]`."""
 
     def __init__(self, actor: Actor) -> None:
-        self._actor, self._frame = actor, actor.frame
-        self._current = actor.frame.inputs | actor.inputs
-        self._final = actor.frame.finals | actor.inputs
-        self._no_finals = actor.frame.pack({name: cells[:0].copy() for name, cells in self._final.items()})
+        self._actor, self._frame = actor, (frame := actor.frame)
+        self._current, self._final = frame.inputs | actor.inputs, frame.finals | actor.inputs
+        self._no_finals = frame.pack({name: cells[:0].copy() for name, cells in self._final.items()})
+        self._sources = list(map(_flat, self._current.values()))
+        self._reward_now = frame.reward.data
 
     def begin(self, steps: int) -> None:
         self._inputs = {name: np.empty((steps + 1, *now.shape), now.dtype) for name, now in self._current.items()}
-        self._copies = list(zip(self._inputs.values(), self._current.values()))  # noqa: B905
+        self._copies = [(_flat(stored), now, len(now)) for stored, now in zip(self._inputs.values(), self._sources)]  # noqa: B905
         shape = (steps, self._actor.columns)
         self._reward, self._terminated, self._truncated = np.empty(shape), np.zeros(shape, bool), np.zeros(shape, bool)
+        self._rewards = self._reward.ravel().data
         self._finals: list[list[Array]] = []
         self._actor.begin(steps)
 
     def act(self, t: int) -> dict[str, Array]:
-        for stored, now in self._copies:
-            stored[t] = now
+        for stored, now, size in self._copies:
+            stored[t * size : (t + 1) * size] = now
         return self._actor.act(t)
 
     def record(self, t: int) -> None:
-        frame = self._frame
-        self._reward[t] = frame.reward
+        frame, size = self._frame, self._actor.columns
+        self._rewards[t * size : (t + 1) * size] = self._reward_now
         if frame.ended:
             frame.ended.sort()
             self._terminated[t], self._truncated[t] = frame.terminated, frame.truncated
@@ -92,8 +97,8 @@ class Tape:
                 state[frame.ended] = 0
 
     def finish(self, steps: int) -> Trace:
-        for stored, now in self._copies:
-            stored[steps] = now
+        for stored, now, size in self._copies:
+            stored[steps * size : (steps + 1) * size] = now
         inputs, finals, outputs = self._inputs, self._no_finals, self._actor.finish()
         outputs[REWARD], outputs[TERMINATED], outputs[TRUNCATED] = self._reward, self._terminated, self._truncated
         if self._finals:
@@ -103,3 +108,8 @@ class Tape:
             inputs = {name: stored[: steps + 1] for name, stored in inputs.items()}
             outputs = {name: stored[:steps] for name, stored in outputs.items()}
         return Trace(self._frame.pack(inputs), finals, outputs)
+
+
+def _flat(array: Array) -> Any:
+    """A flat view. Between two steps of an env NumPy's code has left the caches, and a memoryview's is far shorter."""
+    return array.ravel() if array.dtype.hasobject else array.ravel().data

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -54,7 +54,7 @@ class Block(ABC):
         self._gauges: Any = np.zeros(GAUGES).data
         self._first_resets: list[Any] = []
         self._unused_seed: int | None = None
-        self.sampler, self._resetting_seconds = Sampler(envs), 0.0
+        self.sampler, self._began = Sampler(envs), 0.0
         self.steps: list[Step] = [self._watched(env.step, at) for at, env in enumerate(envs)]
         """Each env's `step`. Variations on stepping swap an entry, so the loop never has to ask."""
 
@@ -93,27 +93,29 @@ class Block(ABC):
                 with self.visiting(at, "reset"):
                     self._open(at, self._reset(self.envs[at], seed, options))
 
-    def step(self, actions: Actions) -> bool:
-        """Steps every env once, and says whether any episode ended."""
-        return self.step_each(self._split(actions))
+    def step(self, actions: Any, are_split: bool = False) -> bool:
+        """Steps every env once, and says whether any episode ended.
 
-    def step_each(self, actions: Any) -> bool:
-        """As `step`, given an iterable of what each env's `step` takes."""
-        sampler, start = self.sampler, perf_counter()
+        `actions` are `Actions` or, if they `are_split`, an iterable of what each env's `step` takes.
+        """
+        each = actions if are_split else self._split(actions)
+        sampler = self.sampler
         sampler.steps += 1
-        self._resetting_seconds = 0.0
-        ended = self._step(self.steps, actions) if start < sampler.due else self._step_watched(actions)
-        seconds = perf_counter() - start - self._resetting_seconds
+        self._began = start = perf_counter()
+        ended = self._step(self.steps, each) if start < sampler.due else self._step_watched(each)
+        seconds = perf_counter() - self._began
         self._gauges[STEP_SECONDS] += seconds
         if seconds > sampler.stall_above:
             sampler.note_stall(seconds)
         return ended
 
     def _step_watched(self, actions: Any) -> bool:
-        seed, self._unused_seed = self._unused_seed, None
-        with seeded_globals(seed, borrowed=True) if seed is not None else nullcontext():
+        if self._unused_seed is None and not self.sampler.is_warm():
+            return self._step(self.steps, actions)
+        seed, self._unused_seed, share = self._unused_seed, None, self._share_acting()
+        with seeded_globals(seed, borrowed=True):
             ended = self._step(self.sampler.wrap(self.steps), actions)
-        self.sampler.note()
+        self.sampler.note(share)
         return ended
 
     @property
@@ -161,7 +163,11 @@ class Block(ABC):
         sampler.resets += 1
         seconds = perf_counter() - start
         self._gauges[RESET_SECONDS] += seconds
-        self._resetting_seconds += seconds
+        self._began += seconds  # So that it does not count as stepping too.
+
+    def _share_acting(self) -> float:
+        """Of the most agents that can act in one step, the part that will in the next."""
+        return 1.0
 
     def _clear(self) -> None:
         for frame in self.frames:

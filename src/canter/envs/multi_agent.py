@@ -141,6 +141,9 @@ class ParallelBlock(_AgentsBlock):
                 self._finish(agent, seat, observations.get(agent), terminated, truncated, infos.get(agent, {}))
         return acting
 
+    def _share_acting(self) -> float:
+        return sum(map(len, self._acting)) / sum(map(len, self._seats)) or 1.0
+
     def _first_to_act(self, at: int, result: Any) -> dict[Agent, tuple[int, int]]:
         return self._show_all(at, self.envs[at].agents, *result)
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 Step = Callable[[Any], Any]
 
-_SECONDS_BETWEEN_SAMPLES = 0.03
+_SECONDS_BETWEEN_SAMPLES = 0.05
 _STEPS_TO_WARM_UP = 2
 _FIRST_STEPS = 32  # All of these are sampled: they are the baseline, and may be over within a millisecond.
 _KEPT = 32
@@ -53,23 +53,26 @@ class Sampler:
         self.last_result: Any = None
         self.tracer: Tracer | None = None
         self._timed: list[tuple[int, int, float, float]] = []
+        self._least_share = 1.0  # A step of all agents may cost that much more than the usual, and be no stall.
         self._warming, self._usual, self._usage = 0, 0.0, (0.0, 0)
 
+    def is_warm(self) -> bool:
+        """A step that falls due is often the first after a pause, and runs on cold caches. So a few are let pass."""
+        self._warming += 1
+        is_precious = self.steps <= _FIRST_STEPS or self._usual > _SECONDS_BETWEEN_SAMPLES
+        return self._warming > _STEPS_TO_WARM_UP or is_precious
+
     def wrap(self, steps: list[Step]) -> list[Step]:
-        """The envs' `step` functions for a step that is due: timed, traced or as they are."""
+        """The envs' `step` functions for a step that is due: timed or traced."""
         self._timed.clear()
         self._usage = thread_time(), resource.getrusage(_THIS_THREAD).ru_nvcsw
         if self.tracer and self.tracer.wants("step"):
             self.stall_above = math.inf
             return [partial(self.tracer.run, env, step) for env, step in zip(self._envs, steps, strict=True)]
-        # A step that falls due is often the first after a pause, and runs on cold caches.
-        self._warming += 1
-        if self._warming <= _STEPS_TO_WARM_UP and self.steps > _FIRST_STEPS and self._usual < _SECONDS_BETWEEN_SAMPLES:
-            return steps
         return [partial(self._time, at, step) for at, step in enumerate(steps)]
 
-    def note(self) -> None:
-        """Files the samples of the step just taken, if there are any."""
+    def note(self, share: float) -> None:
+        """Files the samples of the step just taken, if there are any. `share` of the agents acted in it."""
         if not self._timed:
             return
         slept, total = resource.getrusage(_THIS_THREAD).ru_nvcsw > self._usage[1], 0.0
@@ -83,7 +86,8 @@ class Sampler:
         self.sampled_seconds += total
         # It falls at once and rises slowly, so stalls do not become the usual.
         self._usual, self._warming = min(total, 1.1 * self._usual or total), 0
-        self.stall_above = max(20 * self._usual, _SHORTEST_STALL)
+        self._least_share = min(share, self._least_share)
+        self.stall_above = max(20 * self._usual / self._least_share, _SHORTEST_STALL)
         if self.steps >= _FIRST_STEPS:
             # Sooner while the env is young, so that each doubling of its age gets some samples.
             self.due = perf_counter() + min(_SECONDS_BETWEEN_SAMPLES, self._usual * self.steps / 8)

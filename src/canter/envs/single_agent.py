@@ -80,14 +80,13 @@ class GymnasiumBlock(Block):
             self.steps[at] = self._displaced.pop(at)
 
     def _split(self, actions: Actions) -> Any:
-        layout = self._frame.group.action
-        return actions[0][layout.name] if self._one_leaf else layout.rows(actions[0])
+        return actions[0][self._one_leaf] if self._one_leaf else self._frame.group.action.rows(actions[0])
 
     def _prepare(self) -> None:
         self._frame = self.frames[0]
         self._places = range(len(self.envs))
         self._rewards: Any = self._frame.reward.data  # A memoryview takes a float three times faster than an array.
-        self._one_leaf = self._frame.group.action.is_leaf
+        self._one_leaf = self._frame.group.action.is_leaf and self._frame.group.action.name
         self._displaced: dict[int, Any] = {}
 
     def _groups(self, env: Any) -> list[Group]:

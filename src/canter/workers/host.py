@@ -72,7 +72,7 @@ class Host:
         return self.export()
 
     def step_each(self, actions: list[Any]) -> list[Any] | None:
-        self.block.step_each(actions)
+        self.block.step(actions, are_split=True)
         return self.export()
 
     def reset(self, requests: Mapping[int, tuple[int | None, Any]]) -> list[Any] | None:
