@@ -14,8 +14,4 @@ from benchmarks import (
 )
 
 MODULES = stepping, collecting, training, starting, observations, populations, diagnosis, scaling, footprint, learning
-WORKLOADS = {
-    name: workload
-    for module in MODULES
-    for name, workload in module.WORKLOADS.items()
-}
+WORKLOADS = {name: workload for module in MODULES for name, workload in module.WORKLOADS.items()}

@@ -50,10 +50,7 @@ def with_straggler(streaming):
 
 
 WORKLOADS = {
-    **{
-        f"collect-{env}": Workload("steps/s", {"canter": partial(with_policy, env)})
-        for env in ("cartpole", "lunar")
-    },
+    **{f"collect-{env}": Workload("steps/s", {"canter": partial(with_policy, env)}) for env in ("cartpole", "lunar")},
     "collect-one": Workload("steps/s", {"canter": driver, "plain loop": plain_loop}),
     "stream": Workload("steps/s", {"canter": partial(with_straggler, True), "collect": partial(with_straggler, False)}),
 }

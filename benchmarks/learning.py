@@ -41,6 +41,8 @@ def returns(settings):
 
 
 WORKLOADS = {
-    f"return-{file.stem}": Workload("", {"canter": partial(returns, file)}, rounds=1, published=PUBLISHED.get(file.stem, {}))
+    f"return-{file.stem}": Workload(
+        "", {"canter": partial(returns, file)}, rounds=1, published=PUBLISHED.get(file.stem, {})
+    )
     for file in sorted(SETTINGS.glob("*.toml"))
 }

@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 
 import psutil
 import pytest
@@ -8,6 +9,11 @@ from hypothesis import HealthCheck, settings
 # Two virtual devices, so that placement can be tested without a GPU.
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
+# Hundreds of workers import the package, and many tests compile the same update.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+_caches = tempfile.TemporaryDirectory()
+os.environ["XDG_CACHE_HOME"] = os.environ["JAX_COMPILATION_CACHE_DIR"] = _caches.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 # A shell starts background jobs with Ctrl-C ignored, and the scripts that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -6,6 +6,7 @@ import threading
 import time
 
 import numpy as np
+import pettingzoo
 from gymnasium import spaces
 from toys import Counter
 
@@ -159,3 +160,43 @@ class Unseeded(Patient):
 
 class WrongShape(Patient):
     observation_space = spaces.Box(0, 1, (2,))
+
+
+class Crowds(Patient):
+    """Every two steps one of its sets swells fivefold, up to a limit."""
+
+    def __init__(self, sets):
+        super().__init__()
+        self.observation_space = spaces.Tuple([spaces.Sequence(spaces.Box(0, 1, (1,)), stack=True)] * sets)
+
+    def observe(self):
+        sets = len(self.observation_space)
+        sizes = [5 ** (min(self.lifetime // 2 + k, 4 * sets) // sets) for k in range(sets)]
+        return tuple(np.zeros((size, 1), np.float32) for size in sizes)
+
+
+FORGETFUL = {"rollout_steps": 2, "warmup_steps": 0, "buffer_size": 2, "minibatch_size": 2}
+
+
+class Throng(pettingzoo.ParallelEnv):
+    """Healthy. All but one of its agents leave after the first step, so that step is far longer than the others."""
+
+    def __init__(self):
+        self.possible_agents = list(range(3000))
+
+    def observation_space(self, agent):
+        return Counter.observation_space
+
+    def action_space(self, agent):
+        return Counter.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.count = self.possible_agents, 0
+        return dict.fromkeys(self.agents, np.zeros(1, np.float32)), {}
+
+    def step(self, actions):
+        self.count += 1
+        for _ in actions:
+            sum(range(500))
+        self.agents = [0] if self.count < 50 else []
+        return dict.fromkeys(actions, np.zeros(1, np.float32)), {}, {}, {}, {}

@@ -2,6 +2,7 @@ import linecache
 import time
 from functools import partial
 
+import numpy as np
 import patients
 import pytest
 import toys
@@ -9,6 +10,7 @@ import trading
 
 import canter
 from canter.data.timings import Timings
+from canter.diagnose import watch
 from canter.diagnose.watch import _check_training
 from canter.workers.cores import usable_cores
 
@@ -73,7 +75,6 @@ def test_a_long_episode_is_a_note_and_not_a_finding():
     assert (diagnosis.findings, "No episode ended" in diagnosis.notes[0]) == ([], True)
 
 
-@pytest.mark.xfail(strict=False, reason="It passes alone, but has failed in a run of the whole suite. Cause unknown.")
 def test_plain_training_names_the_slow_line_of_the_trading_env_once(caplog, tmp_path):
     def until_a_while_after(trainer, progress):
         found.extend(progress.findings)
@@ -92,10 +93,40 @@ def test_plain_training_names_the_slow_line_of_the_trading_env_once(caplog, tmp_
     )
 
 
-def test_a_slow_callback_is_a_finding():
-    with canter.Trainer("CartPole-v1", workers=0) as trainer:
-        summary = trainer.train(40 * 2048, lambda _, progress: time.sleep(0.5) or not progress.findings)
-    assert [finding.kind for finding in summary.findings] == ["slow_callback"]
+def sleep(trainer, progress):
+    time.sleep(0.5)
+
+
+def plot_everything(trainer, progress):
+    start = time.perf_counter()
+    while time.perf_counter() < start + 0.5:
+        np.sort(np.sin(np.arange(1e5)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "env", "algorithm", "callback"),
+    [
+        ("slow_callback", "CartPole-v1", canter.PPO(), sleep),
+        ("slow_callback", "CartPole-v1", canter.PPO(), plot_everything),
+        ("slow_learner", "CartPole-v1", canter.PPO(epochs=500, minibatch_size=64), None),
+        ("slow_learner", "CartPole-v1", canter.DQN(warmup_steps=0, updates=1024), None),
+        ("repeated_compiles", partial(patients.Crowds, 1), canter.PPO(rollout_steps=2, epochs=1), None),
+        ("repeated_compiles", partial(patients.Crowds, 2), canter.DQN(**patients.FORGETFUL), None),
+    ],
+)
+def test_a_fault_on_the_learners_side_is_found_in_training(kind, env, algorithm, callback, monkeypatch):
+    def until_found(trainer, progress):
+        return all(finding.kind != kind for finding in progress.findings) and time.monotonic() < deadline
+
+    monkeypatch.setattr(watch, "_LEAST_LEARNING_SECONDS", 0.5)
+    deadline = time.monotonic() + 90
+    with canter.Trainer(env, algorithm, num_envs=1, workers=0) as trainer:
+        summary = trainer.train(10**9, [until_found, *filter(None, [callback])])
+    assert [finding.kind for finding in summary.findings].count(kind) == 1
+
+
+def test_agents_that_come_and_go_are_not_taken_for_stalls():
+    assert canter.doctor(patients.Throng, seconds=2, num_envs=1).findings == []
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,10 @@ def test_the_kernel_computes_what_numpy_does(shape, dtype, hidden, activation, n
 
 def test_its_tanh_is_right_to_a_few_last_digits_and_keeps_nan():
     model = Model(spaces.Box(-1, 1, (1,)), spaces.Discrete(1), canter.Network(hidden=(1,)))
-    params = {name: np.float32(np.full(a.shape, name.endswith("w"))) for name, a in model.init(np.random.default_rng()).items()}
+    params = {
+        name: np.float32(np.full(a.shape, name.endswith("w")))
+        for name, a in model.init(np.random.default_rng()).items()
+    }
     x = np.float32([0, np.nan, 1e38, *np.geomspace(1e-20, 50, 20_000), *np.linspace(0, 10, 20_000)])
     x = np.concatenate([x, -x])[:, None]
     np.testing.assert_allclose(native(model, params, x)[0], np.tanh(np.float64(x)), rtol=5e-7)

@@ -1,7 +1,6 @@
 import csv
 import json
 import signal
-import struct
 from functools import partial
 
 import jax
@@ -123,7 +122,7 @@ def test_a_nan_stops_training_naming_env_and_step_and_the_checkpoint_stays_good(
 
 
 def test_a_runs_folder_holds_its_settings_metrics_events_and_checkpoints(tmp_path):
-    from tensorboardX.proto.event_pb2 import Event
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     with canter.Trainer(
         "CartPole-v1", QUICK, num_envs=2, workers=0, out=tmp_path, eval_every=64, eval_episodes=2
@@ -143,13 +142,8 @@ def test_a_runs_folder_holds_its_settings_metrics_events_and_checkpoints(tmp_pat
     ]
     with canter.load(tmp_path / "best.safetensors", workers=0) as best:
         assert best.evaluate(2).mean == max(float(row["eval_return"] or 0) for row in rows)
-    data, events = next(tmp_path.glob("events.out.tfevents.*")).read_bytes(), []
-    while data:
-        [size] = struct.unpack("<Q", data[:8])
-        events.append(Event.FromString(data[12 : 12 + size]))
-        data = data[16 + size :]
-    last = {value.tag: value.simple_value for value in events[-1].summary.value}
-    assert (events[-1].step, last["eval_return"]) == (256, float(rows[-1]["eval_return"]))
+    last = EventAccumulator(str(tmp_path)).Reload().Scalars("eval_return")[-1]
+    assert (last.step, last.value) == (256, float(rows[-1]["eval_return"]))
     with pytest.raises(canter.UsageError, match="holds another run"):
         canter.Trainer("CartPole-v1", out=tmp_path)
 

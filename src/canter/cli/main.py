@@ -1,6 +1,7 @@
 """Picks the subcommand, and turns whatever goes wrong into a message and an exit status."""
 
 import contextlib
+import gc
 import importlib
 import json
 import math
@@ -9,6 +10,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import IO, Any
 
 import canter
@@ -47,7 +49,7 @@ def _run(name: str, argv: list[str]) -> tuple[int, dict[str, Any]]:
     try:
         if name not in _COMMANDS:
             raise UsageError(f"There is no command {name!r}.{suggest(name, _COMMANDS) or ' See canter --help.'}")
-        return importlib.import_module(f"canter.cli.{_COMMANDS[name][0]}").run(argv)  # type: ignore[no-any-return]
+        return _load(name).run(argv)  # type: ignore[no-any-return]
     except KeyboardInterrupt:
         print("canter: interrupted.", file=sys.stderr)
         return _INTERRUPTED, {"error": "interrupted"}
@@ -55,6 +57,16 @@ def _run(name: str, argv: list[str]) -> tuple[int, dict[str, Any]]:
         status, message = _explain(error)
         print(f"canter: {message}", file=sys.stderr)
         return status, {"error": message}
+
+
+def _load(command: str) -> ModuleType:
+    """Imports make many objects that live for good. Searching them for garbage would take half a second."""
+    gc.disable()
+    try:
+        return importlib.import_module(f"canter.cli.{_COMMANDS[command][0]}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _explain(error: Exception) -> tuple[int, str]:

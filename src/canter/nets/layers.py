@@ -62,7 +62,10 @@ class MLP:
 
     def bind(self, ops: Ops, params: Params) -> Function:
         layers = self.layers(params)
-        times, activation = ops.multiplier(layers[0][0]), ops.xp.tanh if self._network.activation == "tanh" else ops.relu
+        times, activation = (
+            ops.multiplier(layers[0][0]),
+            ops.xp.tanh if self._network.activation == "tanh" else ops.relu,
+        )
         out_w, out_b = (None, None) if self._outputs is None else layers.pop()
         hidden = [(w, b, params.get(f"{self._name}/{depth}/gain")) for depth, (w, b) in enumerate(layers)]
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from canter.data.timings import Timings
+from canter.store import events
 from canter.store.folder import FINDINGS, METRICS, POLICY_METRICS, RunFolder, read_json, write_json
 from canter.train.progress import Counters, Progress
 
@@ -23,17 +24,11 @@ class Logbook:
 
     @contextmanager
     def writing(self, description: Mapping[str, Any], steps: int) -> Iterator[None]:
-        from tensorboardX.record_writer import RecordWriter  # Slow to import, and only a run with a folder needs it.
-
-        with self.folder.writing(description, steps):
-            self._events = RecordWriter(str(self.folder.path / f"events.out.tfevents.{time.time():.6f}.canter"))
+        name = f"events.out.tfevents.{time.time():.6f}.canter"
+        with self.folder.writing(description, steps), (self.folder.path / name).open("wb", buffering=0) as self._events:
+            self._events.write(events.opening(steps))
             self._last_event = -math.inf
-            self._event(steps, file_version="brain.Event:2")
-            self._event(steps + 1, session_log={"status": "START"})  # TensorBoard then drops what it has from here on.
-            try:
-                yield
-            finally:
-                self._events.close()
+            yield
 
     def record(self, progress: Progress, counters: Counters, timings: Timings, several_policies: bool) -> None:
         """`timings` are those of this round."""
@@ -68,15 +63,9 @@ class Logbook:
         if is_last or progress.evaluation or time.monotonic() - self._last_event > _SECONDS_BETWEEN_EVENTS:
             for name, own in list(by_policy.items())[:_MOST_POLICIES_IN_EVENTS]:
                 row |= {f"policy/{name}/{key}": value for key, value in own.items()}
-            values = [{"tag": tag, "simple_value": value} for tag, value in row.items() if not math.isnan(value)]
-            self._event(progress.steps, summary={"value": values})
+            known = {tag: value for tag, value in row.items() if not math.isnan(value)}
+            self._events.write(events.scalars(progress.steps, known))
             self._last_event = time.monotonic()
-
-    def _event(self, steps: int, **content: Any) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-
-        self._events.write(Event(wall_time=time.time(), step=steps, **content).SerializeToString())
-        self._events.flush()
 
 
 def _cells(row: Mapping[str, Any]) -> dict[str, Any]:
