@@ -12,23 +12,19 @@ import canter
 from benchmarks.envs import cartpoles
 from benchmarks.harness import Workload
 
-ROUND = 256
 
-
-def ours(count, algorithm="PPO", everyone_acts=False, value="speed"):
+def ours(count, algorithm="PPO", everyone_acts=False, value="speed", steps=256, policy_for=str):
     """Rounds 2 to 6 give the speed. Start-up is construction and the first round, less a steady round."""
     if algorithm == "PPO":
-        settings = canter.PPO(rollout_steps=ROUND, minibatch_size=64, epochs=4, learning_rate=3e-4)
+        settings = canter.PPO(rollout_steps=steps, minibatch_size=64, epochs=4, learning_rate=3e-4)
     else:
-        settings = canter.DQN(rollout_steps=ROUND, warmup_steps=0, updates=16, buffer_size=10_000)
-    make, network = canter.Trainer, canter.Network(hidden=(64, 64))
+        settings = canter.DQN(rollout_steps=steps, warmup_steps=0, updates=max(steps // 16, 1), buffer_size=10_000)
+    env, make, network = partial(cartpoles, count, everyone_acts), canter.Trainer, canter.Network(hidden=(64, 64))
     start = time.perf_counter()
-    with make(
-        partial(cartpoles, count, everyone_acts), settings, network=network, num_envs=1, policy_for=str
-    ) as trainer:
-        trainer.train(ROUND)
+    with make(env, settings, network=network, num_envs=1, policy_for=policy_for) as trainer:
+        trainer.train(steps)
         first = time.perf_counter() - start
-        rounds = [trainer.train(ROUND) for _ in range(5)]
+        rounds = [trainer.train(steps) for _ in range(5)]
     figures = {
         "speed": sum(summary.agent_steps for summary in rounds) / sum(summary.seconds for summary in rounds),
         "start-up s": first - statistics.median(summary.seconds for summary in rounds),
@@ -46,10 +42,17 @@ def rllib(count):
 
 
 def start_up(algorithm):
-    contenders = {"canter": 1000, "1 policy": 1}
-    return Workload(
-        "s", {name: partial(ours, count, algorithm, value="start-up s") for name, count in contenders.items()}
-    )
+    """Rounds are short and all alike here, or the noise in the round that is subtracted would drown the figure."""
+
+    def seconds(count, **options):
+        return {"value": ours(count, algorithm, True, "start-up s", steps=16, **options)["value"]}
+
+    contenders = {
+        "canter": partial(seconds, 1000),
+        "1 policy, 1 agent": partial(seconds, 1),
+        "1 policy, the same 1,000 agents": partial(seconds, 1000, policy_for=None),
+    }
+    return Workload("s", contenders)
 
 
 WORKLOADS = {

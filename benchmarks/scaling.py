@@ -3,7 +3,7 @@
 from functools import partial
 
 import canter
-from benchmarks.envs import Delayed
+from benchmarks.envs import FACTORIES, Delayed
 from benchmarks.harness import Workload, rate
 from benchmarks.training import TASKS, ours
 
@@ -29,7 +29,37 @@ def sleepy_workers(workers):
         return {"value": rate(lambda: collector.collect(128).reward.size)}
 
 
+def steady_round(env, workers, num_envs):
+    """The seconds of a round of 256 steps with `ppo-lunar`'s settings, by phase."""
+    algorithm = canter.PPO(**TASKS["ppo-lunar"].settings | {"rollout_steps": 256})
+    with canter.Trainer(env, algorithm, num_envs=num_envs, workers=workers) as trainer:
+        trainer.train(1)
+        summary = trainer.train(6 * 256 * num_envs)
+    return {phase: share * summary.seconds / 6 for phase, share in summary.time_shares.items()}
+
+
+def round_model(sleep, workers, num_envs):
+    """The model of docs/scaling.md, with its constants from other runs, against a measured round."""
+    with canter.Collector(FACTORIES["cartpole"], num_envs=16, workers=16) as collector:
+        message = 1 / rate(lambda: collector.collect(1).reward.size, 1.0)
+    one, rows = steady_round(FACTORIES["lunar"], 1, 8), 256 * 8
+    step, act = (one["env_step"] + one["env_reset"]) / rows, one["acting"] / 256
+    carry, learn = (one["waiting"] - message) / rows, one["learning"] / rows
+    predicted = 256 * (num_envs / workers * (step + sleep) + act) + workers * message + 256 * num_envs * (carry + learn)
+    measured = sum(
+        steady_round(
+            partial(Delayed, "lunar", sleep, True) if sleep else FACTORIES["lunar"], workers, num_envs
+        ).values()
+    )
+    constants = {"step": step, "act": act, "message": message, "carry": carry, "learn": learn}
+    return {"value": measured / predicted, "measured ms": 1e3 * measured} | {
+        f"{k} µs": 1e6 * v for k, v in constants.items()
+    }
+
+
 WORKLOADS = {
+    "model-2-workers": Workload("× predicted", {"canter": partial(round_model, 0, 2, 16)}),
+    "model-32-sleepy": Workload("× predicted", {"canter": partial(round_model, 0.005, 32, 32)}, rounds=1),
     "overlap-sleepy": Workload(
         "steps/s", {"canter": partial(sleepy_training, True), "taking turns": partial(sleepy_training, False)}
     ),

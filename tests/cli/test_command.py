@@ -128,6 +128,9 @@ def test_a_terminal_gets_a_live_display_and_ctrl_c_saves():
         ("train CartPole-v1 --env-kwargs colour=red --workers 0", "unexpected keyword argument 'colour'"),
         ("train CartPole-v1 --config setings.toml", "Did you mean 'settings.toml'?"),
         ("train CartPole-v1 --config settings.toml", "Did you mean 'epochs'?"),
+        ("train CartPole-v1 --config pasted.toml", r"""line 2, column 8), in 'algo = \u201cppo\u201d'"""),
+        ("train CartPole-v1 --config quoted.toml", "gamma must be a number from 0 to 1, not '0.9'"),
+        ("train CartPole-v1 --num-envs 10000000000", "num_envs must be a number from 1 to"),
         ("train CartPole-v1 --video film.txt", ".mp4 or .gif"),
         ("train CartPole-v1 --resume", "no run of CartPole-v1"),
         ("train --resume --out STORED --gamma 0.5", "--resume cannot change that"),
@@ -140,6 +143,8 @@ def test_a_terminal_gets_a_live_display_and_ctrl_c_saves():
 )
 def test_a_mistake_gets_one_clear_line(words, message, capsys):
     Path("settings.toml").write_text("epocs = 3")
+    Path("pasted.toml").write_text("epochs = 3\nalgo = \u201cppo\u201d\n", "utf-8")
+    Path("quoted.toml").write_text('gamma = "0.9"')
     command, *rest = [
         str(Path(__file__).parents[1] / "train/format-1/ppo") if w == "STORED" else w for w in words.split()
     ]

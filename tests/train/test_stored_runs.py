@@ -1,5 +1,7 @@
 import contextlib
+import functools
 import json
+import operator
 import random
 import shutil
 import subprocess
@@ -133,6 +135,29 @@ def test_damage_anywhere_in_the_header_gives_a_usage_error_or_a_policy(tmp_path)
             canter.load(path, workers=0).close()
             refused -= 1
     assert refused > 150
+
+
+def places(data, path=()):
+    """The path of every entry in some JSON. Of a list, only its first."""
+    entries = data.items() if isinstance(data, dict) else enumerate(data[:1]) if isinstance(data, list) else ()
+    return [found for key, entry in entries for found in [(*path, key), *places(entry, (*path, key))]]
+
+
+@pytest.mark.parametrize("wrong", [None, "x", -1, 10**10, []])
+def test_a_wrong_value_anywhere_in_the_header_is_refused_or_harmless(wrong, tmp_path):
+    whole, path, refused = STORED / "dqn" / "checkpoint.safetensors", tmp_path / "x.safetensors", 0
+    for *parents, key in places(Checkpoint(whole).header):
+        header = Checkpoint(whole).header
+        functools.reduce(operator.getitem, parents, header)[key] = wrong
+        safetensors.numpy.save_file(safetensors.numpy.load_file(whole), path, {"canter": json.dumps(header)})
+        try:
+            canter.load_policy(path)
+            with canter.load(path, workers=0) as trainer:
+                trainer.evaluate(1, max_steps=1)
+                trainer.save(tmp_path / "again")
+        except canter.UsageError:
+            refused += 1
+    assert refused > 20
 
 
 def test_opening_a_run_runs_no_code_that_it_names(tmp_path):

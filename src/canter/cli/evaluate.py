@@ -103,7 +103,7 @@ def _play(
         env, kwargs = recall_env(header["env"], command.env, env_kwargs)
         seed = header["settings"]["seed"] if command.seed is None else command.seed
         settings = Settings(seed=seed, masks=header["settings"]["masks"], atari=header["settings"]["atari"])
-        seats = {agent: name for g in header["groups"] for agent, name in zip(g["agents"], g["table"], strict=True)}
+        seats = {str(a): name for g in header["groups"] for a, name in zip(g["agents"], g["table"], strict=True)}
         seats |= {agent: name for agent, _, name in (pair.partition("=") for pair in command.lineup)}
         policies = _policies(checkpoint, set(seats.values()) - {"random"})
     evaluator = Evaluator(factories(env, 1, kwargs, atari=settings.atari), settings, workers)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import io
 import json
 import math
 import os
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0 if argv else 2
     # As under `python -m`, so that "module:Env" finds a module here. Last, so that nothing here shadows a library.
     sys.path.append(os.getcwd())
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with _private_stdout("--json" in argv and not {"-h", "--help"} & set(argv)) as json_out:
         status, result = _run(argv[0], argv[1:])

@@ -60,13 +60,15 @@ def read_config(path: str, tables: Collection[str]) -> dict[str, Any]:
     if not file.is_file():
         raise UsageError(f"There is no file {file}.{suggest(str(file), map(str, file.parent.glob('*.toml')))}")
     try:
-        data = tomllib.loads(file.read_text("utf-8-sig"))
+        data = tomllib.loads(text := file.read_text("utf-8-sig"))
     except UnicodeDecodeError:
         raise UsageError(f"{file} is not UTF-8 text, as TOML must be. Save it again as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(
-            f"{file} is not valid TOML: {error}. Text needs quotes, and true and false are lower case."
-        ) from None
+        # In ASCII, so that a curly quote or a no-break space shows.
+        place, lines = re.search(r"at line (\d+), column \d+\)$", str(error)), text.split("\n")
+        shown = f", in {lines[int(place[1]) - 1][:80]!a}" if place else ""
+        hint = "Each line is name = value, with text in plain quotes, and true and false in lower case."
+        raise UsageError(f"{file} is not valid TOML: {error}{shown}. {hint}") from None
     settings: dict[str, Any] = {}
     for key, value in data.items():
         is_table = key.lower() in tables and isinstance(value, dict)

@@ -16,11 +16,12 @@ import gymnasium
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
 from canter.envs.build import Factory
-from canter.errors import UsageError, require_count, suggest
+from canter.errors import UsageError, require_between, require_count, suggest
 
 Maker: TypeAlias = Callable[..., Any]
 EnvLike: TypeAlias = str | Maker | Sequence[Maker]
 
+_MOST_ENVS = 1_000_000
 # How an id starts, or what it contains: the module that registers it, and what to install.
 _PACKAGES = {
     ("ALE/", "NoFrameskip-v"): ("ale_py", '"gymnasium[atari]"'),
@@ -59,6 +60,7 @@ def factories(
     kwargs = dict(env_kwargs or {})
     if num_envs is not None:
         require_count("num_envs", num_envs)
+        require_between("num_envs", num_envs, 1, _MOST_ENVS)
     if isinstance(env, list | tuple):
         if not env or num_envs not in (None, len(env)):
             raise UsageError(f"The list holds {len(env)} env factories, but num_envs is {num_envs or 'at least 1'}.")

@@ -20,11 +20,11 @@ class Trained:
         self.name, self.packing = name, Packing(example)
         self._adam = optax.scale_by_adam(eps=epsilon)
         self._adam_keys = [f"{name}/{part}" for part in ("count", "mu", "nu")]
+        zeros = np.zeros(self.packing.size, np.float32)  # A state's arrays never change, so new ones can share these.
+        self._fresh = dict(zip(self._adam_keys, (np.zeros((), np.int32), zeros, zeros), strict=True))
 
     def init(self, params: Params) -> State:
-        flat = self.packing.pack(params)
-        fresh = np.zeros((), np.int32), np.zeros_like(flat), np.zeros_like(flat)
-        return {self.name: flat, **dict(zip(self._adam_keys, fresh, strict=True))}
+        return {self.name: self.packing.pack(params), **self._fresh}
 
     def params(self, state: State) -> Params:
         return self.packing.unpack(state[self.name])

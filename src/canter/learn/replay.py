@@ -142,6 +142,8 @@ class Replay:
         for name, array in (self._rows | {"next": self._next}).items():
             array[: len(self)] = tensors[name]
         following = self._next[: len(self)]
+        if len(self) and not -self.capacity <= following.min() <= following.max() < len(self):
+            raise ValueError("the replay points outside itself")
         taken = set((~following[following < 0]).tolist())
         self._claim(max(taken, default=-1) + 1)
         self._free = sorted(set(range(max(taken, default=-1) + 1)) - taken, reverse=True)

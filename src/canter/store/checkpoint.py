@@ -20,6 +20,11 @@ FORMAT_VERSION = 1
 SUFFIX = ".safetensors"
 LATEST, BEST, RUN = "checkpoint" + SUFFIX, "best" + SUFFIX, "run.json"
 
+_SIGNS_OF_DAMAGE = (
+    safetensors.SafetensorError,
+    *(LookupError, TypeError, ValueError, AttributeError, AssertionError, OverflowError, RecursionError),
+)
+
 PathLike = str | os.PathLike[str]
 
 
@@ -89,14 +94,7 @@ class Checkpoint:
             yield
         except UsageError:
             raise
-        except (
-            safetensors.SafetensorError,
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            AssertionError,
-        ) as error:
+        except _SIGNS_OF_DAMAGE as error:
             cause = f"{type(error).__name__}: {error}"
             raise UsageError(f"{self.path} is cut short, damaged or not a canter checkpoint ({cause}).") from error
 

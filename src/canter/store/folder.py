@@ -82,9 +82,9 @@ class RunFolder:
 
     def append(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """The first row ever written decides the columns."""
-        with (self.path / name).open("a+", newline="", encoding="utf-8") as file:
+        with (self.path / name).open("a+", newline="", encoding="utf-8", errors="replace") as file:
             file.seek(0)
-            header = next(csv.reader([file.readline()]), None)
+            header = next(csv.reader([file.readline().removeprefix("\ufeff")]), None)
             file.seek(0, os.SEEK_END)
             writer = csv.DictWriter(file, header or list(rows[0]), extrasaction="ignore")
             if not header:

@@ -1,10 +1,14 @@
 """The part of a checkpoint that acting needs. Reading it does not import JAX."""
 
 import dataclasses
+import itertools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 from canter.data import spaces
+from canter.data.group import mask_size
+from canter.data.layout import Layout
 from canter.errors import UsageError, suggest
 from canter.nets.model import Model
 from canter.nets.network import Encoder, Network
@@ -54,7 +58,16 @@ def read_network(checkpoint: Checkpoint, encoder: Encoder | None) -> Network:
         raise UsageError(f"This run used its own encoder, a {settings['encoder']}. Pass it again as encoder=.")
     if encoder is not None and not settings["encoder"]:
         raise UsageError("This run used the default encoder, so another cannot be passed.")
-    return Network(**settings | {"encoder": encoder})
+    network = Network(**settings | {"encoder": encoder})
+    widths = 4 * network.memory, network.memory or 1, *network.hidden, 1
+    _require_room(checkpoint, sum(itertools.starmap(operator.mul, itertools.pairwise(widths))))
+    return network
+
+
+def _require_room(checkpoint: Checkpoint, parameters: int) -> None:
+    """A damaged size must be found before a network that large is built."""
+    if parameters > checkpoint.path.stat().st_size:
+        raise ValueError(f"it is too small for a network of {parameters:,} parameters")
 
 
 def describe_packing(packing: Packing) -> list[Any]:
@@ -79,6 +92,7 @@ def describe_model(model: Model) -> dict[str, Any]:
 def read_model(checkpoint: Checkpoint, group: int, encoder: Encoder | None) -> Model:
     stored = checkpoint.header["groups"][group]["model"]
     observation_space, action_space = (spaces.from_json(stored[key]) for key in ("observation_space", "action_space"))
+    _require_room(checkpoint, mask_size(Layout(action_space, "action")) or 0)
     model = Model(observation_space, action_space, read_network(checkpoint, encoder), **stored["options"])
     require_packing(stored["packing"], model.packing)
     return model

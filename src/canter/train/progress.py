@@ -1,6 +1,7 @@
 """What callbacks and callers are told about a run."""
 
 import math
+import operator
 import statistics
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -70,7 +71,12 @@ class Counters:
     """The return and length of the last 100 episodes."""
 
     def __post_init__(self) -> None:
-        self.recent = deque(self.recent, 100)
+        """Checks them too, since they may come from a damaged file."""
+        counts = self.steps, self.agent_steps, self.rounds, self.episodes, self.total_steps or 0
+        if min(map(operator.index, counts)) < 0:
+            raise ValueError("a counter is negative")
+        self.seconds, self.best_return = float(self.seconds), self.best_return and float(self.best_return)
+        self.recent = deque(((float(value), int(length)) for value, length in self.recent), 100)
 
     def count(self, steps: int, batches: Sequence[Batch]) -> None:
         self.steps += steps

@@ -60,11 +60,11 @@ def restore(league: League, checkpoint: Checkpoint) -> None:
             raise UsageError(f"{checkpoint.path} and this env differ in whether there is an action mask.")
         for trained in population.learner.trained:
             require_packing(stored["trained"][trained.name], trained.packing)
-        league.table |= dict(zip(group.agents, stored["table"], strict=True))
+        league.table |= dict(zip(group.agents, map(str, stored["table"]), strict=True))
     for number, stored in enumerate(header["policies"]):
         name, prefix = stored["name"], f"policies/{number}/"
         league.add(name, agent=league.groups[stored["group"]].agents[0])
-        league.recent_returns[name].extend(stored["recent_returns"])
+        league.recent_returns[name].extend(map(float, stored["recent_returns"]))
         member = league.member(name)
         member.frozen_at = None if stored["frozen_at"] is None else float(stored["frozen_at"])
         member.state = checkpoint.under(prefix + "state/").like(member.state)
@@ -72,7 +72,9 @@ def restore(league: League, checkpoint: Checkpoint) -> None:
         member.moments = {key: np.asarray(checkpoint.tensor(f"{prefix}moments/{key}")) for key in stored["moments"]}
         member.transitions, member.rng.bit_generator.state = int(stored["transitions"]), stored["rng"]
         if stored["has_replay"]:
-            member.replay = league.populations[stored["group"]].learner.new_replay()
+            learner = league.populations[stored["group"]].learner
+            learner.require_memory(0 if member.frozen else 1)
+            member.replay = learner.new_replay()
             assert member.replay is not None
             member.replay.restore(checkpoint.under(prefix + "replay/"))
     league.require_memory()
