@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -23,6 +24,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     near = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f" Did you mean {by_lower[near[0]]!r}?" if near else ""
+
+
+def whole(value: Any) -> Any:
+    """An int for a float such as 1e6, which is how people write large counts. Anything else is left as it is."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:

@@ -300,3 +300,10 @@ def test_a_stream_names_the_policy_that_acted_after_it_changes():
         assert next(stream).policy[0] == "default"
         collector.set_policy(None)
         assert [(batch.policy[0], batch.extras) for batch in itertools.islice(stream, 3)] == [("random", {})] * 3
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">i2", "f2"])
+def test_observations_of_unusual_dtypes_are_recorded(dtype):
+    env = toys.toy(observation_space=spaces.Box(0, 9, (1,), np.dtype(dtype)))
+    with canter.Collector(env) as collector:
+        assert collector.collect(4).obs.ravel().tolist() == [0, 1, 2, 0]

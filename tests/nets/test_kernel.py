@@ -74,3 +74,10 @@ def test_a_collector_gets_the_same_batch_with_and_without_it(env, monkeypatch):
     assert (bool(used), bool(unused)) == (True, False)
     np.testing.assert_allclose(ours.action, numpys.action, atol=1e-5)
     np.testing.assert_allclose(ours.extras["log_prob"], numpys.extras["log_prob"], atol=1e-5)
+
+
+def test_padding_does_not_turn_an_infinite_observation_into_nan():
+    policy = canter.Policy(spaces.Box(-1, 1, (3,)), spaces.Discrete(2), network=canter.Network(hidden=(50, 50)))
+    obs = np.float32([[np.inf, 0, 1]])
+    expected = policy.model.bind(NUMPY, policy.params)({"obs": obs})[0]
+    np.testing.assert_allclose(native(policy.model, policy.params, obs)[0], expected, atol=1e-6)

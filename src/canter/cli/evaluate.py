@@ -9,6 +9,7 @@ import tyro
 
 from canter.cli import video
 from canter.cli.parsing import parse, parse_pairs
+from canter.collect.roster import RANDOM_POLICY
 from canter.envs.names import factories
 from canter.errors import UsageError, require_count
 from canter.nets.policy import Policy
@@ -105,13 +106,13 @@ def _play(
         settings = Settings(seed=seed, masks=header["settings"]["masks"], atari=header["settings"]["atari"])
         seats = {str(a): name for g in header["groups"] for a, name in zip(g["agents"], g["table"], strict=True)}
         seats |= {agent: name for agent, _, name in (pair.partition("=") for pair in command.lineup)}
-        policies = _policies(checkpoint, set(seats.values()) - {"random"})
+        policies = _policies(checkpoint, set(seats.values()) - {RANDOM_POLICY})
     evaluator = Evaluator(factories(env, 1, kwargs, atari=settings.atari), settings, workers)
     try:
         agents = {str(agent): agent for agent in evaluator.agents}
         if odd := agents.keys() ^ seats.keys():
             raise UsageError(f"The run and the env differ in their agents: {', '.join(sorted(odd))}.")
-        lineup = {agents[agent]: None if name == "random" else name for agent, name in seats.items()}
+        lineup = {agents[agent]: None if name == RANDOM_POLICY else name for agent, name in seats.items()}
         return evaluator.run(policies, lineup, episodes, command.deterministic, command.max_steps, watch)
     finally:
         evaluator.pool.close()

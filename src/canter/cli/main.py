@@ -82,7 +82,7 @@ def _explain(error: Exception) -> tuple[int, str]:
     if isinstance(error, gymnasium.error.DependencyNotInstalled) or type(error).__name__ == "FailedToImport":
         return 2, " ".join(str(error).split())
     if isinstance(error, ModuleNotFoundError):
-        return 2, f"The env needs a package that is not installed. {error}."
+        return 2, f"{error}. Install the package that provides it."
     if (
         isinstance(error, TypeError)
         and any("constructor" in note for note in notes[:1])

@@ -13,9 +13,9 @@ from canter.cli import evaluate, video
 from canter.cli.display import Display, describe_shares
 from canter.cli.parsing import flag_names, flag_value
 from canter.cli.train_flags import Command, field_names, given_settings
-from canter.errors import UsageError, require_count
+from canter.errors import UsageError, require_count, whole
+from canter.learn.backend import keep_compiled_updates
 from canter.learn.catalogue import ALGORITHMS
-from canter.learn.compiled import keep_compiled_updates
 from canter.nets.network import Network
 from canter.store.checkpoint import LATEST, RUN, Checkpoint
 from canter.store.folder import read_run
@@ -32,8 +32,7 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     named = flag_value(argv, "--out")
     is_stored = "resume" in flag_names(argv) and named and (Path(named) / RUN).exists()
     given = given_settings(argv, read_run(Path(str(named)))["algorithm"]["name"] if is_stored else None)
-    if isinstance(given.get("steps"), float) and given["steps"].is_integer():
-        given["steps"] = int(given["steps"])
+    given |= {"steps": whole(given["steps"])} if "steps" in given else {}
     command = Command(**_among(given, Command))
     require_count("steps", command.steps)
     if command.video:

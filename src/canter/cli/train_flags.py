@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from canter.cli.parsing import flag_names, flag_value, parse, parse_pairs, read_config
-from canter.errors import UsageError, require_choice, suggest
+from canter.errors import UsageError, require_choice, suggest, whole
 from canter.learn.catalogue import ALGORITHMS
 from canter.nets.network import Network
 from canter.train.settings import Settings
@@ -107,5 +107,4 @@ def _from_file(path: str, name: str, value: Any, flags: Any) -> Any:
         raise UsageError(f"{path}: {name} must be text in quotes, not {value!r}.")
     elif isinstance(getattr(flags, name), bool):
         require_choice(f"{path}: {name}", value, (False, True))
-    # TOML makes 1e6 a float.
-    return int(value) if isinstance(value, float) and value.is_integer() and value >= 2 else value
+    return whole(value)

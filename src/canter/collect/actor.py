@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from canter.data.group import MASK, STATUS
+from canter.data.group import MASK
 from canter.data.ragged import Array
-from canter.envs.frame import READY, Frame
+from canter.envs.frame import Frame
 from canter.errors import ContractError
 from canter.nets.head import Head
 
@@ -39,15 +39,11 @@ class Actor(ABC):
         for state in self.inputs.values():
             state[columns] = 0
 
-    def ready(self) -> Array:
-        """The columns that must act now, in a frame whose agents take turns."""
-        return (self.frame.inputs[STATUS] & READY).nonzero()[0]
-
     def require_legal(self, head: Head) -> None:
         frame = self.frame
         stuck = ~head.has_legal(frame.inputs[MASK])
         if frame.group.take_turns:
-            stuck &= frame.inputs[STATUS] & READY > 0
+            stuck &= frame.ready()
         if np.count_nonzero(stuck):
             place, agent = divmod(int(stuck.argmax()), len(frame.group.agents))
             who = f", agent {frame.group.agents[agent]!r}" if frame.group.take_turns else ""

@@ -39,7 +39,7 @@ class CallableActor(Actor):
         }
 
     def act(self, t: int) -> dict[str, Array]:
-        rows = self.ready() if self._group.take_turns else slice(None)
+        rows = self.frame.ready().nonzero()[0] if self._group.take_turns else slice(None)
         count = len(self.frame.reward[rows])
         if count:
             inputs = self.frame.pack({name: cells[rows].copy() for name, cells in self.frame.inputs.items()})

@@ -101,6 +101,8 @@ class Collector:
         groups = self._gatherer.groups
         if isinstance(policy, Mapping) and (unknown := set(policy) ^ {a for group in groups for a in group.agents}):
             raise UsageError(f"A dict of policies must name exactly the env's agents. These do not match: {unknown}.")
+        if isinstance(policy, Mapping) and not all(isinstance(own, Policy | None) for own in policy.values()):
+            raise UsageError("A dict's values must be a canter.Policy or None. A function must act for all agents.")
         if not (policy is None or callable(policy) or isinstance(policy, Policy | Mapping)):
             raise UsageError(f"A policy is None, a canter.Policy or a callable, not a {type(policy).__name__}.")
         players = [self._player(policy, number, group) for number, group in enumerate(groups)]

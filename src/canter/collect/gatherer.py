@@ -10,7 +10,7 @@ from canter.collect.feed import Feed, Stamp
 from canter.collect.ledger import episode_ends
 from canter.collect.policy_actor import Binder, bind_numpy
 from canter.collect.rollout import Rollout
-from canter.collect.roster import DEFAULT_POLICY, News, Roster
+from canter.collect.roster import DEFAULT_POLICY, RANDOM_POLICY, News, Roster
 from canter.data.batch import Batch
 from canter.data.timings import Timings
 from canter.data.trace import Trace, join_columns
@@ -49,7 +49,7 @@ class Gatherer:
             self.settle()
         self._players, self.place, self._binder = players, place, binder
         self._rosters = [player if isinstance(player, Roster) else None for player in players]
-        self._names = [p.names if isinstance(p, Roster) else [DEFAULT_POLICY if p else "random"] for p in players]
+        self._names = [p.names if isinstance(p, Roster) else [DEFAULT_POLICY if p else RANDOM_POLICY] for p in players]
         self._castings += 1
         self._take_local_timings()
         self._local, self._lockstep = None, None

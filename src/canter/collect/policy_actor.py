@@ -11,7 +11,7 @@ from canter.collect.roster import RANDOM, News
 from canter.collect.stack import Fields, Stack
 from canter.data.group import LOG_PROB, MASK, MEMORY, POLICY, SAMPLE, STATUS
 from canter.data.ragged import Array
-from canter.envs.frame import OPENING, READY, Frame
+from canter.envs.frame import OPENING, Frame
 from canter.nets import kernel
 from canter.nets.model import Forward, Model
 from canter.nets.ops import NUMPY
@@ -128,8 +128,7 @@ class PolicyActor(Actor):
         return outputs
 
     def _act_in_teams(self, outs: Array) -> Array:
-        ready = self.frame.inputs[STATUS] & READY > 0 if self.frame.group.take_turns else np.ones(self.columns, bool)
-        self._follow_the_living(ready)
+        self._follow_the_living(ready := self.frame.ready())
         for columns, forward in self._teams:
             acting = ready[columns]
             if not np.count_nonzero(acting):

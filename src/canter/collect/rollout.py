@@ -112,4 +112,4 @@ class Tape:
 
 def _flat(array: Array) -> Any:
     """A flat view. Between two steps of an env NumPy's code has left the caches, and a memoryview's is far shorter."""
-    return array.ravel() if array.dtype.hasobject else array.ravel().data
+    return array.ravel().data if array.dtype.isnative and not array.dtype.hasobject else array.ravel()

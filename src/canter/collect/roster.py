@@ -8,8 +8,9 @@ import numpy as np
 from canter.data.ragged import Array
 from canter.nets.model import Model
 
-RANDOM = 0
-"""The number of the policy that acts at random."""
+RANDOM, RANDOM_POLICY = 0, "random"
+"""The number and the name of the policy that acts at random."""
+
 DEFAULT_POLICY = "default"
 
 
@@ -32,7 +33,7 @@ class Roster:
 
     def __init__(self, model: Model, columns: int) -> None:
         self.model = model
-        self.names = ["random"]
+        self.names = [RANDOM_POLICY]
         self.numbers: dict[str, int] = {}
         self._params: dict[int, tuple[int, Array]] = {}
         self._removed: dict[int, int] = {}

@@ -38,13 +38,12 @@ class Group:
         action_space: Space,
         agents: Sequence[Agent] = (SOLE_AGENT,),
         *,
-        mask_source: MaskSource | None = None,
         take_turns: bool = False,
     ) -> None:
         self.obs = Layout(observation_space, "obs")
         self.action = Layout(action_space, "action")
         self.agents = tuple(agents)
-        self.mask_source = mask_source
+        self.mask_source: MaskSource | None = None
         self.take_turns = take_turns
 
     def columns(self, envs: range) -> slice:

@@ -147,3 +147,8 @@ def blank_row(field: Field) -> Field:
     if isinstance(field, Ragged):
         return Ragged(map_tree(lambda values: values[:0], field.values), np.zeros(2, np.int64), stacked=field.stacked)
     return np.full((1, *field.shape[1:]), None if field.dtype == object else 0, field.dtype)
+
+
+def arrays_of(field: Field) -> list[Array]:
+    """The plain arrays that hold a field."""
+    return [field.offsets, *tree_leaves(field.values)] if isinstance(field, Ragged) else [field]

@@ -13,7 +13,7 @@ from canter.collect.casting import Casting
 from canter.collect.gatherer import Gatherer
 from canter.collect.setup import open_pool
 from canter.data.group import REWARD, STATUS, TERMINATED, TRUNCATED
-from canter.data.ragged import Ragged, tree_leaves
+from canter.data.ragged import arrays_of
 from canter.data.trace import Trace
 from canter.diagnose.env_checks import workers_to_fill_cores
 from canter.diagnose.findings import Finding, duration
@@ -51,10 +51,7 @@ class Diagnosis:
             f"best    workers={self.workers}, num_envs={self.num_envs}",
             "",
         ]
-        found = [
-            f"{one.kind}{f' at {one.where}' if one.where else ''}\n  {one.message}\n  {one.advice}"
-            for one in self.findings
-        ]
+        found = [f"{one.heading}\n  {one.message}\n  {one.advice}" for one in self.findings]
         lines = figures * (not math.isnan(self.limit)) + [f"Note: {note}" for note in self.notes]
         return "\n".join(lines + (found or ["No findings."]))
 
@@ -153,7 +150,7 @@ def _difference(first: Trace, second: Trace, observed: list[str], shown: Any) ->
     pairs = {name: (first.inputs[name][shown], second.inputs[name][shown]) for name in observed}
     pairs |= {name: (first.outputs[name], second.outputs[name]) for name in (REWARD, TERMINATED, TRUNCATED)}
     for name, pair in pairs.items():
-        one, other = ([f.offsets, *tree_leaves(f.values)] if isinstance(f, Ragged) else [f] for f in pair)
+        one, other = map(arrays_of, pair)
         if any(a.dtype != object and a.tobytes() != b.tobytes() for a, b in zip(one, other, strict=True)):
             return name
     return None

@@ -17,8 +17,12 @@ class Finding:
     advice: str
     where: str | None = None
 
+    @property
+    def heading(self) -> str:
+        return f"{self.kind} at {self.where}" if self.where else self.kind
+
     def __str__(self) -> str:
-        return f"{self.kind}{f' at {self.where}' if self.where else ''}: {self.message} {self.advice}"
+        return f"{self.heading}: {self.message} {self.advice}"
 
 
 def duration(seconds: float) -> str:

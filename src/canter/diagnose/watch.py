@@ -14,6 +14,7 @@ from canter.diagnose.vitals import Vitals, start_profile, take_vitals, thread_po
 from canter.workers.crew import InProcess
 from canter.workers.pool import Pool
 
+_SECONDS_BETWEEN_LOOKS = 2.0
 _MOST_HISTORY = 64
 _MOST_COMPILES = 10
 _LEAST_LEARNING_SECONDS = 10.0
@@ -26,9 +27,9 @@ class Watch:
         history: Each worker's vitals at each look.
     """
 
-    def __init__(self, pool: Pool, seconds_between_looks: float = 2.0) -> None:
-        self._pool, self._pause = pool, seconds_between_looks
-        self._next_look = monotonic() + seconds_between_looks
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._next_look = monotonic() + _SECONDS_BETWEEN_LOOKS
         self._checks = env_checks.OF_ENVS + ([] if isinstance(pool.crew, InProcess) else env_checks.OF_PROCESSES)
         self.history: list[list[Vitals]] = [[] for _ in pool.spans]
         self._suspected: dict[str, Suspicion] = {}
@@ -61,7 +62,9 @@ class Watch:
             elif kind not in self._said and kind not in self._suspected:
                 self._pursue(suspicion)
         # Looking never takes more than a hundredth of the time.
-        self._next_look = start + max(self._pause / (4 if self._suspected else 1), 100 * (monotonic() - start))
+        self._next_look = start + max(
+            _SECONDS_BETWEEN_LOOKS / (4 if self._suspected else 1), 100 * (monotonic() - start)
+        )
         return self.look_at_data(batches) + self._new(found)
 
     def look_at_data(self, batches: Sequence[Batch]) -> list[Finding]:

@@ -110,7 +110,7 @@ class Block(ABC):
         return ended
 
     def _step_watched(self, actions: Any) -> bool:
-        if self._unused_seed is None and not self.sampler.is_warm():
+        if not self.sampler.is_warm() and self._unused_seed is None:
             return self._step(self.steps, actions)
         seed, self._unused_seed, share = self._unused_seed, None, self._share_acting()
         with seeded_globals(seed, borrowed=True):

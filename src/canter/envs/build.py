@@ -67,5 +67,6 @@ def _block_type(env: Any) -> type[GymnasiumBlock | ParallelBlock | TurnBlock]:
     if "AECEnv" in ancestors:
         return TurnBlock
     raise UsageError(
-        f"Expected a gymnasium.Env or a PettingZoo env, got {type(env).__module__}.{type(env).__qualname__}."
+        f"Expected a gymnasium.Env or a PettingZoo env, got {type(env).__module__}.{type(env).__qualname__}. "
+        "A factory must return one env; num_envs makes the copies."
     )

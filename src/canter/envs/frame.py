@@ -77,6 +77,10 @@ class Frame:
         """Cells of any leading shape as fields."""
         return cells | {leaf.name: leaf.pack(cells[leaf.name]) for leaf in self._sets} if self._sets else cells
 
+    def ready(self) -> Array:
+        """`[N]`: whether each column must act now."""
+        return self.inputs[STATUS] & READY > 0 if self.group.take_turns else np.ones(len(self.reward), bool)
+
     def find_ended(self) -> None:
         """Sets `ended` from the flags, which another process has written."""
         if 1 in self.terminated.tobytes() or 1 in self.truncated.tobytes():

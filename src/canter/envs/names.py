@@ -57,13 +57,15 @@ def factories(
     env: EnvLike, num_envs: int | None, env_kwargs: Mapping[str, Any] | None, *, atari: bool = False, default: int = 1
 ) -> list[Factory]:
     """One factory per env. A list of callables sets their number itself."""
-    kwargs = dict(env_kwargs or {})
+    kwargs = as_kwargs(env_kwargs)
     if num_envs is not None:
         require_count("num_envs", num_envs)
         require_between("num_envs", num_envs, 1, _MOST_ENVS)
     if isinstance(env, list | tuple):
-        if not env or num_envs not in (None, len(env)):
-            raise UsageError(f"The list holds {len(env)} env factories, but num_envs is {num_envs or 'at least 1'}.")
+        if not env:
+            raise UsageError("The list of env factories is empty.")
+        if num_envs not in (None, len(env)):
+            raise UsageError(f"The list holds {len(env)} env factories, but num_envs is {num_envs}.")
         return [factory for one in env for factory in factories(one, 1, kwargs, atari=atari)]
     if isinstance(env, str):
         name, _, thing = env.rpartition(":")
@@ -75,6 +77,13 @@ def factories(
             "canter builds its own copies: pass the class, or `lambda: make_my_env()`."
         )
     return [Recipe(env, kwargs, atari)] * (num_envs or default)
+
+
+def as_kwargs(env_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        return dict(env_kwargs or {})
+    except (TypeError, ValueError):
+        raise UsageError(f"env_kwargs must be a dict, as in {{'size': 8}}, not {env_kwargs!r}.") from None
 
 
 def is_registered_id(env: object) -> bool:

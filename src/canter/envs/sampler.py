@@ -54,18 +54,19 @@ class Sampler:
         self.tracer: Tracer | None = None
         self._timed: list[tuple[int, int, float, float]] = []
         self._least_share = 1.0  # A step of all agents may cost that much more than the usual, and be no stall.
-        self._warming, self._usual, self._usage = 0, 0.0, (0.0, 0)
+        self._warming, self._usual = 0, 0.0
+        self._off_cpu, self._sleeps = _idleness()
 
     def is_warm(self) -> bool:
         """A step that falls due is often the first after a pause, and runs on cold caches. So a few are let pass."""
         self._warming += 1
+        self._off_cpu, self._sleeps = _idleness()
         is_precious = self.steps <= _FIRST_STEPS or self._usual > _SECONDS_BETWEEN_SAMPLES
         return self._warming > _STEPS_TO_WARM_UP or is_precious
 
     def wrap(self, steps: list[Step]) -> list[Step]:
         """The envs' `step` functions for a step that is due: timed or traced."""
         self._timed.clear()
-        self._usage = thread_time(), resource.getrusage(_THIS_THREAD).ru_nvcsw
         if self.tracer and self.tracer.wants("step"):
             self.stall_above = math.inf
             return [partial(self.tracer.run, env, step) for env, step in zip(self._envs, steps, strict=True)]
@@ -75,7 +76,7 @@ class Sampler:
         """Files the samples of the step just taken, if there are any. `share` of the agents acted in it."""
         if not self._timed:
             return
-        slept, total = resource.getrusage(_THIS_THREAD).ru_nvcsw > self._usage[1], 0.0
+        slept, total = _idleness()[1] > self._sleeps, 0.0
         for at, age, wall, cpu in self._timed:
             own = max(wall, cpu) if slept else cpu
             self.by_age[age.bit_length()].append(own)
@@ -94,7 +95,8 @@ class Sampler:
 
     def note_stall(self, seconds: float) -> None:
         """It counts if the envs slept or worked that long, and not if they only lost the CPU to another process."""
-        if resource.getrusage(_THIS_THREAD).ru_nvcsw > self._usage[1] or thread_time() - self._usage[0] > 0.8 * seconds:
+        off_cpu, sleeps = _idleness()
+        if sleeps > self._sleeps or off_cpu - self._off_cpu < 0.2 * seconds:
             self.stalls += 1
             self.stall_seconds += seconds
 
@@ -104,3 +106,8 @@ class Sampler:
         cpu, wall = thread_time() - cpu, perf_counter() - wall
         self._timed.append((at, self.steps - self.began[at], wall, cpu))
         return result
+
+
+def _idleness() -> tuple[float, int]:
+    """Two running totals for this thread: its seconds off the CPU, and the times that it has gone to sleep."""
+    return perf_counter() - thread_time(), resource.getrusage(_THIS_THREAD).ru_nvcsw

@@ -17,7 +17,6 @@ from canter.nets.head import Kind
 from canter.nets.model import Model
 from canter.nets.network import Network
 from canter.nets.ops import Params
-from canter.nets.readers import STATISTICS
 
 RETURNS = "returns"
 """The moments that scale rewards."""
@@ -114,9 +113,3 @@ class Algorithm(Protocol):
 
     def learner(self, model: Model, columns: int, masked: bool) -> Learner:
         """`columns` is the most that any one policy can fill."""
-
-
-def split_statistics(params: Params) -> tuple[Params, Params]:
-    """The parameters that gradients train, and those that follow running moments."""
-    statistics = {name: array for name, array in params.items() if name.startswith(STATISTICS)}
-    return {name: array for name, array in params.items() if name not in statistics}, statistics

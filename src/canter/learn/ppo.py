@@ -14,7 +14,7 @@ from canter.data.layout import Space
 from canter.data.ragged import Field
 from canter.errors import require_between, require_choice, require_count, require_positive
 from canter.learn.actor_critic import ActorCritic, in_order, shuffled
-from canter.learn.algorithm import Member, split_statistics
+from canter.learn.algorithm import Member
 from canter.learn.compiled import State
 from canter.learn.experience import Experience
 from canter.learn.jax_ops import rooms_for, take_rows
@@ -25,6 +25,7 @@ from canter.nets.model import Model
 from canter.nets.network import Network
 from canter.nets.ops import Params, Tensor
 from canter.nets.packing import Packing
+from canter.nets.readers import split_statistics
 
 _VALUES_AT_ONCE = 128
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from canter.data.group import REWARD, SAMPLE, TERMINATED, TRUNCATED
 from canter.data.layout import Leaf, Sets
-from canter.data.ragged import Array, Field, Ragged, tree_leaves
+from canter.data.ragged import Array, Field, Ragged, arrays_of
 from canter.learn.experience import Experience
 
 if TYPE_CHECKING:
@@ -131,8 +131,7 @@ class Replay:
         tensors |= {"next": following, "added": np.array(self.added)}
         for store, arrays, used in (("inputs", self._inputs, size), ("spares", self._spares, spares)):
             for leaf in self._leaves:
-                field = leaf.pack(arrays[leaf.name][:used])
-                parts = [field.offsets, *tree_leaves(field.values)] if isinstance(field, Ragged) else [field]
+                parts = arrays_of(leaf.pack(arrays[leaf.name][:used]))
                 tensors |= {f"{store}/{leaf.name}/{number}": part for number, part in enumerate(parts)}
         return tensors
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from canter.data.layout import Layout, Space
 from canter.errors import UsageError, require_between
-from canter.learn.algorithm import Member, split_statistics
+from canter.learn.algorithm import Member
 from canter.learn.compiled import State
 from canter.learn.experience import Experience
 from canter.learn.jax_ops import JAX
@@ -22,6 +22,7 @@ from canter.nets.layers import MLP
 from canter.nets.model import Model
 from canter.nets.network import Network
 from canter.nets.ops import Params, Tensor
+from canter.nets.readers import split_statistics
 
 
 @dataclass(frozen=True, kw_only=True)

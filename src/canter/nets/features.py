@@ -11,7 +11,7 @@ from canter.data.ragged import Array, Field
 from canter.errors import UsageError, suggest
 from canter.nets.network import Encoder
 from canter.nets.ops import NUMPY, Ops, Params, Tensor
-from canter.nets.readers import STATISTICS, reader
+from canter.nets.readers import reader, split_statistics
 
 Inputs = Mapping[str, Field]
 """Fields `[B, ...]` by name."""
@@ -55,7 +55,7 @@ class Features:
         own = self._encoder.init(rng, self._layout.space)
         if not isinstance(own, Mapping) or any(isinstance(array, Mapping) for array in own.values()):
             raise UsageError("An encoder's init must return one flat dict of arrays.")
-        statistics = {name: array for name, array in params.items() if name.startswith(STATISTICS)}
+        _, statistics = split_statistics(params)
         return statistics | {self._prefix + name: np.asarray(array, np.float32) for name, array in own.items()}
 
     def samples(self, inputs: Inputs) -> Iterator[tuple[str, Array]]:

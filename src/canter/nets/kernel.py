@@ -3,8 +3,6 @@
 It is built at installation if there is a C compiler. Without it NumPy does the same work, to within rounding.
 """
 
-import importlib.util
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -15,10 +13,14 @@ from canter.nets.model import Model
 from canter.nets.ops import Params
 from canter.nets.readers import CLIP, Numbers
 
-IS_BUILT = importlib.util.find_spec("canter.nets._kernel") is not None
-if IS_BUILT:
+try:
     from canter.nets import _kernel
+except ImportError:
+    IS_BUILT = False
+else:
+    IS_BUILT = True
 
+_LARGEST = float(np.finfo(np.float32).max)  # Infinity times a padding weight of 0 would be NaN.
 _MOST_PARAMETERS = 1 << 17  # Past this the arithmetic outweighs NumPy's calls, and BLAS does it better.
 
 
@@ -43,7 +45,7 @@ class Kernel:
             layer[0, : len(b)], layer[1 : 1 + len(w), : len(b)] = b, w
             parts.append(layer.ravel())
             widths.append(layer.shape[1])
-        relu, limit = model.network.activation == "relu", CLIP if statistics else math.inf
+        relu, limit = model.network.activation == "relu", CLIP if statistics else _LARGEST
         self._network = np.concatenate(parts, dtype=np.float32), np.array(widths, np.int64), relu, limit
 
     def stepper(self, cells: Inputs, outs: Array, noise: Array, choices: Array | None) -> Callable[[int], None]:

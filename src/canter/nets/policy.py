@@ -46,13 +46,18 @@ class Policy:
         inputs: dict[str, Any] = {}
         for leaf in model.obs.leaves:
             cells = np.empty((1, *leaf.shape), leaf.dtype)
-            cells[0] = leaf.convert(leaf.pick(obs))
+            try:
+                cells[0] = leaf.convert(leaf.pick(obs))
+            except ContractError as error:
+                raise ContractError(f"{error}. act takes one observation, as in obs, info = env.reset().") from None
             inputs[leaf.name] = leaf.pack(cells)
         if mask is None and model.mask_in_obs:
             mask = obs.get(MASK_KEY)
         if mask is not None:
             inputs[MASK] = self._checked(flat_mask(mask, model.action.space))[None]
         if model.memory_size:
+            if state is not None and np.shape(state) != (model.memory_size,):
+                raise UsageError("state must be what the last call of act returned, or None to begin an episode.")
             inputs[MEMORY] = np.zeros((1, model.memory_size), np.float32) if state is None else np.asarray(state)[None]
         out, memory = model.bind(NUMPY, self.params)(inputs)
         noise = np.zeros((1, head.noises), np.float32) if deterministic else head.noise(self._rng, (1,))

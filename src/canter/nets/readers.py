@@ -173,3 +173,9 @@ def reader(leaf: Leaf, normalize: bool, name: str) -> Numbers:
 def _flat_reader(leaf: Leaf, normalize: bool) -> Numbers:
     counts = None if isinstance(leaf.space, spaces.MultiBinary) else choice_counts(leaf)
     return Numbers(leaf, normalize) if counts is None else Choices(leaf, counts)
+
+
+def split_statistics(params: Params) -> tuple[Params, Params]:
+    """The parameters that gradients train, and those that follow running moments."""
+    statistics = {name: array for name, array in params.items() if name.startswith(STATISTICS)}
+    return {name: array for name, array in params.items() if name not in statistics}, statistics

@@ -55,7 +55,8 @@ def describe_network(network: Network) -> dict[str, Any]:
 def read_network(checkpoint: Checkpoint, encoder: Encoder | None) -> Network:
     settings = checkpoint.header["network"]
     if settings["encoder"] and encoder is None:
-        raise UsageError(f"This run used its own encoder, a {settings['encoder']}. Pass it again as encoder=.")
+        advice = "Open it in Python, with canter.load or canter.load_policy, and pass that again as encoder=."
+        raise UsageError(f"This run used its own encoder, a {settings['encoder']}. {advice}")
     if encoder is not None and not settings["encoder"]:
         raise UsageError("This run used the default encoder, so another cannot be passed.")
     network = Network(**settings | {"encoder": encoder})

@@ -7,7 +7,7 @@ from typing import Any
 
 from canter.collect.casting import Casting
 from canter.collect.matches import play
-from canter.collect.roster import Roster
+from canter.collect.roster import RANDOM_POLICY, Roster
 from canter.collect.setup import open_pool
 from canter.data.batch import Episode
 from canter.data.group import Agent
@@ -95,7 +95,7 @@ class Evaluator:
         pool = self.pool
         rosters = self._rosters(policies, lineup)
         casting = Casting([roster.model if roster else None for roster in rosters], (), deterministic)
-        names = [roster.names if roster else ["random"] for roster in rosters]
+        names = [roster.names if roster else [RANDOM_POLICY] for roster in rosters]
         seeds = derive_seeds(self._seed, Purpose.EVALUATION, episodes)
         waves = [
             pool.by_worker(dict(enumerate(seeds[k : k + pool.num_envs]))) for k in range(0, episodes, pool.num_envs)

@@ -1,9 +1,6 @@
-"""What keeps a run's state good: checks on its data, and holding back Ctrl-C while that state changes."""
+"""Stops a NaN or an infinity before anything learns from it."""
 
-import signal
-import threading
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -34,7 +31,7 @@ def require_finite(batch: Batch, fields: Collection[str], steps_before: int) -> 
         when = f"{'about ' * batch.group.take_turns}its step {steps_before + step:,}"
         raise ContractError(
             f"env {batch.env[column]}{who} gave a NaN or infinite {name} at {when}. "
-            "Training has stopped, and nothing was learnt from that round."
+            "Training has stopped, and nothing was learnt from that round. Look for a division by zero in the env."
         )
 
 
@@ -48,25 +45,3 @@ def _bad_rows(field: Field, axes: int) -> Array | None:
             before = np.concatenate([[0], np.cumsum(~finite.reshape(len(array), -1).all(-1))])
             return (np.diff(before[field.offsets]) > 0).reshape(field.shape)  # type: ignore[no-any-return]
     return None
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds back one Ctrl-C until the block is done. A second goes through at once."""
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
-    held: list[tuple[int, Any]] = []
-
-    def hold(number: int, frame: Any) -> None:
-        held.append((number, frame))
-        signal.signal(signal.SIGINT, previous)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if held:
-        previous(*held[0])

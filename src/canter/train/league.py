@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from canter.collect.roster import DEFAULT_POLICY, Roster
+from canter.collect.roster import DEFAULT_POLICY, RANDOM_POLICY, Roster
 from canter.data.batch import Batch
 from canter.data.group import Agent, Group
 from canter.errors import UsageError
@@ -69,7 +69,7 @@ class League(Mapping[str, Policy]):
         self.require_memory()
 
     def add(self, name: str, copy_of: str | None = None, frozen: bool = False, agent: Agent | None = None) -> None:
-        if not isinstance(name, str) or name in ("", "random"):
+        if not isinstance(name, str) or name in ("", RANDOM_POLICY):
             raise UsageError(f"A policy's name must be a string other than '' and 'random', not {name!r}.")
         if name in self.group_of:
             raise UsageError(f"There is already a policy {name!r}.")

@@ -10,7 +10,8 @@ from canter.data.batch import Batch
 from canter.diagnose.watch import Watch
 from canter.store.checkpoint import BEST, LATEST
 from canter.train.evaluation import Evaluation, returns_by_policy
-from canter.train.guards import require_finite, uninterrupted
+from canter.train.guards import require_finite
+from canter.train.interrupts import uninterrupted
 from canter.train.progress import Progress, mean
 from canter.train.run import Run
 

@@ -19,12 +19,12 @@ from canter.collect.policy_actor import bind_numpy
 from canter.collect.setup import choose_place, open_pool
 from canter.data.group import Agent, Group
 from canter.data.timings import Timings
-from canter.envs.names import EnvLike, factories
+from canter.envs.names import EnvLike, as_kwargs, factories
 from canter.errors import UsageError
 from canter.learn.acting import device_binder
 from canter.learn.algorithm import Algorithm
+from canter.learn.backend import find_device
 from canter.learn.catalogue import ALGORITHMS
-from canter.learn.compiled import find_device
 from canter.learn.population import Population
 from canter.nets.model import Model
 from canter.nets.network import Network
@@ -69,7 +69,7 @@ class Run:
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self.algorithm, self.network, self.timings = algorithm, network, Timings()
-        self._env, self._env_kwargs, self.device = env, dict(env_kwargs or {}), find_device(device)
+        self._env, self._env_kwargs, self.device = env, as_kwargs(env_kwargs), find_device(device)
         self.run_id, self.counters = _stored_identity(checkpoint) if checkpoint else (uuid.uuid4().hex, Counters())
         folder = None if out is None else RunFolder(out, self.run_id)
         made = factories(env, settings.num_envs, env_kwargs, atari=settings.atari, default=algorithm.default_num_envs)

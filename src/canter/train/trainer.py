@@ -11,7 +11,7 @@ import numpy as np
 from canter.data.group import Agent
 from canter.diagnose.findings import Finding
 from canter.envs.names import EnvLike
-from canter.errors import UsageError, require_count
+from canter.errors import UsageError, require_count, whole
 from canter.learn.algorithm import Algorithm
 from canter.learn.catalogue import ALGORITHMS
 from canter.learn.ppo import PPO
@@ -152,8 +152,7 @@ class Trainer:
     def _plan(self, steps: int) -> int:
         """The number of rounds."""
         run, counters = self._run, self._run.counters
-        steps = int(steps) if isinstance(steps, float) and steps % 1 == 0 else steps  # As in `train(1e6)`.
-        require_count("steps", steps)
+        require_count("steps", steps := whole(steps))
         if run.pool.closed:
             raise UsageError("This trainer has been closed.")
         rounds, total = -(-steps // run.round_steps), counters.total_steps or counters.steps + steps

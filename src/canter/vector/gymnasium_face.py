@@ -19,7 +19,7 @@ from canter.data.ragged import Array
 from canter.envs import attributes
 from canter.envs.block import Description
 from canter.envs.names import EnvLike, factories
-from canter.errors import UsageError, require_count
+from canter.errors import UsageError, require_choice, require_count
 from canter.vector.core import VectorCore
 from canter.workers.cores import usable_cores
 
@@ -68,6 +68,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             daemon,
             max_concurrency,
         )
+        if not isinstance(autoreset_mode, AutoresetMode):
+            require_choice("autoreset_mode", autoreset_mode, [mode.value for mode in AutoresetMode])
         self.num_envs, self.autoreset_mode = len(self.env_fns), AutoresetMode(autoreset_mode)
         self._core = VectorCore(
             self.env_fns, self.autoreset_mode, self._take_spaces, workers=workers, timeout=timeout, restarts=restarts

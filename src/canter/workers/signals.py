@@ -21,8 +21,8 @@ class Doorbell:
         self._poll = poller.poll
         self._abstain, self._penalty = 0, 0.0
 
-    def wait(self, seconds: float | None) -> list[tuple[int, int]]:
-        return self._poll(None if seconds is None else 1000 * max(seconds, 0.0))
+    def wait(self, seconds: float) -> list[tuple[int, int]]:
+        return self._poll(1000 * max(seconds, 0.0))
 
     def spin(self) -> bool:
         """Waits briefly without sleeping, since waking a sleeper costs more than a fast env's step.
