@@ -1,6 +1,7 @@
 """Runs each contender in a process of its own, in turn, and compares them round by round."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -29,6 +30,11 @@ class Workload:
     published: dict[str, float] = field(default_factory=dict)
 
 
+def seed() -> int:
+    """The number of the round, so that three rounds of training are also three seeds."""
+    return int(os.environ.get("BENCHMARK_ROUND", 0))
+
+
 def rate(work: Callable[[], int], seconds: float = 2.0, warm_up: bool = True) -> float:
     """Units of work per second, where each call of `work` says how many it did."""
     if warm_up:
@@ -48,9 +54,9 @@ def measure(
         for contender, so_far in results.items():
             if isinstance(so_far, str) or (number and contender in workload.slow):
                 continue
-            child = subprocess.run(
-                [sys.executable, "-m", "benchmarks.child", name, contender], capture_output=True, text=True
-            )
+            command = [sys.executable, "-m", "benchmarks.child", name, contender]
+            environment = os.environ | {"BENCHMARK_ROUND": str(number)}
+            child = subprocess.run(command, capture_output=True, text=True, env=environment)
             if child.returncode:
                 results[contender] = (
                     "not run: " + (child.stderr.strip().splitlines() or [f"status {child.returncode}"])[-1]
@@ -69,7 +75,8 @@ def rows(name: str, workload: Workload, results: dict[str, list[Figures] | str])
         if isinstance(own, str):
             table.append([name, contender, "", "", own])
             continue
-        medians = {key: statistics.median(figures[key] for figures in own) for key in own[0]}
+        keys = dict.fromkeys(key for figures in own for key in figures)
+        medians = {key: statistics.median(figures[key] for figures in own if key in figures) for key in keys}
         value, ratio = medians.pop("value"), ""
         if ours and own is not first and value:
             pairs = zip(ours, own, strict=True) if len(own) == len(ours) else [(statistics.median(ours), own[0])]

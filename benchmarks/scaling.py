@@ -1,11 +1,11 @@
-"""Overlap, many workers, and Ray."""
+"""Overlap and many workers on envs that sleep, and the model of a round's time."""
 
 from functools import partial
 
 import canter
 from benchmarks.envs import FACTORIES, Delayed
 from benchmarks.harness import Workload, rate
-from benchmarks.training import TASKS, ours
+from benchmarks.training import TASKS
 
 
 def sleepy_training(overlap):
@@ -65,13 +65,5 @@ WORKLOADS = {
     ),
     "workers-sleepy": Workload(
         "steps/s", {"canter": partial(sleepy_workers, 32), "1 worker": partial(sleepy_workers, 1)}
-    ),
-    "scale-lunar": Workload(
-        "steps/s",
-        {
-            "canter": partial(ours, TASKS["ppo-lunar"], workers=2),
-            "with overlap": partial(ours, TASKS["ppo-lunar"], workers=2, overlap=True),
-            "on Ray": lambda: ours(TASKS["ppo-lunar"], workers=canter.Ray(2)),
-        },
     ),
 }

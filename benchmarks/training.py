@@ -14,7 +14,8 @@ import numpy as np
 
 import canter
 from benchmarks.envs import FACTORIES
-from benchmarks.harness import Workload
+from benchmarks.harness import Workload, seed
+from canter.workers.cores import usable_cores
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,10 @@ TASKS = {
 def ours(task, **options):
     algorithm, network = getattr(canter, task.algorithm)(**task.settings), canter.Network(**task.network)
     options = {"network": network, "num_envs": task.num_envs, "normalize": task.normalize} | options
-    with canter.Trainer(FACTORIES[task.env], algorithm, **options) as trainer:
+    with canter.Trainer(FACTORIES[task.env], algorithm, seed=seed(), **options) as trainer:
         summary = trainer.train(task.steps)
         figures = {"value": summary.steps / summary.seconds, "seconds": summary.seconds}
-        return figures if task.env == "pong" else figures | {"return": trainer.evaluate(20).mean}
+        return figures if task.env == "pong" else figures | {f"seed {seed()} returns": trainer.evaluate(20).mean}
 
 
 def sb3_arguments(task):
@@ -188,6 +189,11 @@ def workload(name, task):
     if name not in ("ppo-pong", "lstm-cartpole"):
         peers["SBX"] = partial(peer, "sbx", task)
     contenders = {"canter": partial(ours, task)} | peers
+    if name == "ppo-lunar":
+        # A lander costs more to step once it has learnt to land, so the main peer runs to the end.
+        contenders["Stable-Baselines3"] = partial(peer, "stable_baselines3", replace(task, peer_steps=None))
+        contenders["canter, overlap"] = partial(ours, task, overlap=True)
+        contenders["canter on Ray"] = lambda: ours(task, workers=canter.Ray(min(usable_cores(), task.num_envs)))
     if name == "ppo-pendulum":
         peers["RLtools"] = contenders["RLtools"] = partial(rltools, task)
     if name == "lstm-cartpole":

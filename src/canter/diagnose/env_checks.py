@@ -33,11 +33,9 @@ def step_time_grows(history: History) -> Iterator[Suspicion]:
         for medians, when in ((now.by_age, "steps into an episode"), (now.by_life, "steps of the env's life")):
             if growth := _growth(medians):
                 (_, fast), (late, slow) = growth
-                message = (
-                    f"step took {duration(fast)} at first, and {duration(slow)} by {late:,} {when}.{_what_grows(now)}"
-                )
+                message = f"step took {duration(fast)} at first, and {duration(slow)} by {late:,} {when}."
                 advice = "Make step independent of the past: keep running totals, or a deque(maxlen=n)."
-                yield Suspicion(Finding("step_time_grows", message, advice), worker, "step")
+                yield Suspicion(Finding("step_time_grows", message + _what_grows(now), advice), worker, "step")
 
 
 def _what_grows(now: Vitals) -> str:
@@ -63,9 +61,9 @@ def memory_grows(history: History) -> Iterator[Suspicion]:
         gained = now.memory - first.memory
         if gained > 20e6 and all(b.memory - a.memory > gained / 16 for a, b in itertools.pairwise(marks)):
             steps = (now.steps - first.steps) * len(now.envs)
-            message = f"A worker gained {gained / 1e6:,.0f} MB in {steps:,} steps, {gained / steps:,.0f} bytes a step.{_what_grows(now)}"
+            message = f"A worker gained {gained / 1e6:,.0f} MB in {steps:,} steps, {gained / steps:,.0f} bytes a step."
             advice = "Drop what is no longer needed, in reset or with a deque(maxlen=n)."
-            yield Suspicion(Finding("memory_grows", message, advice), worker, "step", memory=True)
+            yield Suspicion(Finding("memory_grows", message + _what_grows(now), advice), worker, "step", memory=True)
 
 
 def slow_reset(history: History) -> Iterator[Suspicion]:

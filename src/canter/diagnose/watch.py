@@ -62,9 +62,8 @@ class Watch:
             elif kind not in self._said and kind not in self._suspected:
                 self._pursue(suspicion)
         # Looking never takes more than a hundredth of the time.
-        self._next_look = start + max(
-            _SECONDS_BETWEEN_LOOKS / (4 if self._suspected else 1), 100 * (monotonic() - start)
-        )
+        pause = _SECONDS_BETWEEN_LOOKS / (4 if self._suspected else 1)
+        self._next_look = start + max(pause, 100 * (monotonic() - start))
         return self.look_at_data(batches) + self._new(found)
 
     def look_at_data(self, batches: Sequence[Batch]) -> list[Finding]:

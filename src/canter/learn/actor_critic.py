@@ -43,6 +43,8 @@ class ActorCritic:
         units, outputs = self._model.network.memory, []
         for lstm, own in zip(self._model.lstms, jnp.split(recorded.reshape(*starts.shape, -1), 2, -1), strict=True):
             project, step = lstm.bind(JAX, params)
+            # Working the gates out again for the gradient is quicker than storing each at every step.
+            step = jax.checkpoint(step, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
 
             def advance(state: Tensor, row: tuple[Tensor, ...], step: Any = step) -> tuple[Tensor, Tensor]:
                 projected, start, recorded_state = row

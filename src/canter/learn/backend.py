@@ -1,5 +1,6 @@
 """Setting JAX up: its device, and its cache on disk."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ def find_device(name: str | None) -> Any:
 def keep_compiled_updates(folder: Path) -> None:
     """Turns on JAX's cache on disk for this whole process, unless the user has set it up already."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", _MOST_CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        update: Callable[[str, object], None] = jax.config.update
+        update("jax_compilation_cache_dir", str(folder))
+        update("jax_compilation_cache_max_size", _MOST_CACHE_BYTES)
+        update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -125,7 +125,7 @@ class Trainer:
         """
         run, counters = self._run, self._run.counters
         callbacks = [callback] if callable(callback) else list(callback or ())
-        rounds = self._plan(steps)
+        rounds = self._plan(whole(steps))
         start, before, timings = perf_counter(), (counters.steps, counters.agent_steps), run.all_timings()
         findings: list[Finding] = []
         with run.logbook.writing(run.describe(), counters.steps) if run.logbook else contextlib.nullcontext():
@@ -152,7 +152,7 @@ class Trainer:
     def _plan(self, steps: int) -> int:
         """The number of rounds."""
         run, counters = self._run, self._run.counters
-        require_count("steps", steps := whole(steps))
+        require_count("steps", steps)
         if run.pool.closed:
             raise UsageError("This trainer has been closed.")
         rounds, total = -(-steps // run.round_steps), counters.total_steps or counters.steps + steps
