@@ -172,8 +172,8 @@ def rltools(task):
         pass
     seconds = time.perf_counter() - start
     env, total = make(), 0.0
-    for seed in range(20):
-        obs, over = env.reset(seed=seed)[0], False
+    for episode in range(20):
+        obs, over = env.reset(seed=episode)[0], False
         while not over:
             obs, reward, _, over, _ = env.step(np.clip(state.action(obs), -1, 1))
             total += reward

@@ -86,6 +86,17 @@ def test_the_doctor_exits_with_one_only_for_a_finding():
     assert (finding["kind"], finding["where"]) == ("contract", None)
 
 
+def test_self_play_that_breaks_even_says_how_to_measure_it():
+    with canter.Trainer("classic/tictactoe-v3", num_envs=1, workers=0) as trainer:
+        trainer.save("r")
+    *_, advice = run("eval", "r", "--episodes", "1").splitlines()
+    *_, flag, seat = advice.split()
+    assert (flag, seat) == ("--lineup", "player_2=random")
+    against_random = run("eval", "r", "--episodes", "1", flag, seat)
+    assert "  random: " in against_random
+    assert "--lineup" not in against_random
+
+
 def test_eval_repeats_the_atari_wrappers():
     with canter.Trainer("ALE/Pong-v5", atari=True, num_envs=1, workers=0) as trainer:
         trainer.save("pong")

@@ -173,6 +173,13 @@ def test_a_heavy_network_acts_in_the_caller_and_says_so(caplog):
         assert (heavy.act_in, overridden.act_in, light.act_in) == ("caller", "workers", "workers")
         assert heavy.policy.model.obs.space.shape == (4, 84, 84)
     assert "Acting in the caller" in caplog.text
+    assert "is an image" not in caplog.text
+
+
+def test_a_needlessly_large_image_is_pointed_out(caplog):
+    caplog.set_level("INFO", "canter")
+    canter.Trainer("ALE/Pong-v5", num_envs=1, workers=0).close()
+    assert "obs is an image of 210×160" in caplog.text
 
 
 def test_learning_runs_on_the_device_chosen_and_a_run_moves_between_devices(tmp_path):

@@ -1,5 +1,6 @@
 """`canter eval`. It needs no JAX."""
 
+import shlex
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -69,13 +70,21 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
     returns, by_policy = evaluation.returns, evaluation.by_policy
     spread = f" (standard deviation {statistics.stdev(returns):.3g})" if len(returns) > 1 else ""
     unfinished = f", {evaluation.unfinished} of them stopped unfinished" if evaluation.unfinished else ""
-    print(f"Mean return {evaluation.mean:.5g}{spread} over {len(returns)} episodes{unfinished}")
+    print(f"Mean return {evaluation.mean:.5g}{spread} over {counted_episodes(len(returns))}{unfinished}")
     ranked = sorted(by_policy.items(), key=lambda item: -item[1]) if len(by_policy) > 1 else []
     for name, mean in ranked[:_MOST_POLICIES_SHOWN]:
         print(f"  {name}: {mean:.5g}")
     if len(ranked) > _MOST_POLICIES_SHOWN:
         print(f"  and {len(ranked) - _MOST_POLICIES_SHOWN:,} more, down to {ranked[-1][1]:.5g}")
+    agents = list(evaluation.episodes[0].returns)
+    if len(agents) > 1 and len(by_policy) == 1 and not any(returns):
+        seat = shlex.quote(f"{agents[-1]}={RANDOM_POLICY}")
+        print(f"Where one agent's gain is another's loss, self-play returns 0. Try canter eval with --lineup {seat}")
     return {"mean": evaluation.mean, "returns": returns, "by_policy": by_policy, "unfinished": evaluation.unfinished}
+
+
+def counted_episodes(count: int) -> str:
+    return f"{count:,} episode{'s' * (count != 1)}"
 
 
 def film(

@@ -58,7 +58,9 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
                     f"Took {summary.steps:,} steps in {summary.seconds:.1f} s: {describe_shares(summary.time_shares)}"
                 )
                 result |= dataclasses.asdict(summary) | result
-            evaluation = trainer.evaluate(trainer.settings.eval_episodes)
+            episodes = trainer.settings.eval_episodes  # A policy that stands still may make each take minutes.
+            print(f"The run is saved. Playing {evaluate.counted_episodes(episodes)}; Ctrl-C skips that.", flush=True)
+            evaluation = trainer.evaluate(episodes)
     result |= evaluate.report(evaluation)
     if command.video:
         evaluate.film(Checkpoint(out), command.env, given.get("env_kwargs"), command.video)

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import logging
+import math
 import platform
 import uuid
 from collections import deque
@@ -26,6 +27,7 @@ from canter.learn.algorithm import Algorithm
 from canter.learn.backend import find_device
 from canter.learn.catalogue import ALGORITHMS
 from canter.learn.population import Population
+from canter.nets.images import image_axes
 from canter.nets.model import Model
 from canter.nets.network import Network
 from canter.store.checkpoint import Checkpoint, PathLike, checkpoint_file, write_checkpoint
@@ -43,6 +45,11 @@ from canter.workers.pool import Workers
 log = logging.getLogger("canter")
 
 _MASK_PLACES = {"observation": "observation", "info": "info", "method": "action_masks() method"}
+_MANY_PIXELS = 128 * 128
+_LARGE_IMAGE = (
+    "%s is an image of %d×%d. Every pixel costs time, and 84×84 is usually enough: "
+    "shrink it with ResizeObservation or, in an Atari game, set atari=True (--atari)."
+)
 
 
 class Run:
@@ -119,6 +126,9 @@ class Run:
             log.info(
                 "Using the action mask in the env's %s. masks=False turns it off.", _MASK_PLACES[group.mask_source]
             )
+        for leaf in model.obs.leaves:
+            if math.prod(sides := [leaf.shape[axis] for axis in image_axes(leaf) or ()]) > _MANY_PIXELS:
+                log.info(_LARGE_IMAGE, leaf.name, *sides)
         return Population(
             algorithm,
             model,
