@@ -8,19 +8,23 @@ from benchmarks.harness import Workload, rate
 from benchmarks.training import TASKS
 
 
-def sleepy_training(overlap):
+def sleepy_training(width):
     """The env sleeps for about as long in a round as the learner works, which a first short run measures."""
-    algorithm = canter.PPO(rollout_steps=128, minibatch_size=64, epochs=40)
-    with canter.Trainer(partial(Delayed, "cartpole", 0.0, True), algorithm, num_envs=16) as trainer:
-        trainer.train(2048)
-        summary = trainer.train(5 * 2048)
-    seconds = summary.seconds * summary.time_shares["learning"] / (5 * 128)
-    with canter.Trainer(
-        partial(Delayed, "cartpole", seconds, True), algorithm, num_envs=16, workers=16, overlap=overlap
-    ) as trainer:
-        trainer.train(2048)
-        summary = trainer.train(25 * 2048)
-    return {"value": summary.steps / summary.seconds}
+    algorithm, network = (
+        canter.PPO(rollout_steps=128, minibatch_size=64, epochs=40),
+        canter.Network(hidden=(width,) * 2),
+    )
+
+    def train(sleep, rounds, **options):
+        env = partial(Delayed, "cartpole", sleep, True)
+        with canter.Trainer(env, algorithm, network=network, num_envs=16, **options) as trainer:
+            trainer.train(2048)
+            return trainer.train(rounds * 2048)
+
+    first = train(0.0, 3)
+    sleep = first.seconds * first.time_shares["learning"] / (3 * 128)
+    overlapped, in_turns = (train(sleep, 15, workers=16, overlap=overlap).seconds for overlap in (True, False))
+    return {"value": in_turns / overlapped, "ms asleep a step": 1e3 * sleep}
 
 
 def sleepy_workers(workers):
@@ -60,9 +64,10 @@ def round_model(sleep, workers, num_envs):
 WORKLOADS = {
     "model-2-workers": Workload("× predicted", {"canter": partial(round_model, 0, 2, 16)}),
     "model-32-sleepy": Workload("× predicted", {"canter": partial(round_model, 0.005, 32, 32)}, rounds=1),
-    "overlap-sleepy": Workload(
-        "steps/s", {"canter": partial(sleepy_training, True), "taking turns": partial(sleepy_training, False)}
-    ),
+    **{
+        f"overlap-sleepy-{width}": Workload("× taking turns", {"canter": partial(sleepy_training, width)})
+        for width in (64, 192)
+    },
     "workers-sleepy": Workload(
         "steps/s", {"canter": partial(sleepy_workers, 32), "1 worker": partial(sleepy_workers, 1)}
     ),
