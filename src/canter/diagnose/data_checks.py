@@ -45,7 +45,9 @@ def _outside_space(leaf: Dense, rows: Array) -> Iterator[Finding]:
         return
     low, high = bounds(leaf)
     if (outside := (rows < low) | (rows > high)).any():
-        message = f"{leaf.name} holds {rows[outside][0]:.6g}, which is outside {leaf.space}."
+        row, *place = np.argwhere(outside)[0].tolist()
+        value, least, most = (np.broadcast_to(array, rows.shape)[row, *place] for array in (rows, low, high))
+        message = f"{leaf.name}{place or ''} holds {value:.6g}, which is outside its bounds, {least:.6g} to {most:.6g}."
         yield Finding("contract", message, "Widen the space, or clip the value.")
 
 
