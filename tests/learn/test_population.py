@@ -51,7 +51,13 @@ def test_sizes_that_grow_a_hundredfold_compile_at_most_eight_times():
         (canter.PPO(rollout_steps=512, minibatch_size=64, gamma=0.98), 6_000),
         (
             canter.DQN(
-                rollout_steps=256, warmup_steps=200, target_interval=200, learning_rate=2e-3, gamma=0.97, updates=48
+                rollout_steps=256,
+                warmup_steps=200,
+                target_interval=200,
+                learning_rate=4e-3,
+                gamma=0.9,
+                updates=96,
+                exploration_fraction=0.5,
             ),
             8_000,
         ),
@@ -62,10 +68,12 @@ def test_thirty_independent_policies_all_learn(algorithm, steps):
     with canter.Trainer(
         partial(toy_games.CartPoles, 30), algorithm, network=network, num_envs=2, policy_for=str, workers=2
     ) as trainer:
-        trainer.train(2 * steps)
+        findings = trainer.train(2 * steps).findings
         by_policy = trainer.evaluate(4).by_policy
     assert len(by_policy) == 30
     assert min(by_policy.values()) > 60  # Random play gets 22.
+    # Steps grow dearer as more agents stay alive, which is no fault of the env.
+    assert "step_time_grows" not in [finding.kind for finding in findings]
 
 
 def test_a_shared_policy_beats_random_play_on_simple_spread():

@@ -112,10 +112,10 @@ class Block(ABC):
     def _step_watched(self, actions: Any) -> bool:
         if not self.sampler.is_warm() and self._unused_seed is None:
             return self._step(self.steps, actions)
-        seed, self._unused_seed, share = self._unused_seed, None, self._share_acting()
+        seed, self._unused_seed, shares = self._unused_seed, None, self._shares_acting()
         with seeded_globals(seed, borrowed=True):
             ended = self._step(self.sampler.wrap(self.steps), actions)
-        self.sampler.note(share)
+        self.sampler.note(shares)
         return ended
 
     @property
@@ -165,9 +165,9 @@ class Block(ABC):
         self._gauges[RESET_SECONDS] += seconds
         self._began += seconds  # So that it does not count as stepping too.
 
-    def _share_acting(self) -> float:
-        """Of the most agents that can act in one step, the part that will in the next."""
-        return 1.0
+    def _shares_acting(self) -> list[float]:
+        """For each env: of the most agents that can act in one step, the part that will in the next."""
+        return [1.0] * len(self.envs)
 
     def _clear(self) -> None:
         for frame in self.frames:

@@ -141,8 +141,8 @@ class ParallelBlock(_AgentsBlock):
                 self._finish(agent, seat, observations.get(agent), terminated, truncated, infos.get(agent, {}))
         return acting
 
-    def _share_acting(self) -> float:
-        return sum(map(len, self._acting)) / sum(map(len, self._seats)) or 1.0
+    def _shares_acting(self) -> list[float]:
+        return [len(acting) / len(seats) or 1.0 for acting, seats in zip(self._acting, self._seats, strict=True)]
 
     def _first_to_act(self, at: int, result: Any) -> dict[Agent, tuple[int, int]]:
         return self._show_all(at, self.envs[at].agents, *result)

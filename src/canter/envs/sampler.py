@@ -14,6 +14,7 @@ _SECONDS_BETWEEN_SAMPLES = 0.05
 _STEPS_TO_WARM_UP = 2
 _FIRST_STEPS = 32  # All of these are sampled: they are the baseline, and may be over within a millisecond.
 _KEPT = 32
+_ALIKE = 1.5
 _SHORTEST_STALL = 0.01
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
@@ -53,6 +54,7 @@ class Sampler:
         self.last_result: Any = None
         self.tracer: Tracer | None = None
         self._timed: list[tuple[int, int, float, float]] = []
+        self._first_shares: list[float] = []
         self._least_share = 1.0  # A step of all agents may cost that much more than the usual, and be no stall.
         self._warming, self._usual = 0, 0.0
         self._off_cpu, self._sleeps = _idleness()
@@ -72,22 +74,25 @@ class Sampler:
             return [partial(self.tracer.run, env, step) for env, step in zip(self._envs, steps, strict=True)]
         return [partial(self._time, at, step) for at, step in enumerate(steps)]
 
-    def note(self, share: float) -> None:
-        """Files the samples of the step just taken, if there are any. `share` of the agents acted in it."""
+    def note(self, shares: list[float]) -> None:
+        """Files the samples of the step just taken, if there are any. `shares` of each env's agents acted in it."""
         if not self._timed:
             return
         slept, total = _idleness()[1] > self._sleeps, 0.0
+        self._first_shares = self._first_shares or shares
         for at, age, wall, cpu in self._timed:
             own = max(wall, cpu) if slept else cpu
-            self.by_age[age.bit_length()].append(own)
-            self.by_life[self.steps.bit_length()].append(own)
-            self.by_env[at].append(own)
+            # Agents that learn to stay alive make steps dearer, so only steps of about as many are compared.
+            if 1 / _ALIKE <= shares[at] / self._first_shares[at] <= _ALIKE:
+                self.by_age[age.bit_length()].append(own)
+                self.by_life[self.steps.bit_length()].append(own)
+                self.by_env[at].append(own)
             self.sampled_cpu_seconds += cpu
             total += own
         self.sampled_seconds += total
         # It falls at once and rises slowly, so stalls do not become the usual.
         self._usual, self._warming = min(total, 1.1 * self._usual or total), 0
-        self._least_share = min(share, self._least_share)
+        self._least_share = min(sum(shares) / len(shares), self._least_share)
         self.stall_above = max(20 * self._usual / self._least_share, _SHORTEST_STALL)
         if self.steps >= _FIRST_STEPS:
             # Sooner while the env is young, so that each doubling of its age gets some samples.
