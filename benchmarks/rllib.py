@@ -25,7 +25,9 @@ from benchmarks.envs import cartpoles
 
 count = int(sys.argv[1])
 torch.set_num_threads(1)
+start = time.perf_counter()
 ray.init(include_dashboard=False, _node_ip_address="127.0.0.1")
+ray_started = time.perf_counter() - start
 register_env("cartpoles", lambda _: ParallelPettingZooEnv(cartpoles(count)))
 config = (
     PPOConfig()
@@ -46,4 +48,5 @@ def agent_steps():
 
 before, start = agent_steps(), time.perf_counter()
 after = [agent_steps() for _ in range(5)][-1]
-print("\n" + json.dumps({"value": float(after - before) / (time.perf_counter() - start), "built in s": built}))
+speed = float(after - before) / (time.perf_counter() - start)
+print("\n" + json.dumps({"value": speed, "built in s": built, "Ray started in s": ray_started}))

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.skipif(not kernel.IS_BUILT, reason="canter was installe
 def native(model, params, obs, noise=None):
     outs, choices = np.zeros((2, len(obs), model.head.outputs), np.float32), np.full((2, len(obs)), -1)
     noise = np.zeros_like(outs) if noise is None else noise
-    kernel.Kernel(model, params).stepper({"obs": obs}, outs, noise, choices)(1)
+    kernel.Kernel(model, model.packing.pack(params)[None]).stepper(
+        np.zeros(len(obs), int), {"obs": obs}, outs, noise, choices
+    )(1)
     assert not outs[0].any()
     return outs[1], choices[1]
 
@@ -53,12 +55,46 @@ def test_its_tanh_is_right_to_a_few_last_digits_and_keeps_nan():
 
 def test_it_refuses_to_reach_outside_its_arrays():
     policy = canter.Policy(spaces.Box(-1, 1, (3,)), spaces.Discrete(2))
-    made, outs = kernel.Kernel(policy.model, policy.params), np.zeros((5, 4, 2), np.float32)
+    made, outs = (
+        kernel.Kernel(policy.model, policy.model.packing.pack(policy.params)[None]),
+        np.zeros((5, 4, 2), np.float32),
+    )
     for t in (-1, 5):
         with pytest.raises(IndexError, match=f"no step {t}"):
-            made.stepper({"obs": np.zeros((4, 3))}, outs, outs, None)(t)
-    with pytest.raises(ValueError, match="do not fit"):
-        made.stepper({"obs": np.zeros((3, 3))}, outs, outs, None)
+            made.stepper(np.zeros(4, int), {"obs": np.zeros((4, 3))}, outs, outs, None)(t)
+    for players, rows in ((4, 3), (3, 4)):
+        with pytest.raises(ValueError, match="do not fit"):
+            made.stepper(np.zeros(players, int), {"obs": np.zeros((rows, 3))}, outs, outs, None)
+
+
+@given(players=st.lists(st.integers(-1, 3), min_size=1, max_size=14), normalize=st.booleans())
+def test_each_column_gets_its_own_policy_and_one_without_is_skipped(players, normalize):
+    model = Model(spaces.Box(-9, 9, (3,)), spaces.Discrete(5), canter.Network(hidden=(20, 7)), normalize=normalize)
+    rng = np.random.default_rng(0)
+    stack, obs = np.float32(rng.normal(size=(3, model.packing.size))), rng.normal(size=(len(players), 3))
+    outs = np.zeros((1, len(players), 5), np.float32)
+    kernel.Kernel(model, stack).stepper(np.array(players), {"obs": obs}, outs, outs, None)(0)
+    each = [model.bind(NUMPY, model.packing.unpack(flat))({"obs": obs})[0] for flat in stack] + [0 * outs[0]]
+    np.testing.assert_allclose(outs[0], [each[player][at] for at, player in enumerate(players)], atol=1e-4)
+
+
+def test_a_population_plays_the_same_games_with_and_without_it(monkeypatch):
+    def matchmaker(agents, rng):
+        return {agent: [*agents, None][rng.integers(len(agents) + 1)] for agent in agents}
+
+    def play():
+        algorithm, episodes = canter.PPO(rollout_steps=40, learning_rate=1e-9, epochs=1), []
+        options = {"num_envs": 3, "workers": 0, "policy_for": str, "matchmaker": matchmaker}
+        with canter.Trainer("mpe/simple_spread-v4", algorithm, **options) as trainer:
+            trainer.train(360, lambda _, progress: episodes.extend(progress.episodes))
+            used = trainer._run.gatherer._local.actors[0]._native
+        return [(episode.policies, episode.returns) for episode in episodes], bool(used)
+
+    ours, used = play()
+    monkeypatch.setattr(kernel, "IS_BUILT", False)
+    assert used
+    assert len(ours) == 12
+    assert play() == (ours, False)
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])

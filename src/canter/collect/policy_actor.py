@@ -30,6 +30,7 @@ class PolicyActor(Actor):
 
     _constant: Array
     _kernel: kernel.Kernel | None
+    _native: Callable[[int], None] | None
     _teamed: Array | None
     _steps_as_teamed: int
 
@@ -41,10 +42,11 @@ class PolicyActor(Actor):
         self._bind, self._deterministic = partial(binder, model), deterministic
         if model.memory_size:
             self.inputs[MEMORY] = np.zeros((self.columns, model.memory_size), np.float32)
-        self._masked, self._all_act = MASK in frame.inputs, not frame.group.take_turns and binder is bind_numpy
+        self._masked, self._take_turns = MASK in frame.inputs, frame.group.take_turns
+        self._all_act = not self._take_turns and binder is bind_numpy
         names = [leaf.name for leaf in model.obs.leaves] + [MASK] * self._masked
         self._cells = {name: frame.inputs[name] for name in names} | self.inputs
-        self._model, self._fits_kernel = model, self._all_act and not self._masked and kernel.serves(model)
+        self._model, self._fits_kernel = model, binder is bind_numpy and not self._masked and kernel.serves(model)
         self._action_name = model.action.leaves[0].name
         self._seats = self._wanted = np.zeros(0, np.int32)
         self._removed: set[int] = set()
@@ -88,15 +90,19 @@ class PolicyActor(Actor):
             self._random = RandomActor(self.frame, self._entropy)
         if self._random:
             self._random.begin(steps)
-        self._choices = self._chosen[self._action_name] if head.is_argmax else None
-        self._native = self._kernel and self._kernel.stepper(self._cells, self._outs, self._noise, self._choices)
+        self._choices = self._chosen[self._action_name] if head.is_argmax and not self._random else None
+        self._native = None
 
     def act(self, t: int) -> dict[str, Array]:
         if self._seats_to_change:
             self._change_seats(t)
         if self._masked:
             self.require_legal(self._head)
-        if self._native:
+        if self._kernel:
+            if self._native is None:
+                self._native = self._kernel.stepper(self._players, self._cells, self._outs, self._noise, self._choices)
+            if self._take_turns:
+                self._players[:] = np.where(self.frame.ready(), self._places, -1)
             self._native(t)
             if self._choices is not None:  # No copy is needed: each env gets a scalar.
                 return {self._action_name: self._choices[t]}
@@ -157,19 +163,22 @@ class PolicyActor(Actor):
 
     def _change_seats(self, t: int) -> None:
         frame = self.frame
-        opening = (frame.inputs[STATUS] & OPENING).nonzero()[0] if frame.group.take_turns else frame.ended
+        opening = (frame.inputs[STATUS] & OPENING).nonzero()[0] if self._take_turns else frame.ended
         if len(opening) and (self._seats[opening] != self._wanted[opening]).any():
             self._seats[opening] = self._wanted[opening]
             self._arrange()
             self._policies[t:], self._constants[t:] = self._seats, self._constant
 
     def _arrange(self) -> None:
+        self._constant = self._stack.constants(self._seats)
+        self._seats_to_change = bool((self._seats != self._wanted).any())
+        self._kernel = self._native = None
+        if self._fits_kernel and (self._seats != RANDOM).any():
+            seated, self._places = self._stack.seated(self._seats)
+            self._kernel, self._players = kernel.Kernel(self._model, seated), self._places.copy()
+            return
         self._teams = self._all_teams = self._stack.teams(self._seats, self._bind, self._all_act)
         self._teamed = None
         self._steps_as_teamed = 0
-        self._constant = self._stack.constants(self._seats)
-        self._seats_to_change = bool((self._seats != self._wanted).any())
-        alone = len(self._teams) == 1 and self._teams[0][0].shape == (self.columns,) and not self.frame.group.take_turns
+        alone = len(self._teams) == 1 and self._teams[0][0].shape == (self.columns,) and not self._take_turns
         self._everyone = self._teams[0][1] if alone else None
-        is_native = alone and self._fits_kernel and not self._seats_to_change
-        self._kernel = kernel.Kernel(self._model, self._stack.params(int(self._seats[0]))) if is_native else None

@@ -43,7 +43,13 @@ class Stack:
         rows = np.array([self._row_of.get(number, 0) for number in seats.tolist()])
         return self._rows[rows[:, None], self._constant_places]  # type: ignore[no-any-return]
 
-    def params(self, number: int, rows: int | None = None) -> Fields:
+    def seated(self, seats: Array) -> tuple[Array, Array]:
+        """The parameters `[P, size]` of the seated policies, and each column's place among them, or -1."""
+        rows = np.array([self._row_of.get(number, -1) for number in seats.tolist()])
+        used = np.unique(rows[rows >= 0])
+        return self._rows[used], np.where(rows >= 0, used.searchsorted(rows), -1)
+
+    def _params(self, number: int, rows: int | None) -> Fields:
         """If it always acts on `rows` rows, vectors are repeated that often, which spares NumPy a broadcast."""
         params = self._packing.unpack(self._rows[self._row_of[number]])
         if rows is None or rows > _MOST_REPEATS or not self._model.features.stackable:
@@ -62,7 +68,7 @@ class Stack:
                 columns_of.setdefault(number, []).append(column)
         if len(columns_of) <= _FEW or not self._model.features.stackable:
             return [
-                (np.array(columns), bind(self.params(number, len(columns) if all_act else None)))
+                (np.array(columns), bind(self._params(number, len(columns) if all_act else None)))
                 for number, columns in columns_of.items()
             ]
         by_size: dict[int, list[int]] = {}

@@ -3,7 +3,7 @@
 import copy
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
-from functools import reduce
+from functools import cached_property, reduce
 from operator import getitem, itemgetter
 from typing import Any
 
@@ -196,7 +196,7 @@ class Layout:
 
         return write
 
-    @property
+    @cached_property
     def is_leaf(self) -> bool:
         return not isinstance(self.space, spaces.Dict | spaces.Tuple)
 

@@ -1,4 +1,4 @@
-/* One step of acting with a small dense network, as one call. kernel.py says when it serves, and lays out its weights.
+/* One step of acting with small dense networks, as one call. kernel.py says when it serves, and lays out its weights.
  *
  * On a few rows NumPy spends more on entering each of its dozen calls than on their arithmetic.
  */
@@ -9,14 +9,14 @@
 #include <string.h>
 
 enum { ROWS = 4, LANES = 8, COLUMNS = 2 * LANES }; /* A tile of sums, which just fills the multipliers' pipelines. */
-enum { WEIGHTS, WIDTHS, OBS, OUTS, NOISE, CHOICES, BUFFERS };
+enum { WEIGHTS, WIDTHS, PLAYERS, OBS, OUTS, NOISE, CHOICES, BUFFERS };
 
 #define INLINE static inline __attribute__((always_inline))
 typedef float Lanes __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 typedef struct {
     Py_buffer buffers[BUFFERS];
-    Py_ssize_t layers, widest, steps, rows, inputs, outputs;
+    Py_ssize_t networks, size, layers, widest, steps, rows, inputs, outputs;
     int relu;
     float limit;
     float *scratch; /* [2, ROWS, widest] */
@@ -56,9 +56,9 @@ INLINE void dense(const float *x, const float *layer, float *y, Py_ssize_t input
 }
 
 /* Up to ROWS observations, from row `first`, standardised and clipped. */
-INLINE void read_rows(const Plan *plan, Py_ssize_t first, Py_ssize_t count, float *x) {
+INLINE void read_rows(const Plan *plan, const float *mean, Py_ssize_t first, Py_ssize_t count, float *x) {
     const Py_buffer *obs = &plan->buffers[OBS];
-    const float *mean = plan->buffers[WEIGHTS].buf, *scale = mean + plan->inputs, limit = plan->limit;
+    const float *scale = mean + plan->inputs, limit = plan->limit;
     memset(x, 0, ROWS * plan->inputs * sizeof *x);
     for (Py_ssize_t at = first * plan->inputs; count--;)
         for (Py_ssize_t input = 0; input < plan->inputs; input++, at++) {
@@ -81,11 +81,15 @@ INLINE void write_row(const Plan *plan, Py_ssize_t at, const float *out) {
 
 INLINE void run(const Plan *plan, Py_ssize_t t) {
     const int64_t *widths = plan->buffers[WIDTHS].buf;
-    for (Py_ssize_t first = 0; first < plan->rows; first += ROWS) {
-        Py_ssize_t count = plan->rows - first < ROWS ? plan->rows - first : ROWS;
+    const int64_t *players = plan->buffers[PLAYERS].buf;
+    for (Py_ssize_t first = 0, count; first < plan->rows; first += count) {
+        count = 1;
+        while (count < ROWS && first + count < plan->rows && players[first + count] == players[first]) count++;
+        if (players[first] < 0 || players[first] >= plan->networks) continue;
         float *x = plan->scratch, *y = x + ROWS * plan->widest, *spent;
-        const float *layer = (float *)plan->buffers[WEIGHTS].buf + 2 * plan->inputs;
-        read_rows(plan, first, count, x);
+        const float *network = (float *)plan->buffers[WEIGHTS].buf + players[first] * plan->size;
+        const float *layer = network + 2 * plan->inputs;
+        read_rows(plan, network, first, count, x);
         for (Py_ssize_t depth = 0; depth < plan->layers; depth++) {
             Py_ssize_t inputs = widths[depth], outputs = widths[depth + 1];
             Py_ssize_t hidden = depth + 1 < plan->layers ? count * outputs : 0;
@@ -130,14 +134,16 @@ static int measure(Plan *plan) {
     if (plan->layers < 1 || buffers[OUTS].ndim != 3 || buffers[OUTS].itemsize != 4 || widths[0] < 1) return 0;
     plan->steps = buffers[OUTS].shape[0], plan->rows = buffers[OUTS].shape[1], plan->outputs = buffers[OUTS].shape[2];
     plan->inputs = plan->widest = widths[0];
-    Py_ssize_t weights = 2 * plan->inputs;
+    plan->size = 2 * plan->inputs;
     for (Py_ssize_t depth = 1; depth <= plan->layers; depth++) {
         if (widths[depth] < 1 || widths[depth] % COLUMNS) return 0;
-        weights += (1 + widths[depth - 1]) * widths[depth];
+        plan->size += (1 + widths[depth - 1]) * widths[depth];
         plan->widest = widths[depth] > plan->widest ? widths[depth] : plan->widest;
     }
     Py_ssize_t number = buffers[OBS].itemsize, choices = buffers[CHOICES].len;
-    return buffers[WEIGHTS].len == 4 * weights && plan->outputs <= widths[plan->layers]
+    plan->networks = buffers[WEIGHTS].len / (4 * plan->size);
+    return buffers[WEIGHTS].len == 4 * plan->networks * plan->size && plan->outputs <= widths[plan->layers]
+        && buffers[PLAYERS].len == 8 * plan->rows
         && (number == 4 || number == 8) && buffers[OBS].len == number * plan->rows * plan->inputs
         && (!choices || (choices == 8 * plan->steps * plan->rows && buffers[NOISE].len == buffers[OUTS].len));
 }
@@ -147,8 +153,8 @@ static PyObject *stepper(PyObject *module, PyObject *arguments) {
     Plan *plan = calloc(1, sizeof *plan);
     PyObject *capsule = plan ? PyCapsule_New(plan, NULL, release) : NULL, *arrays[BUFFERS], *function = NULL;
     if (!capsule) return free(plan), PyErr_NoMemory();
-    int held = PyArg_ParseTuple(arguments, "OOpfOOOO", &arrays[WEIGHTS], &arrays[WIDTHS], &plan->relu, &plan->limit,
-                                &arrays[OBS], &arrays[OUTS], &arrays[NOISE], &arrays[CHOICES]);
+    int held = PyArg_ParseTuple(arguments, "OOpfOOOOO", &arrays[WEIGHTS], &arrays[WIDTHS], &plan->relu, &plan->limit,
+                                &arrays[PLAYERS], &arrays[OBS], &arrays[OUTS], &arrays[NOISE], &arrays[CHOICES]);
     for (int at = 0; held && at < BUFFERS; at++)
         held = !PyObject_GetBuffer(arrays[at], &plan->buffers[at], PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
     if (held && !measure(plan)) PyErr_SetString(PyExc_ValueError, "the arrays do not fit the network");

@@ -3,6 +3,7 @@
 It is built at installation if there is a C compiler. Without it NumPy does the same work, to within rounding.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -10,7 +11,6 @@ import numpy as np
 from canter.data.ragged import Array
 from canter.nets.features import Inputs
 from canter.nets.model import Model
-from canter.nets.ops import Params
 from canter.nets.readers import CLIP, Numbers
 
 try:
@@ -33,27 +33,33 @@ def serves(model: Model) -> bool:
 
 
 class Kernel:
-    """One policy of a model that it `serves`, with each layer's outputs padded to whole tiles."""
+    """Policies of a model that it `serves`, from flat parameters `[P, size]`. Layers are padded to whole tiles."""
 
-    def __init__(self, model: Model, params: Params) -> None:
-        reader = model.features.sole_reader
+    def __init__(self, model: Model, stack: Array) -> None:
+        reader, params = model.features.sole_reader, model.packing.unpack_stack(stack)
         assert reader is not None
-        statistics = reader.statistics(params)
-        parts, widths = [*(statistics or (np.zeros(reader.size), np.ones(reader.size)))], [reader.size]
-        for w, b in model.actor.layers(params):
-            layer = np.zeros((1 + widths[-1], -(-len(b) // _kernel.COLUMNS) * _kernel.COLUMNS))
-            layer[0, : len(b)], layer[1 : 1 + len(w), : len(b)] = b, w
-            parts.append(layer.ravel())
-            widths.append(layer.shape[1])
+        statistics, layers = reader.statistics(params), model.actor.layers(params)
+        widths = [reader.size, *(-(-b.shape[-1] // _kernel.COLUMNS) * _kernel.COLUMNS for _, b in layers)]
+        # Each network is its mean and scale, then each layer's bias and weights.
+        sizes = [reader.size] * 2 + [(1 + inputs) * outputs for inputs, outputs in itertools.pairwise(widths)]
+        weights = np.zeros((len(stack), sum(sizes)), np.float32)
+        mean, scale, *padded = np.split(weights[:, None], np.cumsum(sizes[:-1]), -1)
+        mean[:], scale[:] = statistics or (0, 1)
+        for (w, b), flat, width in zip(layers, padded, widths[1:], strict=True):
+            layer = flat.reshape(len(stack), -1, width)[..., : b.shape[-1]]
+            layer[:, :1], layer[:, 1 : 1 + w.shape[1]] = b, w
         relu, limit = model.network.activation == "relu", CLIP if statistics else _LARGEST
-        self._network = np.concatenate(parts, dtype=np.float32), np.array(widths, np.int64), relu, limit
+        self._networks = weights, np.array(widths, np.int64), relu, limit
 
-    def stepper(self, cells: Inputs, outs: Array, noise: Array, choices: Array | None) -> Callable[[int], None]:
-        """A function of `t` that reads `cells` `[N, ...]` as they then are, and fills `outs[t]`.
+    def stepper(
+        self, players: Array, cells: Inputs, outs: Array, noise: Array, choices: Array | None
+    ) -> Callable[[int], None]:
+        """A function of `t` that reads `players` and `cells` `[N, ...]` as they then are, and fills `outs[t]`.
 
         Args:
+            players: `[N]`, int64: each column's policy, by its place in the stack. -1 skips the column.
             outs: `[T, N, outputs]`.
             choices: `[T, N]`. If it is given, `choices[t]` is set to the argmax of `outs[t] + noise[t]`.
         """
         [obs] = cells.values()
-        return _kernel.stepper(*self._network, obs, outs, noise, np.empty(0) if choices is None else choices)
+        return _kernel.stepper(*self._networks, players, obs, outs, noise, np.empty(0) if choices is None else choices)
