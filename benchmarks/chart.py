@@ -24,9 +24,8 @@ with matplotlib.rc_context({"font.size": 9, "svg.hashsalt": "canter", "svg.fontt
         own.sort(key=lambda bar: float(bar[1].replace(",", "")))
         who, shown, units = zip(*own, strict=True)
         values = [float(text.replace(",", "")) for text in shown]
-        axes.bar_label(
-            axes.barh(who, values, color=["#c2571a" if w == "canter" else "#a9b1ba" for w in who]), shown, padding=3
-        )
+        colours = ["#c2571a" if contender.startswith("canter") else "#a9b1ba" for contender in who]
+        axes.bar_label(axes.barh(who, values, color=colours), shown, padding=3)
         axes.set_title(f"{PANELS[name]}, {units[0]}", loc="left", fontsize=9, fontweight="bold", pad=3)
         axes.set(xticks=[], xlim=(0, 1.12 * values[-1]), frame_on=False)
         axes.tick_params(length=0)
