@@ -2,6 +2,7 @@
 
 import hashlib
 import socket
+import sys
 import threading
 import time
 
@@ -33,6 +34,18 @@ class RereadsItsLife(Patient):
     def pay(self, action):
         self.history.append(-self.lifetime)
         return float(np.median(self.history) > 0)  # here
+
+
+class PausesOnceWhenProfiled(RereadsItsLife):
+    """As if the machine were taken away for a moment, on an innocent line."""
+
+    paused = False
+
+    def pay(self, action):
+        if sys.gettrace() and not type(self).paused:
+            type(self).paused = True
+            time.sleep(0.25)
+        return super().pay(action)
 
 
 class KeepsFrames(Patient):

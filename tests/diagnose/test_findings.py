@@ -25,6 +25,7 @@ def line_at(where):
     [
         ("RereadsItsEpisode", "step_time_grows", "into an episode. self.history has grown"),
         ("RereadsItsLife", "step_time_grows", "of the env's life. self.history has grown"),
+        ("PausesOnceWhenProfiled", "step_time_grows", "np.median"),
         ("KeepsFrames", "memory_grows", "self.history has grown"),
         ("KeepsFramesGlobally", "memory_grows", "HOARD has grown"),
         ("SleepsInReset", "slow_reset", "time is resetting"),

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from canter.diagnose.findings import Finding, duration
+from canter.diagnose.profiler import Measure
 from canter.diagnose.vitals import Vitals
 from canter.workers.cores import usable_cores
 
@@ -25,7 +26,7 @@ class Suspicion(NamedTuple):
     finding: Finding
     worker: int = 0
     call: str | None = None
-    memory: bool = False
+    measure: Measure = "time"
 
 
 def step_time_grows(history: History) -> Iterator[Suspicion]:
@@ -35,7 +36,8 @@ def step_time_grows(history: History) -> Iterator[Suspicion]:
                 (_, fast), (late, slow) = growth
                 message = f"step took {duration(fast)} at first, and {duration(slow)} by {late:,} {when}."
                 advice = "Make step independent of the past: keep running totals, or a deque(maxlen=n)."
-                yield Suspicion(Finding("step_time_grows", message + _what_grows(now), advice), worker, "step")
+                finding = Finding("step_time_grows", message + _what_grows(now), advice)
+                yield Suspicion(finding, worker, "step", "usual_time")
 
 
 def _what_grows(now: Vitals) -> str:
@@ -63,7 +65,7 @@ def memory_grows(history: History) -> Iterator[Suspicion]:
             steps = (now.steps - first.steps) * len(now.envs)
             message = f"A worker gained {gained / 1e6:,.0f} MB in {steps:,} steps, {gained / steps:,.0f} bytes a step."
             advice = "Drop what is no longer needed, in reset or with a deque(maxlen=n)."
-            yield Suspicion(Finding("memory_grows", message + _what_grows(now), advice), worker, "step", memory=True)
+            yield Suspicion(Finding("memory_grows", message + _what_grows(now), advice), worker, "step", "memory")
 
 
 def slow_reset(history: History) -> Iterator[Suspicion]:

@@ -10,10 +10,14 @@ from functools import cache
 from pathlib import Path
 from time import perf_counter
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 _SECONDS, _MOST_CALLS = 0.2, 2000
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
+
+Measure = Literal["time", "usual_time", "memory"]
+"""`usual_time` leaves out the slowest call, so that one pause of the whole process cannot put the blame on a line."""
+_Costs = defaultdict[tuple[str, int], float]
 
 
 class Line(NamedTuple):
@@ -25,9 +29,11 @@ class Line(NamedTuple):
 class Profiler:
     """Implements `Tracer`, for one kind of call. Time in a library is charged to the user's line that called it."""
 
-    def __init__(self, call: str, memory: bool) -> None:
-        self._call, self._memory = call, memory and not tracemalloc.is_tracing()
-        self._costs: defaultdict[tuple[str, int], float] = defaultdict(float)
+    def __init__(self, call: str, measure: Measure) -> None:
+        self._call, self._measure = call, measure
+        self._memory = measure == "memory" and not tracemalloc.is_tracing()
+        self._costs = _Costs(float)
+        self._left_out = 0.0, _Costs(float)
         self._spent, self._calls, self._package = 0.0, 0, ""
 
     def wants(self, call: str) -> bool:
@@ -38,25 +44,32 @@ class Profiler:
 
     def run(self, env: Any, function: Callable[..., Any], *args: Any) -> Any:
         self._package = _package_of(type(env.unwrapped).__module__)
-        start = perf_counter()
+        start, costs = perf_counter(), _Costs(float)
         try:
             if not self._memory:
-                return self._time_lines(function, args)
+                return self._time_lines(function, args, costs)
             if not tracemalloc.is_tracing():
                 tracemalloc.start(16)
             return function(*args)
         finally:
-            self._spent += perf_counter() - start
-            self._calls += 1
+            self._count(perf_counter() - start, costs)
 
     def hottest(self) -> Line | None:
         self._take_allocations()
-        if not self._costs:
+        if not (costs := self._costs or self._left_out[1]):
             return None
-        (file, number), cost = max(self._costs.items(), key=lambda item: item[1])
-        return Line(f"{file}:{number}", linecache.getline(file, number).strip(), cost / sum(self._costs.values()))
+        (file, number), cost = max(costs.items(), key=lambda item: item[1])
+        return Line(f"{file}:{number}", linecache.getline(file, number).strip(), cost / sum(costs.values()))
 
-    def _time_lines(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def _count(self, seconds: float, costs: _Costs) -> None:
+        if self._measure == "usual_time" and seconds > self._left_out[0]:
+            self._left_out, (seconds, costs) = (seconds, costs), self._left_out
+        self._spent += seconds
+        self._calls += 1
+        for line, cost in costs.items():
+            self._costs[line] += cost
+
+    def _time_lines(self, function: Callable[..., Any], args: tuple[Any, ...], costs: _Costs) -> Any:
         stack: list[tuple[str, int]] = []
         since = 0.0
 
@@ -66,7 +79,7 @@ class Profiler:
             if event == "call" and not _is_users(file, self._package):
                 return None
             if stack:
-                self._costs[stack[-1]] += perf_counter() - since
+                costs[stack[-1]] += perf_counter() - since
             if event == "call":
                 stack.append((file, frame.f_lineno))
             elif event == "return":

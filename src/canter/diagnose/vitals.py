@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from canter.diagnose.attributes import Growth
-from canter.diagnose.profiler import Line, Profiler
+from canter.diagnose.profiler import Line, Measure, Profiler
 from canter.envs.sampler import Sampler
 from canter.workers.host import Host
 
@@ -79,9 +79,9 @@ def take_vitals(host: Host) -> Vitals:
     )
 
 
-def start_profile(host: Host, call: str, memory: bool) -> None:
+def start_profile(host: Host, call: str, measure: Measure) -> None:
     """Has the next few calls of the envs' `step` or `reset` profiled."""
-    host.block.sampler.tracer, host.block.sampler.due = Profiler(call, memory), 0.0
+    host.block.sampler.tracer, host.block.sampler.due = Profiler(call, measure), 0.0
 
 
 def thread_pools(host: Host) -> list[str]:

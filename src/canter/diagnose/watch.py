@@ -77,7 +77,7 @@ class Watch:
         if suspicion.call:
             if any(other.call and other.worker == suspicion.worker for other in self._suspected.values()):
                 return  # One profile at a time. This one comes up again.
-            self._pool.ask({suspicion.worker: (start_profile, suspicion.call, suspicion.memory)})
+            self._pool.ask({suspicion.worker: (start_profile, suspicion.call, suspicion.measure)})
         self._suspected[suspicion.finding.kind] = suspicion
 
     def _completed(self, finding: Finding, pursued: Suspicion) -> Finding:
@@ -85,7 +85,8 @@ class Watch:
             return dataclasses.replace(finding, message=f"{finding.message} Thread pools: {', '.join(pools)}.")
         if not (pursued.call and (line := self.history[pursued.worker][-1].line)):
             return finding
-        what = "what step allocates and keeps comes from" if pursued.memory else f"{pursued.call}'s time is in"
+        of_memory = pursued.measure == "memory"
+        what = "what step allocates and keeps comes from" if of_memory else f"{pursued.call}'s time is in"
         message = f"{finding.message} {line.share:.0%} of {what} {f'`{line.text}`' if line.text else 'that line'}."
         return dataclasses.replace(finding, message=message, where=line.where)
 
