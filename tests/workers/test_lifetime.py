@@ -46,7 +46,7 @@ def test_nothing_outlives_a_script_that_never_closes(ending, tmp_path):
         process.wait(20)
     assert len(pids) == 4
     eventually(lambda: not any(map(is_running, pids)))
-    eventually(lambda: set(os.listdir("/dev/shm")) <= shared)  # Another test may have a file there for a moment.
+    assert set(os.listdir("/dev/shm")) <= shared
     for fork in forks:
         fork.kill()
 
