@@ -84,6 +84,20 @@ class Stalls(Patient):
         return 0.0
 
 
+class StallsSeldom(Patient):
+    """Thousands of ordinary steps come between two stalls."""
+
+    def pay(self, action):
+        if self.lifetime % 2000 == 0:
+            time.sleep(0.25)  # here
+        return 0.0
+
+
+class StallsUnlessProfiled(Stalls):
+    def pay(self, action):
+        return 0.0 if sys.gettrace() else super().pay(action)
+
+
 class PictureInInfo(Patient):
     def info(self):
         return {"score": 1, "picture": np.zeros((200, 200, 3), np.uint8)}

@@ -43,6 +43,16 @@ def test_a_planted_fault_is_found_with_its_line(patient, kind, said):
     assert line_at(finding.where).endswith("# here\n")
 
 
+def test_the_profile_waits_for_a_stall_that_comes_seldom():
+    [finding] = canter.doctor(patients.StallsSeldom, workers=2).findings
+    assert (finding.kind, line_at(finding.where).strip()) == ("straggler", "time.sleep(0.25)  # here")
+
+
+def test_no_line_is_blamed_for_stalls_that_the_profile_never_saw():
+    [finding] = canter.doctor(patients.StallsUnlessProfiled, seconds=3, workers=2).findings
+    assert ("steps stalled" in finding.message, finding.where) == (True, None)
+
+
 @pytest.mark.parametrize(
     ("patient", "kind", "said"),
     [

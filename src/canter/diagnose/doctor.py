@@ -101,6 +101,7 @@ def _drive(gatherer: Gatherer, watch: Watch, seconds: float, findings: list[Find
             looked, looks = perf_counter(), looks + 1
         else:
             findings += watch.look_at_data(batches)
+    findings += watch.awaiting_line
 
 
 def _diagnosis(latest: list[Vitals], reset_seconds: float, findings: list[Finding]) -> Diagnosis:

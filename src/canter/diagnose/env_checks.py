@@ -95,12 +95,13 @@ def straggler(history: History) -> Iterator[Suspicion]:
             message = f"A step of env {env} takes {duration(slowest)}, and of the other envs {duration(usual)}."
             yield Suspicion(Finding("straggler", message, advice), worker, "step")
     for worker, now in enumerate(latest):
-        if now.stalls >= 5 and now.stall_seconds > max(now.step_seconds / 2, 0.5):
+        untraced = now.step_seconds - now.traced_seconds
+        if now.stalls >= 5 and now.stall_seconds > max(untraced / 2, 0.5):
             message = (
                 f"{now.stalls:,} of {now.steps:,} steps stalled for {duration(now.stall_seconds / now.stalls)} each, "
-                f"which is {now.stall_seconds / now.step_seconds:.0%} of all the time in step."
+                f"which is {now.stall_seconds / untraced:.0%} of all the time in step."
             )
-            yield Suspicion(Finding("straggler", message, advice), worker, "step")
+            yield Suspicion(Finding("straggler", message, advice), worker, "step", "stall")
 
 
 def heavy_info(history: History) -> Iterator[Suspicion]:

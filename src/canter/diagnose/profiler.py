@@ -12,11 +12,15 @@ from time import perf_counter
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
+from canter.envs.sampler import Idleness
+
 _SECONDS, _MOST_CALLS = 0.2, 2000
+_SECONDS_TO_AWAIT_A_STALL = 2.0
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
 
-Measure = Literal["time", "usual_time", "memory"]
-"""`usual_time` leaves out the slowest call, so that one pause of the whole process cannot put the blame on a line."""
+Measure = Literal["time", "usual_time", "stall", "memory"]
+"""`usual_time` leaves out the slowest call, so that one pause of the whole process cannot put the blame on a line.
+`stall` is the time of the next stall alone."""
 _Costs = defaultdict[tuple[str, int], float]
 
 
@@ -36,8 +40,11 @@ class Profiler:
         self._left_out = 0.0, _Costs(float)
         self._spent, self._calls, self._package = 0.0, 0, ""
 
+    def is_done(self) -> bool:
+        return self._spent > _SECONDS or self._calls > _MOST_CALLS
+
     def wants(self, call: str) -> bool:
-        if self._spent > _SECONDS or self._calls > _MOST_CALLS:
+        if self.is_done():
             self._take_allocations()
             return False
         return call == self._call and sys.gettrace() is None  # A debugger has first claim.
@@ -87,7 +94,7 @@ class Profiler:
             else:
                 stack[-1] = file, frame.f_lineno
             since = perf_counter()
-            return on_event
+            return sys.gettrace()  # Naming itself would make a cycle of each call, and collecting those is a pause.
 
         sys.settrace(on_event)
         try:
@@ -106,6 +113,26 @@ class Profiler:
             frames = [frame for frame in statistic.traceback if _is_users(frame.filename, self._package)]
             if frames:
                 self._costs[frames[-1].filename, frames[-1].lineno] += statistic.size
+
+
+class StallProfiler(Profiler):
+    """Waits for a step that takes `least` seconds, and keeps nothing of the ordinary ones before it."""
+
+    def __init__(self, least: float) -> None:
+        super().__init__("step", "stall")
+        self._least, self._idleness = least, Idleness.so_far()
+
+    def is_done(self) -> bool:
+        return bool(self._costs) or self._spent > _SECONDS_TO_AWAIT_A_STALL or sys.gettrace() is not None
+
+    def run(self, env: Any, function: Callable[..., Any], *args: Any) -> Any:
+        self._idleness = Idleness.so_far()
+        return super().run(env, function, *args)
+
+    def _count(self, seconds: float, costs: _Costs) -> None:
+        self._spent += seconds
+        if seconds > self._least and self._idleness.slept_or_worked(seconds):
+            self._costs = costs
 
 
 @cache

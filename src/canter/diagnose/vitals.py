@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from canter.diagnose.attributes import Growth
-from canter.diagnose.profiler import Line, Measure, Profiler
+from canter.diagnose.profiler import Line, Measure, Profiler, StallProfiler
 from canter.envs.sampler import Sampler
 from canter.workers.host import Host
 
@@ -35,6 +35,7 @@ class Vitals(NamedTuple):
     """The part of a step's time that it, and any process that it started, used no CPU."""
     stalls: int
     stall_seconds: float
+    traced_seconds: float
     longest_episode: int
     """Among those still open."""
     memory: int
@@ -46,13 +47,17 @@ class Vitals(NamedTuple):
     growing: tuple[str, int] | None
     line: Line | None
     """What the profile asked for last time has found."""
+    awaits_stall: bool
+    """Whether that profile goes on, since no stall has come yet."""
 
 
 def take_vitals(host: Host) -> Vitals:
     block, me = host.block, psutil.Process()
     sampler, growth = block.sampler, host.resident.setdefault("growth", Growth())
     growth.look(block.envs[0], sampler.steps - sampler.began[0], sampler.steps)
-    profiler, sampler.tracer = sampler.tracer, None
+    profiler = sampler.tracer
+    if not (awaits_stall := isinstance(profiler, StallProfiler) and not profiler.is_done()):
+        sampler.tracer = None
     memory, times = me.memory_info(), me.cpu_times()
     step_seconds, reset_seconds = block.env_seconds()
     return Vitals(
@@ -67,6 +72,7 @@ def take_vitals(host: Host) -> Vitals:
         asleep=_asleep(sampler, me, step_seconds),
         stalls=sampler.stalls,
         stall_seconds=sampler.stall_seconds,
+        traced_seconds=sampler.traced_seconds,
         longest_episode=sampler.steps - min(sampler.began),
         memory=memory.rss - getattr(memory, "shared", 0),  # Pages of a shared table are not growth.
         cpu_seconds=times.user + times.system,
@@ -76,12 +82,18 @@ def take_vitals(host: Host) -> Vitals:
         info=_info_costs(sampler.last_result),
         growing=growth.growing(),
         line=profiler.hottest() if isinstance(profiler, Profiler) else None,
+        awaits_stall=awaits_stall,
     )
 
 
 def start_profile(host: Host, call: str, measure: Measure) -> None:
     """Has the next few calls of the envs' `step` or `reset` profiled."""
-    host.block.sampler.tracer, host.block.sampler.due = Profiler(call, measure), 0.0
+    sampler = host.block.sampler
+    if measure == "stall":  # Stalls are timed by the block, and all of its envs may have a part in each.
+        sampler.tracer = StallProfiler(sampler.stall_seconds / sampler.stalls / len(host.block.envs) / 2)
+    else:
+        sampler.tracer = Profiler(call, measure)
+    sampler.due = 0.0
 
 
 def thread_pools(host: Host) -> list[str]:

@@ -18,6 +18,7 @@ _SECONDS_BETWEEN_LOOKS = 2.0
 _MOST_HISTORY = 64
 _MOST_COMPILES = 10
 _LEAST_LEARNING_SECONDS = 10.0
+_MEASURED = {"memory": "what step allocates and keeps comes from", "stall": "one stall was in"}
 
 
 class Watch:
@@ -25,6 +26,7 @@ class Watch:
 
     Attributes:
         history: Each worker's vitals at each look.
+        awaiting_line: A finding that holds, and is kept back until the profile has seen a stall.
     """
 
     def __init__(self, pool: Pool) -> None:
@@ -32,6 +34,7 @@ class Watch:
         self._next_look = monotonic() + _SECONDS_BETWEEN_LOOKS
         self._checks = env_checks.OF_ENVS + ([] if isinstance(pool.crew, InProcess) else env_checks.OF_PROCESSES)
         self.history: list[list[Vitals]] = [[] for _ in pool.spans]
+        self.awaiting_line: list[Finding] = []
         self._suspected: dict[str, Suspicion] = {}
         self._said: set[str] = set()
         self._timings = Timings()
@@ -54,10 +57,12 @@ class Watch:
                 del own[1::2]
             own.append(now)
         suspected, self._suspected = self._suspected, {}
-        found = []
+        found, self.awaiting_line = [], []
         for suspicion in (one for check in self._checks for one in check(self.history)):
             kind = suspicion.finding.kind
-            if kind in suspected:
+            if kind in suspected and self._awaits_stall(suspected[kind]):
+                self._suspected[kind], self.awaiting_line = suspected[kind], [suspicion.finding]
+            elif kind in suspected:
                 found.append(self._completed(suspicion.finding, suspected[kind]))
             elif kind not in self._said and kind not in self._suspected:
                 self._pursue(suspicion)
@@ -73,6 +78,9 @@ class Watch:
     def has_suspicions(self) -> bool:
         return bool(self._suspected)
 
+    def _awaits_stall(self, pursued: Suspicion) -> bool:
+        return pursued.measure == "stall" and self.history[pursued.worker][-1].awaits_stall
+
     def _pursue(self, suspicion: Suspicion) -> None:
         if suspicion.call:
             if any(other.call and other.worker == suspicion.worker for other in self._suspected.values()):
@@ -85,8 +93,7 @@ class Watch:
             return dataclasses.replace(finding, message=f"{finding.message} Thread pools: {', '.join(pools)}.")
         if not (pursued.call and (line := self.history[pursued.worker][-1].line)):
             return finding
-        of_memory = pursued.measure == "memory"
-        what = "what step allocates and keeps comes from" if of_memory else f"{pursued.call}'s time is in"
+        what = _MEASURED.get(pursued.measure, f"{pursued.call}'s time is in")
         message = f"{finding.message} {line.share:.0%} of {what} {f'`{line.text}`' if line.text else 'that line'}."
         return dataclasses.replace(finding, message=message, where=line.where)
 

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter, thread_time
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 Step = Callable[[Any], Any]
 
@@ -27,6 +27,22 @@ class Tracer(Protocol):
     def run(self, env: Any, function: Callable[..., Any], *args: Any) -> Any: ...
 
 
+class Idleness(NamedTuple):
+    """Two running totals for this thread: its seconds off the CPU, and the times that it has gone to sleep."""
+
+    off_cpu: float
+    sleeps: int
+
+    @classmethod
+    def so_far(cls) -> Self:
+        return cls(perf_counter() - thread_time(), resource.getrusage(_THIS_THREAD).ru_nvcsw)
+
+    def slept_or_worked(self, seconds: float) -> bool:
+        """Whether `seconds` spent since then were the thread's own, and not just lost to another process."""
+        now = self.so_far()
+        return now.sleeps > self.sleeps or now.off_cpu - self.off_cpu < 0.2 * seconds
+
+
 class Sampler:
     """A sample is the time that one `step` took by itself: its CPU time, which a busy machine does not change, or
     its wall time if it slept.
@@ -39,6 +55,7 @@ class Sampler:
         by_life: The same, by that of the number of steps that the env has ever taken.
         by_env: Recent samples of each env.
         stalls: How many steps of the block have taken longer than `stall_above`, which is far longer than usual.
+        traced_seconds: The time in steps that ran under the tracer, among which stalls are not counted.
         last_result: What the latest sampled `step` returned.
     """
 
@@ -50,19 +67,19 @@ class Sampler:
         self.by_age: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=_KEPT))
         self.by_life: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=_KEPT))
         self.by_env: list[deque[float]] = [deque(maxlen=_KEPT) for _ in envs]
-        self.sampled_seconds = self.sampled_cpu_seconds = self.stall_seconds = 0.0
+        self.sampled_seconds = self.sampled_cpu_seconds = self.stall_seconds = self.traced_seconds = 0.0
         self.last_result: Any = None
         self.tracer: Tracer | None = None
         self._timed: list[tuple[int, int, float, float]] = []
         self._first_shares: list[float] = []
         self._least_share = 1.0  # A step of all agents may cost that much more than the usual, and be no stall.
         self._warming, self._usual = 0, 0.0
-        self._off_cpu, self._sleeps = _idleness()
+        self._idleness = Idleness.so_far()
 
     def is_warm(self) -> bool:
         """A step that falls due is often the first after a pause, and runs on cold caches. So a few are let pass."""
         self._warming += 1
-        self._off_cpu, self._sleeps = _idleness()
+        self._idleness = Idleness.so_far()
         is_precious = self.steps <= _FIRST_STEPS or self._usual > _SECONDS_BETWEEN_SAMPLES
         return self._warming > _STEPS_TO_WARM_UP or is_precious
 
@@ -71,14 +88,14 @@ class Sampler:
         self._timed.clear()
         if self.tracer and self.tracer.wants("step"):
             self.stall_above = math.inf
-            return [partial(self.tracer.run, env, step) for env, step in zip(self._envs, steps, strict=True)]
+            return [partial(self._trace, self.tracer, env, step) for env, step in zip(self._envs, steps, strict=True)]
         return [partial(self._time, at, step) for at, step in enumerate(steps)]
 
     def note(self, shares: list[float]) -> None:
         """Files the samples of the step just taken, if there are any. `shares` of each env's agents acted in it."""
         if not self._timed:
             return
-        slept, total = _idleness()[1] > self._sleeps, 0.0
+        slept, total = Idleness.so_far().sleeps > self._idleness.sleeps, 0.0
         self._first_shares = self._first_shares or shares
         for at, age, wall, cpu in self._timed:
             own = max(wall, cpu) if slept else cpu
@@ -99,9 +116,7 @@ class Sampler:
             self.due = perf_counter() + min(_SECONDS_BETWEEN_SAMPLES, self._usual * self.steps / 8)
 
     def note_stall(self, seconds: float) -> None:
-        """It counts if the envs slept or worked that long, and not if they only lost the CPU to another process."""
-        off_cpu, sleeps = _idleness()
-        if sleeps > self._sleeps or off_cpu - self._off_cpu < 0.2 * seconds:
+        if self._idleness.slept_or_worked(seconds):
             self.stalls += 1
             self.stall_seconds += seconds
 
@@ -112,7 +127,8 @@ class Sampler:
         self._timed.append((at, self.steps - self.began[at], wall, cpu))
         return result
 
-
-def _idleness() -> tuple[float, int]:
-    """Two running totals for this thread: its seconds off the CPU, and the times that it has gone to sleep."""
-    return perf_counter() - thread_time(), resource.getrusage(_THIS_THREAD).ru_nvcsw
+    def _trace(self, tracer: Tracer, env: Any, step: Step, action: Any) -> Any:
+        start = perf_counter()
+        result = tracer.run(env, step, action)
+        self.traced_seconds += perf_counter() - start
+        return result
