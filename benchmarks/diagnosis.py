@@ -20,19 +20,19 @@ HEALTHY = [
 
 
 def cost_of_timings():
-    """Rollouts of 8 CartPoles with all timing and sampling, against the bare loop over the same block, in turns."""
+    """Rollouts of 8 CartPoles with all timing and sampling, against the bare loop over the same envs, in turns."""
     with canter.Collector("CartPole-v1", num_envs=8, workers=0) as collector:
         collector.set_policy(canter.Policy(collector.observation_space, collector.action_space))
-        block = collector._pool.crew.host.block
-        timed, ratios = block.step, []
+        envs = collector._pool.backend.worker.env_batch
+        timed, ratios = envs.step, []
 
         def bare(actions):
-            return block._step(block.steps, block._split(actions))
+            return envs._step(envs.steps, envs._split(actions))
 
         for _ in range(300):
             seconds = {timed: 0.0, bare: 0.0}
             for step in (timed, bare, bare, timed):
-                block.step, start = step, time.perf_counter()
+                envs.step, start = step, time.perf_counter()
                 collector.collect(128)
                 seconds[step] += time.perf_counter() - start
             ratios.append(seconds[timed] / seconds[bare])

@@ -1,4 +1,4 @@
-"""Import time, a worker's memory, and whether a long run stays flat."""
+"""Import time, a worker's memory, the time to build many envs, and whether a long run stays flat."""
 
 import statistics
 import subprocess
@@ -57,6 +57,13 @@ def long_run():
     return {"value": tenth(rounds, 9) / tenth(rounds, 1), "MB early": tenth(memory, 1), "MB late": tenth(memory, 9)}
 
 
+def build_seconds(num_envs):
+    canter.Collector("CartPole-v1", num_envs=10, workers=0).close()  # Imports.
+    start = time.perf_counter()
+    with canter.Collector("CartPole-v1", num_envs=num_envs, workers=0):
+        return {"value": time.perf_counter() - start}
+
+
 IMPORTS = {
     "canter": "import canter",
     "gymnasium": "import gymnasium",
@@ -67,5 +74,6 @@ WORKLOADS = {
     "worker-memory": Workload(
         "MB", {"canter": worker_memory, "bare process": lambda: {"value": float(python(BARE)) / 1e6}}, rounds=1
     ),
+    "build-envs": Workload("s", {"canter": partial(build_seconds, 10_000), "1,000 envs": partial(build_seconds, 1000)}),
     "long-run": Workload("× time per round", {"canter": long_run}, rounds=1),
 }

@@ -16,7 +16,7 @@ SECONDS = 0.4
 @contextmanager
 def limit(env: str, num_envs: int = 16) -> Iterator[Callable[[], float]]:
     """Gives a function that measures it. Between calls the processes sleep."""
-    from canter.workers.cores import usable_cores
+    from canter.machine import usable_cores
 
     def measure() -> float:
         for child in children:  # They start together, so each is timed under the load of the others.

@@ -48,7 +48,7 @@ def entities(padded):
     network = canter.Network(encoder=PaddedPooling() if padded else None)
     with canter.Trainer(env, canter.PPO(epochs=4), network=network) as trainer:
         learning = seconds_per_round(trainer, 2048 * (6 if padded else 30), "learning")
-        compiles = trainer._run.league.populations[0].compiled.compiles
+        compiles = trainer._policies.populations[0].compiled.compiles
     row_bytes = (obs["entities"] if padded else obs).nbytes / 2048
     return {"value": 2048 / statistics.median(learning[1:]), "bytes per observation": row_bytes, "compiles": compiles}
 

@@ -15,7 +15,7 @@ import numpy as np
 import canter
 from benchmarks.envs import FACTORIES
 from benchmarks.harness import Workload, seed
-from canter.workers.cores import usable_cores
+from canter.machine import usable_cores
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ DQN = {
     "double": False,
 }
 SAC = {"learning_rate": 1e-3, "minibatch_size": 256, "warmup_steps": 100, "rollout_steps": 64, "updates": 64}
+SAC |= {"n_steps": 1, "gamma": 0.99, "tau": 0.005}  # As Stable-Baselines3 has them.
 WIDE = {"hidden": (256, 256), "activation": "relu"}
 LSTM = {"hidden": (64,), "activation": "relu", "memory": 64}
 
@@ -108,7 +109,7 @@ def sb3_arguments(task):
         }
     common |= {"learning_starts": s["warmup_steps"], "train_freq": s["rollout_steps"], "gradient_steps": s["updates"]}
     if task.algorithm == "SAC":
-        return common
+        return common | {"gamma": s["gamma"], "tau": s["tau"]}
     return common | {
         "buffer_size": s["buffer_size"],
         "target_update_interval": s["target_interval"],

@@ -12,16 +12,20 @@ if TYPE_CHECKING:
     from canter.errors import UsageError as UsageError
     from canter.errors import WorkerError as WorkerError
     from canter.learn.dqn import DQN as DQN
+    from canter.learn.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
+    from canter.learn.off_policy import Trainable as Trainable
+    from canter.learn.on_policy import OnPolicyAlgorithm as OnPolicyAlgorithm
     from canter.learn.ppo import PPO as PPO
     from canter.learn.sac import SAC as SAC
+    from canter.learn.td3 import TD3 as TD3
     from canter.nets.network import Network as Network
     from canter.nets.policy import Policy as Policy
     from canter.store.policies import load_policy as load_policy
     from canter.train.loading import load as load
     from canter.train.trainer import Trainer as Trainer
-    from canter.vector.gymnasium_face import VectorEnv as VectorEnv
-    from canter.vector.gymnasium_face import make_vec as make_vec
-    from canter.workers.ray_setting import Ray as Ray
+    from canter.vector.gymnasium_env import VectorEnv as VectorEnv
+    from canter.vector.gymnasium_env import make_vec as make_vec
+    from canter.workers.ray.setting import Ray as Ray
 
 __version__ = "0.1.0"
 
@@ -32,19 +36,23 @@ _HOMES = {
     "ContractError": "errors",
     "DQN": "learn.dqn",
     "Network": "nets.network",
+    "OffPolicyAlgorithm": "learn.off_policy",
+    "OnPolicyAlgorithm": "learn.on_policy",
     "PPO": "learn.ppo",
     "Policy": "nets.policy",
     "Ragged": "data.ragged",
-    "Ray": "workers.ray_setting",
+    "Ray": "workers.ray.setting",
     "SAC": "learn.sac",
+    "TD3": "learn.td3",
+    "Trainable": "learn.off_policy",
     "Trainer": "train.trainer",
     "UsageError": "errors",
-    "VectorEnv": "vector.gymnasium_face",
+    "VectorEnv": "vector.gymnasium_env",
     "WorkerError": "errors",
     "doctor": "diagnose.doctor",
     "load": "train.loading",
     "load_policy": "store.policies",
-    "make_vec": "vector.gymnasium_face",
+    "make_vec": "vector.gymnasium_env",
 }
 __all__ = list(_HOMES)
 

@@ -1,7 +1,9 @@
 """The errors that canter raises itself. An env's own exception keeps its type."""
 
 import difflib
+import logging
 import math
+import warnings
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -19,6 +21,14 @@ class WorkerError(RuntimeError):
     """A worker process died, or hung for longer than `timeout`."""
 
 
+def warn(message: str) -> None:
+    """A `RuntimeWarning` that never ends a run: where warnings are errors, it is logged instead."""
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    except RuntimeWarning:
+        logging.getLogger("canter").warning(message)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `word`, or nothing if none is near."""
     by_lower = {name.lower(): name for name in known}
@@ -29,6 +39,14 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def whole(value: Any) -> Any:
     """An int for a float such as 1e6, which is how people write large counts. Anything else is left as it is."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def require_counts(settings: object, *names: str, least: int = 1, optional: bool = False) -> None:
+    """Checks those fields of a frozen dataclass, and turns a float such as 1e6 among them into an int."""
+    for name in names:
+        object.__setattr__(settings, name, value := whole(getattr(settings, name)))
+        if not (optional and value is None):
+            require_count(name, value, least)
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from canter.data.spaces import same_form
 from canter.envs import attributes
-from canter.envs.block import Description
+from canter.envs.batch import EnvDescription
 from canter.errors import UsageError
 from canter.vector.core import VectorCore
 
@@ -41,7 +41,7 @@ class VecEnv(base_vec_env.VecEnv):
         self._core = core = VectorCore(
             list(env_fns), AutoresetMode.SAME_STEP, _require_alike, workers=workers, timeout=timeout, restarts=restarts
         )
-        self.num_envs, group = core.pool.num_envs, core.frame.group
+        self.num_envs, group = core.pool.num_envs, core.buffers.group
         super().__init__(self.num_envs, group.obs.space, group.action.space)
         self.metadata = core.pool.descriptions[0].metadata
 
@@ -54,22 +54,22 @@ class VecEnv(base_vec_env.VecEnv):
         return self._observations()
 
     def step_async(self, actions: Any) -> None:
-        self._core.step_async(actions, per_env=not self._core.frame.group.action.is_leaf)
+        self._core.step_async(actions, per_env=not self._core.buffers.group.action.is_leaf)
 
     def step_wait(self) -> VecEnvStepReturn:
-        core, frame = self._core, self._core.frame
+        core, buffers = self._core, self._core.buffers
         core.step_wait()
         infos = [core.infos.read(env) for env in range(self.num_envs)]
-        for env in frame.ended:
+        for env in buffers.ended:
             self.reset_infos[env], infos[env] = infos[env], core.final_infos.read(env)
             infos[env]["terminal_observation"] = core.final_obs(env)
-        for info, cut_short in zip(infos, (frame.truncated > frame.terminated).tolist(), strict=True):
+        for info, cut_short in zip(infos, (buffers.truncated > buffers.terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = cut_short
-        return self._observations(), frame.reward.astype(np.float32), frame.terminated | frame.truncated, infos
+        return self._observations(), buffers.reward.astype(np.float32), buffers.terminated | buffers.truncated, infos
 
     def _observations(self) -> VecEnvObs:
-        frame = self._core.frame
-        return frame.group.obs.join(frame.pack({name: cells.copy() for name, cells in frame.inputs.items()}))  # type: ignore[no-any-return]
+        buffers = self._core.buffers
+        return buffers.group.obs.join(buffers.pack({name: cells.copy() for name, cells in buffers.inputs.items()}))  # type: ignore[no-any-return]
 
     def has_attr(self, attr_name: str) -> bool:
         return all(self._visit(attributes.has, None, attr_name))
@@ -108,7 +108,7 @@ class VecEnv(base_vec_env.VecEnv):
         return [by_env[env] for env in envs]
 
 
-def _require_alike(descriptions: list[Description]) -> None:
+def _require_alike(descriptions: list[EnvDescription]) -> None:
     first = descriptions[0].groups[0]
     for index, (groups, _, _) in enumerate(descriptions):
         if not (

@@ -1,6 +1,9 @@
+import dataclasses
+import importlib
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -8,14 +11,20 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import imageio_ffmpeg
+import numpy as np
 import pytest
+import toys
 
 import canter
 from canter.cli.main import _run
 from canter.cli.train_flags import given_settings
+from canter.learn.catalogue import ALGORITHMS
+from canter.store.checkpoint import Checkpoint
+from canter.train.settings import Settings
 
 CANTER = str(Path(sys.executable).with_name("canter"))
 QUICK = ["--num-envs", "2", "--rollout-steps", "32", "--eval-episodes", "2"]
+MODULES = {"train": "train_flags", "eval": "evaluate"}
 NOISY = """
 import os, warnings, gymnasium
 warnings.simplefilter("error")
@@ -94,6 +103,7 @@ def test_self_play_that_breaks_even_says_how_to_measure_it():
     assert (flag, seat) == ("--lineup", "player_2=random")
     against_random = run("eval", "r", "--episodes", "1", flag, seat)
     assert "  random: " in against_random
+    assert against_random.split()[2] == against_random.partition("default: ")[2].split()[0] != "0"
     assert "--lineup" not in against_random
 
 
@@ -128,11 +138,17 @@ def test_a_terminal_gets_a_live_display_and_ctrl_c_saves():
         ("trian", "Did you mean 'train'?"),
         ("train", "Name an env"),
         ("train cartpole-v1", "Did you mean 'CartPole-v1'?"),
-        ("train highway-v0", "pip install highway-env"),
+        ("train CartPole-v1 --lr 0.1", "Did you mean learning_rate (--learning-rate)?"),
+        ("train CartPole-v1 --n-steps 64", "Did you mean rollout_steps"),
+        ("train CartPole-v1 --epochs 1.5", "--epochs takes a whole number"),
+        ("train CartPole-v1 --config nested.toml", "[ppo.network] must be a table of its own, [network]"),
+        ("train CartPole-v1 --config widths.toml", "as in [64, 64], not '64,64'"),
+        ("train CartPole-v1 --algo toys:Counter", "must be a subclass of canter.OnPolicyAlgorithm"),
+        ("train --resume --out STORED --algo dqn", "--resume cannot change that"),
         ("train CartPole-v1 --lerning-rate 1", "Did you mean --learning-rate?"),
         ("train CartPole-v1 --epochs many", "--epochs"),
         ("train CartPole-v1 --gamma 2", "gamma must be a number from 0 to 1"),
-        ("train CartPole-v1 --tau 0.1", "setting of sac, not of ppo"),
+        ("train CartPole-v1 --tau 0.1", "setting of sac and td3, not of ppo"),
         ("train CartPole-v1 --algo a2c", "algo must be one of"),
         ("train CartPole-v1 --steps 0", "steps must be"),
         ("train CartPole-v1 --env-kwargs colour", "KEY=VALUE"),
@@ -155,6 +171,8 @@ def test_a_terminal_gets_a_live_display_and_ctrl_c_saves():
 def test_a_mistake_gets_one_clear_line(words, message, capsys):
     Path("settings.toml").write_text("epocs = 3")
     Path("pasted.toml").write_text("epochs = 3\nalgo = \u201cppo\u201d\n", "utf-8")
+    Path("nested.toml").write_text("[ppo.network]\nhidden = [8]")
+    Path("widths.toml").write_text('hidden = "64,64"')
     Path("quoted.toml").write_text('gamma = "0.9"')
     command, *rest = [
         str(Path(__file__).parents[1] / "train/format-1/ppo") if w == "STORED" else w for w in words.split()
@@ -174,7 +192,8 @@ def test_a_mistake_gets_one_clear_line(words, message, capsys):
 )
 def test_a_settings_file_is_read_as_people_save_it_and_flags_override_it(text):
     Path("s.toml").write_bytes(text.encode())
-    given = given_settings(["E", "--config=s.toml", "--gamma", "0.5", "--no-double", "--env-kwargs", '{"b": true}'])
+    words = ["E", "--config=s.toml", "--gamma", "0.5", "--no-double", "--env-kwargs", '{"b": true}']
+    given = given_settings(words, None)
     assert given == {
         "env": "E",
         "algo": "dqn",
@@ -188,13 +207,103 @@ def test_a_settings_file_is_read_as_people_save_it_and_flags_override_it(text):
     }
 
 
-def test_every_flag_is_documented():
-    text = " ".join(run("train", "--algo", "sac", "--help").split())
-    assert all(part in text for part in ("--tau", "target critics", "--obs-keys", "LSTM units"))
+@pytest.mark.parametrize(
+    ("words", "line", "expected"),
+    [
+        ("--normalize E", "normalize = true", {"normalize": True}),
+        ("--normalize True E", "normalize = true", {"normalize": True}),
+        ("--no-normalize E", "normalize = false", {"normalize": False}),
+        ("E --normalize false", "normalize = false", {"normalize": False}),
+        (
+            "E --normalize=None --target-kl None",
+            'normalize = "None"\ntarget_kl = "None"',
+            {"normalize": None, "target_kl": None},
+        ),
+        (
+            "E --total-steps 1e6 --eval_every=1e4",
+            "total_steps = 1e6\neval-every = 1e4",
+            {"steps": 10**6, "eval_every": 10**4},
+        ),
+        (
+            "E --hidden 64 --obs-keys my_key",
+            'hidden = 64\nobs_keys = "my_key"',
+            {"hidden": [64], "obs_keys": ["my_key"]},
+        ),
+        ("E --hidden", "hidden = []", {"hidden": []}),
+    ],
+)
+def test_a_setting_in_a_file_acts_as_its_flag_does(words, line, expected):
+    Path("s.toml").write_text(line)
+    from_file, from_flags = given_settings(["E", "--config", "s.toml"], None), given_settings(words.split(), None)
+    del from_file["config"]
+    assert repr(sorted(from_file.items())) == repr(sorted(from_flags.items()))
+    assert from_flags == {"env": "E", "algo": "ppo", **expected}
+
+
+def test_json_and_resume_work_from_a_file_and_resume_saves_without_a_run_json():
+    with canter.Trainer("CartPole-v1", canter.DQN(rollout_steps=8), workers=0) as trainer:
+        trainer.train(8)
+        trainer.save("r")
+    Path("s.toml").write_text(
+        'json = true\nresume = true\nout = "r"\nsteps = 24\neval_episodes = 1\nworkers = 0\ndouble = true'
+    )
+    assert json.loads(run("train", "--config", "s.toml"))["steps"] == Checkpoint("r").header["counters"]["steps"] == 24
+    assert (
+        "copy it into a new folder"
+        in run("train", "--resume", "--out", "r/best.safetensors", "--json", status=2)["error"]
+    )
+
+
+@pytest.mark.parametrize("command", ["eval", "doctor", "report", *(f"train --algo {name}" for name in ALGORITHMS)])
+def test_every_flag_is_documented(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "500")
+    name, *words = command.split()
+    with pytest.raises(SystemExit):
+        _run(name, [*words, "--help"])
+    entries = re.split(r"\n  (?=[-A-Z])", capsys.readouterr().out.partition("positional arguments:")[2])[1:]
+    helps = {entry.split()[0].rstrip(","): re.split(r"\s{2,}", entry)[1:2] for entry in entries}
+    kinds = [importlib.import_module(f"canter.cli.{MODULES.get(name, name)}").Command]
+    kinds += [ALGORITHMS[words[1]], canter.Network, Settings] if words else []
+    fields = {field.name for kind in kinds for field in dataclasses.fields(kind)} - {"encoder"}
+    assert {flag.strip("-").replace("-", "_").lower() for flag in helps} == fields | {"h"}
+    assert [flag for flag, text in helps.items() if not text or text[0].startswith("(default")] == []
+
+
+class Screen(toys.Counter):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, kind="floats", render_mode=None):
+        assert kind != "human only" or render_mode is None
+        super().__init__(8)
+        self.kind = kind
+
+    def render(self):
+        shape = {"grey": (32, 48, 1), "flat": (32, 48), "growing": (32, 48 + 8 * self.count, 3), "planes": (3, 32, 48)}
+        return (
+            None
+            if self.kind == "blank"
+            else np.full(shape[self.kind], 204, np.uint8)
+            if self.kind in shape
+            else np.full((32, 48, 3), 0.8)
+        )
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("kind", ["floats", "grey", "flat", "growing", "planes", "human only", "blank"])
+def test_odd_frames_are_filmed_and_an_env_that_cannot_render_is_named(kind):
+    with canter.Trainer(Screen, env_kwargs={"kind": kind}, num_envs=1, workers=0) as trainer:
+        trainer.save("r")
+    status, result = _run("eval", ["r", "--env", f"{__name__}:Screen", "--workers", "0", "--video", "film.mp4"])
+    if kind in ("human only", "blank"):
+        assert (status, "--video cannot film this env" in result["error"]) == (2, True)
+        return
+    about, *frames = imageio_ffmpeg.read_frames("film.mp4")
+    assert (about["size"], len(frames)) == ((48, 32), 8)
+    assert np.frombuffer(b"".join(frames), np.uint8) == pytest.approx(204, abs=4)
 
 
 def test_users_text_in_a_report_stays_text_while_the_run_is_going():
-    from canter.train.report import write_report
+    from canter.report.page import write_report
 
     class Page(HTMLParser):
         tags, text = set(), ""

@@ -55,7 +55,7 @@ def test_absent_steps_are_not_in_the_batch_and_a_joiners_memory_starts_empty():
     ]
     assert batch.terminated[:4, 1].tolist() == [False, True] * 2
     assert batch.next_obs[:6, 2, 0].tolist() == [4, 5, 6] * 2
-    assert batch.trace.inputs["memory"][:6, 2].any(-1).tolist() == [False, True, True] * 2
+    assert batch.trajectory.inputs["memory"][:6, 2].any(-1).tolist() == [False, True, True] * 2
     assert batch.episodes[1].returns == {"stayer": 21, "leaver": 3, "joiner": 15}
 
 
@@ -83,7 +83,7 @@ def test_a_stack_of_policies_acts_as_each_would_alone(network):
         for t in range(batch.active[:, column].sum() if agent in policies else 0):
             action, state = policies[agent].act(batch.obs[t, column], state)
             assert action == batch.action[t, column]
-            state = None if batch.trace.done[t, column] else state
+            state = None if batch.trajectory.done[t, column] else state
 
 
 @pytest.mark.parametrize("name", ["classic/tictactoe-v3", "classic/connect_four-v3"])

@@ -1,5 +1,6 @@
 import itertools
 import random
+import sys
 import time
 from functools import partial
 
@@ -208,7 +209,7 @@ def test_a_callable_may_return_extras_and_a_batch_becomes_tensors():
 def test_memory_is_carried_across_rollouts_and_reset_at_episode_ends():
     policy = canter.Policy(toys.UNIT, spaces.Discrete(2), network=canter.Network(memory=3))
     with canter.Collector(partial(toys.Counter, 4), policy, workers=1) as collector:
-        memories = np.concatenate([collector.collect(3).trace.inputs["memory"][:-1, 0] for _ in range(3)])
+        memories = np.concatenate([collector.collect(3).trajectory.inputs["memory"][:-1, 0] for _ in range(3)])
     expected = [None]
     for count in range(3):
         expected.append(policy.act([count], expected[-1])[1])
@@ -268,7 +269,7 @@ def test_steps_that_a_stream_left_are_not_passed_off_as_a_new_policys():
         ({"env": "LunarLander-v2"}, "Did you mean 'LunarLander-v3'"),
         ({"env": "toys:Countr"}, "Did you mean 'Counter'"),
         ({"env": "nowhere.py:Env"}, "There is no file"),
-        ({"env": "popgym-RepeatFirstEasy-v0"}, "pip install popgym"),
+        ({"env": "FetchReach-v4"}, "module:FetchReach-v4"),
         ({"env": toys.Counter()}, "not a Counter"),
         ({"env": dict}, "Expected a gymnasium.Env"),
         ({"env": [toys.Counter] * 2, "num_envs": 3}, "2 env factories"),
@@ -281,6 +282,16 @@ def test_steps_that_a_stream_left_are_not_passed_off_as_a_new_policys():
 def test_a_wrong_call_says_what_to_do(arguments, message):
     with pytest.raises(canter.UsageError, match=message):
         canter.Collector(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("env", "module", "package"),
+    [("popgym-RepeatFirstEasy-v0", "popgym", "popgym"), ("highway-v0", "highway_env", "highway-env")],
+)
+def test_an_env_whose_package_is_missing_says_what_to_install(env, module, package, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)  # As if it were not installed, whether or not it is.
+    with pytest.raises(canter.UsageError, match=f"pip install {package}"):
+        canter.Collector(env)
 
 
 @pytest.mark.parametrize("steps", [20, 100])

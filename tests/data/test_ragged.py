@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from canter.data.ragged import Ragged, concatenate, offsets_of
 from canter.data.timings import Timings
-from canter.data.trace import Trace, join_columns, join_steps
+from canter.data.trajectory import Trajectory, join_columns, join_steps
 
 seeds = st.integers(0, 10_000)
 
@@ -54,7 +54,7 @@ def test_cutting_and_joining_a_trace_keeps_every_next_observation(seed, step, co
     rng = np.random.default_rng(seed)
     flags = {"terminated": rng.random((6, 4)) < 0.3, "truncated": rng.random((6, 4)) < 0.1}
     ends = int((flags["terminated"] | flags["truncated"]).sum())
-    trace = Trace({"obs": random_sets(rng, (7, 4))[0]}, {"obs": random_sets(rng, (ends,))[0]}, flags)
+    trace = Trajectory({"obs": random_sets(rng, (7, 4))[0]}, {"obs": random_sets(rng, (ends,))[0]}, flags)
 
     def following(trace):
         return as_lists(trace.table("obs")[trace.next_index()])

@@ -10,9 +10,9 @@ import trading
 
 import canter
 from canter.data.timings import Timings
-from canter.diagnose import watch
-from canter.diagnose.watch import _check_training
-from canter.workers.cores import usable_cores
+from canter.diagnose import monitor
+from canter.diagnose.monitor import _check_training
+from canter.machine import usable_cores
 
 
 def line_at(where):
@@ -78,7 +78,17 @@ def test_a_healthy_env_gets_figures_and_no_finding(env):
     diagnosis = canter.doctor(env, seconds=2)
     assert diagnosis.findings == []
     assert diagnosis.workers == usable_cores()
-    assert 0 < diagnosis.limit <= diagnosis.workers / diagnosis.step_seconds
+
+
+def test_the_doctors_figures_are_those_of_the_env():
+    def reset(self, seed=None):
+        time.sleep(0.02)
+        return toys.Counter.reset(self, seed=seed)
+
+    diagnosis = canter.doctor(toys.toy(4, reset=reset, pay=lambda self, action: time.sleep(0.005) or action), seconds=1)
+    # A sleep is never shorter than asked, and a step with its share of the resets is 10 ms.
+    assert (0.005 <= diagnosis.step_seconds < 0.02 <= diagnosis.reset_seconds) is True
+    assert 30 < diagnosis.limit / diagnosis.workers < 110
 
 
 def test_a_long_episode_is_a_note_and_not_a_finding():
@@ -129,7 +139,7 @@ def test_a_fault_on_the_learners_side_is_found_in_training(kind, env, algorithm,
     def until_found(trainer, progress):
         return all(finding.kind != kind for finding in progress.findings) and time.monotonic() < deadline
 
-    monkeypatch.setattr(watch, "_LEAST_LEARNING_SECONDS", 0.5)
+    monkeypatch.setattr(monitor, "_LEAST_LEARNING_SECONDS", 0.5)
     deadline = time.monotonic() + 90
     with canter.Trainer(env, algorithm, num_envs=1, workers=0) as trainer:
         summary = trainer.train(10**9, [until_found, *filter(None, [callback])])

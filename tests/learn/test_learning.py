@@ -1,5 +1,6 @@
 """Agents learn."""
 
+import dataclasses
 from functools import partial
 
 import attention
@@ -22,6 +23,13 @@ def trained(env, algorithm, steps, episodes=20, **options):
         return trainer.evaluate(episodes).mean
 
 
+def last_metrics(env, algorithm, steps, **options):
+    metrics = []
+    with canter.Trainer(env, algorithm, workers=0, **options) as trainer:
+        trainer.train(steps, lambda _, progress: metrics.append(progress.metrics))
+    return metrics[-1]
+
+
 @pytest.mark.parametrize(
     ("env", "algorithm", "steps", "goal"),
     [
@@ -29,6 +37,7 @@ def trained(env, algorithm, steps, episodes=20, **options):
         ("Acrobot-v1", canter.PPO(), 200_000, -100),
         ("Pendulum-v1", canter.PPO(), 300_000, -250),
         ("Pendulum-v1", canter.SAC(), 20_000, -250),
+        ("Pendulum-v1", canter.TD3(), 20_000, -250),
         ("CartPole-v1", canter.DQN(), 60_000, 200),
     ],
 )
@@ -36,24 +45,36 @@ def test_default_settings_solve_the_classics(env, algorithm, steps, goal):
     assert trained(env, algorithm, steps, workers=2) >= goal
 
 
-@pytest.mark.parametrize(("ends", "value"), [("truncated", 10), ("both", 1)])
+@pytest.mark.parametrize(("ends", "values"), [("truncated", [5.5, 5]), ("both", [1, 0.5])])
 @pytest.mark.parametrize("name", ["ppo", "dqn"])
-def test_time_limit_bootstraps_from_the_final_observation(name, ends, value):
+def test_time_limit_bootstraps_from_the_final_observation(name, ends, values):
+    """Episodes last one step and always lead to state 1, which pays 0.5 for ever. State 0 pays 1 once."""
+
+    def reset(self, seed=None):
+        gymnasium.Env.reset(self, seed=seed)
+        self.count, self.state = 0, self.np_random.integers(2)
+        return self.state, {}
+
     env = toys.toy(
-        5 if ends == "truncated" else 1, ends, observe=lambda self: np.float32([1]), pay=lambda self, action: 1.0
+        1,
+        ends,
+        observation_space=spaces.Discrete(2),
+        reset=reset,
+        observe=lambda self: 1,
+        pay=lambda self, _: 1 - self.state / 2,
     )
     ppo = canter.PPO(gamma=0.9, rollout_steps=32, learning_rate=1e-2, anneal=True)
     dqn = canter.DQN(
         gamma=0.9, rollout_steps=32, warmup_steps=32, target_interval=32, learning_rate=3e-3, updates=32, n_steps=3
     )
-    with canter.Trainer(
-        env, ppo if name == "ppo" else dqn, network=canter.Network(hidden=()), num_envs=2, workers=0
-    ) as trainer:
+    options = {"network": canter.Network(hidden=()), "num_envs": 2, "workers": 0, "normalize": False}
+    with canter.Trainer(env, ppo if name == "ppo" else dqn, **options) as trainer:
         trainer.train(20_000)
-        league = trainer._run.league
-        params = league.populations[0].learner.trained[0].params(league.member("default").state)
+        [optimizer] = trainer._policies.populations[0].learner.optimizers.values()
+        params = optimizer.params(trainer._policies.state("default").arrays)
     layer = "critic/out" if name == "ppo" else "actor/out"
-    assert (params[f"{layer}/w"][0] + params[f"{layer}/b"]).max() == pytest.approx(value, abs=0.05)
+    # Bootstrapping from the next episode's first observation would give 7.75 and 7.25.
+    assert (params[f"{layer}/w"] + params[f"{layer}/b"]).max(1) == pytest.approx(values, abs=0.05)
 
 
 def test_ppo_learns_every_kind_of_action_at_once():
@@ -78,7 +99,7 @@ def test_a_task_that_needs_one_entity_of_sets_that_are_sometimes_empty(algorithm
     with canter.Trainer(attention.FindTheMarked, algorithm) as trainer:
         trainer.train(steps)
         assert trainer.evaluate(100).mean > 0.95
-        assert trainer._run.league.populations[0].compiled.compiles <= 3
+        assert trainer._policies.populations[0].compiled.compiles <= 3
 
 
 @pytest.mark.parametrize(
@@ -154,6 +175,51 @@ def test_dqns_target_does_not_look_at_illegal_actions():
     assert values[-1] == pytest.approx(-2, abs=0.02)  # The illegal action stays near 0, and would give -1.
 
 
+def test_dqn_bootstraps_sanely_where_a_time_limit_leaves_no_legal_action():
+    parts = {"observe": lambda self: np.float32([1]), "pay": lambda self, action: 1.0}
+    env = toys.toy(5, "truncated", info=lambda self: {"action_mask": [self.count < 5] * 2}, **parts)
+    dqn = canter.DQN(gamma=0.5, warmup_steps=0, rollout_steps=64, updates=64, target_interval=64, learning_rate=1e-2)
+    assert last_metrics(env, dqn, 2000, network=canter.Network(hidden=()))["q"] == pytest.approx(2, abs=0.02)
+
+
+def test_sacs_values_do_not_depend_on_the_length_of_its_returns():
+    """Nothing is paid, so a value is just the discounted entropy to come."""
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class FixedTemperature(canter.SAC):
+        def temperature_loss(self, nets, batch):
+            return 0 * nets.temperature
+
+    parts = {"action_space": spaces.Box(-1, 1), "observe": lambda self: np.float32([1]), "pay": lambda self, _: 0.0}
+    for n_steps in (1, 5):
+        sac = FixedTemperature(gamma=0.8, n_steps=n_steps, tau=0.1, warmup_steps=0, updates=64, learning_rate=3e-3)
+        metrics = last_metrics(toys.toy(7, "truncated", **parts), sac, 1000, network=SMALL)
+        assert metrics["entropy"] == pytest.approx(np.log(2), abs=0.03)
+        assert metrics["q"] == pytest.approx(0.8 / 0.2 * metrics["entropy"], rel=0.05)
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", toys.Recall])
+def test_ppos_first_ratio_is_one_though_the_statistics_move(env):
+    algorithm, divergences = canter.PPO(rollout_steps=16, epochs=1, minibatch_size=64, learning_rate=0.03), []
+    with canter.Trainer(env, algorithm, num_envs=4, workers=0, normalize=True) as trainer:
+        trainer.train(64 * 4, lambda _, progress: divergences.append(progress.metrics["kl"]))
+        before = trainer.policy.params
+        trainer.train(64)
+        assert any(
+            not np.array_equal(own, before[name]) for name, own in trainer.policy.params.items() if "/mean" in name
+        )
+    assert max(divergences) < 1e-7
+
+
+def test_with_overlap_a_kl_target_counts_only_this_updates_own_movement():
+    updates = {False: [], True: []}
+    for overlap, own in updates.items():
+        with canter.Trainer("CartPole-v1", canter.PPO(target_kl=3e-3), overlap=overlap, workers=0) as trainer:
+            trainer.train(2048 * 8, lambda _, progress, own=own: own.append(progress.metrics["updates"]))
+    assert min(updates[True]) > 1
+    assert sum(updates[True]) > 0.4 * sum(updates[False])
+
+
 def test_taxis_mask_is_used_and_announced_unless_it_is_turned_off(caplog):
     caplog.set_level("INFO", "canter")
     for masks in (True, False):
@@ -168,9 +234,9 @@ def test_the_first_minibatch_with_memory_sees_the_probabilities_that_acted():
     blind = lambda: gymnasium.make("CartPole-v1", max_episode_steps=7)  # noqa: E731
     algorithm = canter.PPO(rollout_steps=10, minibatch_size=8, epochs=2, learning_rate=0)
     network, metrics = canter.Network(memory=8), []
-    with canter.Trainer(blind, algorithm, network=network, num_envs=3, workers=0) as trainer:
-        member = trainer._run.league.member("default")
-        member.state["params"] = member.state["params"] * 20  # Sharp enough that a wrong memory would show.
+    with canter.Trainer(blind, algorithm, network=network, num_envs=3, workers=0, normalize=False) as trainer:
+        member = trainer._policies.state("default")
+        member.arrays["params"] = member.arrays["params"] * 20  # Sharp enough that a wrong memory would show.
         trainer.train(90, lambda _, progress: metrics.append(progress.metrics))
     assert max(own["kl"] for own in metrics) < 1e-6
     assert metrics[-1]["entropy"] < 0.69
@@ -196,6 +262,19 @@ def test_a_kl_target_stops_a_rounds_learning_early():
             {},
             r"would need 33,000.0 GB .* of 33 bytes.* GB of memory are free",
         ),
+        ("CartPole-v1", canter.PPO(rollout_steps=10**11), {}, "Lower .*rollout_steps"),
+        ("CartPole-v1", canter.DQN(rollout_steps=10**11), {}, "Lower rollout_steps"),
+        ("CartPole-v1", canter.DQN(n_steps=10**11), {}, "Lower n_steps"),
+        ("CartPole-v1", canter.DQN(minibatch_size=10**11), {}, "Lower minibatch_size"),
+        ("CartPole-v1", canter.PPO(epochs=10**11), {}, "Lower epochs"),
+        ("CartPole-v1", canter.PPO(), {"network": canter.Network(hidden=(10**6, 10**6))}, "sizes in hidden"),
+        (
+            "CartPole-v1",
+            canter.PPO(minibatch_size=2048),
+            {"network": canter.Network(hidden=(10**7,))},
+            "sizes in hidden",
+        ),
+        ("CartPole-v1", canter.PPO(), {"eval_env": "Acrobot-v1"}, "but the env to evaluate on gives"),
         ("CartPole-v1", canter.PPO, {}, r"must be canter.PPO\(\)"),
         ("CartPole-v1", canter.PPO(), {"obs_keys": ["x"]}, "fields of a Dict"),
         ("CartPole-v1", canter.PPO(), {"device": "tpu"}, "JAX has no device 'tpu'"),

@@ -1,59 +1,69 @@
+import dataclasses
 import math
+from types import SimpleNamespace
+from unittest import mock
 
+import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import toys
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
 import canter
 from canter.learn import moments
-from canter.learn.actor_critic import shuffled
-from canter.learn.dqn import q_target
-from canter.learn.off_policy import n_step_return
-from canter.learn.optimiser import Trained
-from canter.learn.ppo import ppo_loss, standardised
-from canter.learn.returns import generalized_advantages
-from canter.learn.sac import soft_target
+from canter.learn.off_policy import Transitions
+from canter.learn.off_policy_learner import n_step_return
+from canter.learn.on_policy import Minibatch, Rollout
+from canter.learn.on_policy_learner import shuffled
+from canter.learn.optimizer import Optimizer
 from canter.nets.distributions import ILLEGAL
 
 
 def test_advantages_stop_at_episode_ends_and_bootstrap_only_time_limits():
     # An episode that terminates, one that a time limit cuts at a value of 8, and one still going.
-    advantage = generalized_advantages(
+    rollout = Rollout(
         reward=jnp.array([1.0, 2, 3, 4, 5]),
         value=jnp.array([1.0, 4, 2, 2, 1]),
         next_value=jnp.array([4.0, 99, 2, 8, 6]),
         terminated=jnp.array([False, True, False, False, False]),
         linked=jnp.array([True, False, True, False, False]),
-        gamma=0.5,
-        gae_lambda=0.5,
+        old_log_prob=None,
+        _log_prob=None,
+        _weight=jnp.full(5, 0.2),
     )
     # The errors are 2, -2, 2, 6 and 7.
-    assert advantage.tolist() == [2 - 2 / 4, -2, 2 + 6 / 4, 6, 7]
+    targets = canter.PPO(gamma=0.5, gae_lambda=0.5).targets(rollout)
+    assert targets["advantage"].tolist() == [2 - 2 / 4, -2, 2 + 6 / 4, 6, 7]
+    assert targets["value"].tolist() == [2.5, 2, 5.5, 8, 8]
+    assert targets["explained_variance"] == pytest.approx(1 - 10.46 / 6.66)
 
 
 def test_the_ppo_loss_matches_hand_worked_numbers_and_ignores_padding():
-    loss, metrics = ppo_loss(
-        canter.PPO(value_coef=0.5, entropy_coef=0.1),
-        0.2,
-        log_ratio=jnp.log(jnp.array([1.5, 1.5, 0.5, 1.1, 9])),
-        advantage=jnp.array([1.0, -1, -2, 3, 99]),
-        value_error=jnp.array([1.0, -1, 2, 0, 99]),
+    batch = Minibatch(
+        log_prob=jnp.log(jnp.array([1.5, 1.5, 0.5, 1.1, 9])) - 3,
+        old_log_prob=jnp.full(5, -3.0),
+        value=jnp.array([1.0, 0, 5, 4, 99]),
+        targets={"advantage": jnp.array([7.0, 3, 3, 7, 99]), "value": jnp.array([0.0, 1, 3, 4, 0])},
         entropy=jnp.array([1.0, 1, 0.5, 0.5, 99]),
-        weight=jnp.array([0.25, 0.25, 0.25, 0.25, 0]),
+        params={},
+        _weight=jnp.array([0.25, 0.25, 0.25, 0.25, 0]),
     )
-    policy_loss = -(1.2 - 1.5 - 1.6 + 3.3) / 4
+    loss, metrics = canter.PPO(value_coef=0.5, entropy_coef=0.1).loss(batch)
+    policy_loss = -(1.2 - 1.5 - 0.8 + 1.1) / 4  # Standardised, the advantages are 1, -1, -1 and 1.
     kl = (0.6 - math.log(1.5 * 1.5 * 0.5 * 1.1)) / 4
     assert loss == pytest.approx(policy_loss + 0.5 * 1.5 - 0.1 * 0.75, abs=1e-6)
-    assert metrics.tolist() == pytest.approx([kl, policy_loss, 1.5, 0.75, 0.75], abs=1e-6)
-    assert standardised(jnp.array([1.0, 5, 99]), jnp.array([0.5, 0.5, 0]))[:2].tolist() == pytest.approx([-1, 1])
+    assert list(map(batch.mean, metrics.values())) == pytest.approx([kl, policy_loss, 1.5, 0.75, 0.75], abs=1e-6)
+    assert metrics["policy_loss"][:4].tolist() == pytest.approx([-1.2, 1.5, 0.8, -1.1])
 
 
 def test_gradients_are_clipped_by_their_norm_before_adam():
-    trained = Trained("p", {"w": np.zeros(2, np.float32)})
-    state = trained.step(trained.init({"w": np.ones(2, np.float32)}), jnp.array([30.0, -40]), 0.1, max_norm=0.5)
+    optimizer = Optimizer("p", {"w": np.zeros(2, np.float32)})
+    start = optimizer.init({"w": np.ones(2, np.float32)})
+    state = optimizer.step(lambda params: (params["w"] @ jnp.array([30.0, -40]), {}), start, 0.1, 0.5).state
     assert state["p/mu"].tolist() == pytest.approx([0.03, -0.04])
     assert state["p"].tolist() == pytest.approx([0.9, 1.1])
 
@@ -64,11 +74,101 @@ def test_n_step_returns_keep_their_discount_at_a_time_limit_and_lose_it_at_termi
     assert (total.tolist(), discount.tolist()) == ([3, 2, 2], [0.125, 0.25, 0])
 
 
-def test_q_targets_match_hand_worked_numbers():
-    target, online = jnp.array([[2.0, 6, ILLEGAL]]), jnp.array([[9.0, 1, ILLEGAL]])
-    assert q_target(1.0, 0.5, target, target) == 4
-    assert q_target(1.0, 0.5, target, online) == 2
-    assert soft_target(1.0, 0.5, jnp.array([[4.0], [6.0]]), -2.0, 0.5) == 1 + 0.5 * (4 + 1)
+def transition(action, **fields):
+    """One, with a reward of 1 and a discount of a half. Observations are names, and every normal number is 4."""
+    fixed = {"obs": "start", "next_obs": "end", "reward": jnp.ones(1), "discount": jnp.full(1, 0.5), "metrics": {}}
+    return Transitions(
+        action=jnp.array([action]), normal=lambda shape: jnp.full(shape, 4.0), **fixed | {"_between": None} | fields
+    )
+
+
+@pytest.mark.parametrize(("double", "target", "loss"), [(False, 4, 2.0), (True, 2, 0.125)])
+def test_dqns_target_and_huber_loss_match_hand_worked_numbers(double, target, loss):
+    online = {"start": jnp.array([[7.0, 1.5, 0]]), "end": jnp.array([[9.0, 1, ILLEGAL]])}
+    nets = SimpleNamespace(q=online.get, target=SimpleNamespace(q={"end": jnp.array([[2.0, 6, ILLEGAL]])}.get))
+    dqn, batch = canter.DQN(double=double), transition(1)
+    assert (dqn.target(nets, batch), dqn.loss(nets, batch)[0]) == (target, loss)
+
+
+def test_sacs_losses_match_hand_worked_numbers():
+    log_probs = {"start": [3.0], "end": [-2.0], "between": [-1.0, -8.0]}
+    nets = SimpleNamespace(
+        actor=lambda obs, normal: (normal, jnp.array(log_probs[obs])),
+        critics=lambda obs, action: jnp.array([[1.0], [2.0]]) * action.sum(),
+        target=SimpleNamespace(critics=lambda obs, action: jnp.array([[6.0], [4.0]])),
+        temperature=0.5,
+    )
+    # The transition took two of its three steps.
+    sac, batch = canter.SAC(n_steps=3), transition([1.0], _between=lambda: ("between", jnp.array([[0.7, 0]])))
+    assert canter.SAC(n_steps=1).target(nets, batch) == 1 + 0.5 * (4 + 0.5 * 2)
+    assert sac.target(nets, batch) == pytest.approx(3.5 + 0.7 * 0.5 * 1)
+    assert sac.critic_loss(nets, batch)[0] == pytest.approx((2.85**2 + 1.85**2) / 2)
+    assert sac.actor_loss(nets, batch)[0] == 0.5 * 3 - 4
+
+
+@pytest.mark.parametrize(("entropy", "gradient"), [(1.0, 3.0), (-2.5, -0.5)])
+def test_sacs_temperature_moves_entropy_towards_minus_the_number_of_actions(entropy, gradient):
+    def loss(log_temperature):
+        batch = transition([0.0, 0.0], metrics={"entropy": entropy})
+        return canter.SAC().temperature_loss(SimpleNamespace(temperature=jnp.exp(log_temperature)), batch)[0]
+
+    assert jax.grad(loss)(0.3) == pytest.approx(gradient)
+
+
+def test_td3s_target_takes_the_lesser_critic_at_an_action_whose_noise_and_range_are_clipped():
+    def critics(obs, action):
+        return jnp.stack([action @ jnp.array([10.0, 1]), jnp.full(1, 50.0)])
+
+    nets = SimpleNamespace(target=SimpleNamespace(actor=lambda obs: jnp.array([[0.1, 0.9]]), critics=critics))
+    assert canter.TD3().target(nets, transition([0.0, 0.0])) == pytest.approx(1 + 0.5 * (10 * 0.6 + 1))
+
+
+def arrays_after(algorithm, steps):
+    with canter.Trainer(toys.toy(action_space=spaces.Box(-1, 1)), algorithm, workers=0) as trainer:
+        first = trainer._policies.state("default").arrays
+        trainer.train(steps)
+        return first, trainer._policies.state("default").arrays
+
+
+def test_td3s_actor_and_targets_wait_for_the_critics_and_sacs_temperature_starts_at_one():
+    options = {"rollout_steps": 8, "warmup_steps": 0, "tau": 0.25}
+    first, last = arrays_after(canter.TD3(updates=3, policy_delay=3, **options), 8)
+    assert (last["critics/count"], last["actor/count"]) == (3, 1)
+    learnt = np.concatenate([last["critics"], last["actor"]])
+    np.testing.assert_allclose(last["target"], 0.75 * first["target"] + 0.25 * learnt, atol=1e-7)
+    # Adam's first step is as long as the learning rate, and a new policy has entropy to spare.
+    assert arrays_after(canter.SAC(updates=1, **options), 8)[1]["temperature"] == pytest.approx(-1e-3, rel=1e-4)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ShowsRewards(canter.PPO):
+    def targets(self, rollout):
+        return super().targets(rollout) | {f"reward {t}": rollout.reward[t] for t in range(3)}
+
+
+def rewards_learnt_from(env, **options):
+    seen = []
+    with canter.Trainer(env, ShowsRewards(rollout_steps=3, gamma=0.5), num_envs=1, workers=0, **options) as trainer:
+        returned = trainer.train(3, lambda _, progress: seen.append(progress.metrics)).mean_return
+    return [seen[0][f"reward {t}"] for t in range(3)], returned
+
+
+def test_rewards_are_divided_by_the_deviation_of_their_discounted_sums_and_reported_as_they_were():
+    rewards, returned = rewards_learnt_from(toys.Counter, normalize=True)
+    assert (rewards, returned) == (pytest.approx(np.array([1, 2, 3]) / np.std([1, 2.5, 4.25])), 6)
+
+
+def test_atari_rewards_are_clipped_for_learning_alone():
+    def make():  # The wrappers add up four frames.
+        pays = iter(np.repeat([5.0, 0.125, -2.0], 4))
+        game = gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1)
+        return gymnasium.wrappers.TransformReward(game, lambda reward: next(pays, 0.0) if reward == 0 else reward)
+
+    def without_noops(*args, real=gymnasium.wrappers.AtariPreprocessing):
+        return real(*args, noop_max=0)
+
+    with mock.patch("gymnasium.wrappers.AtariPreprocessing", without_noops):
+        assert rewards_learnt_from(make, atari=True)[0] == [1, 0.5, -1]
 
 
 @given(st.integers(1, 70), st.integers(1, 8), st.integers(1, 5))
@@ -78,6 +178,7 @@ def test_each_epoch_holds_every_row_once_in_whole_sequences(rows, length, width)
         assert sorted(epoch[epoch >= 0]) == list(range(rows))
     assert (minibatches >= 0).any((1, 2)).all()
     assert ((np.diff(minibatches, axis=1) == 1) | (minibatches[:, 1:] < 0)).all()
+    assert all(set(~one[one < 0]) <= set(one[one >= 0]) for one in minibatches)
 
 
 def test_running_moments_equal_those_of_all_the_rows():

@@ -21,21 +21,23 @@ def test_a_policy_gets_the_same_update_in_a_population_as_alone(chunk):
     with canter.Trainer(
         partial(toy_games.CartPoles, 5), QUICK, num_envs=2, workers=0, policy_for=str, normalize=True
     ) as trainer:
-        run = trainer._run
-        run.league.prepare_round(run.matchmaking)
-        [batch], [crowd], numbers = run.gatherer.collect(60), run.league.populations, run.league.rosters[0].numbers
+        trainer._send_weights()
+        [batch], [crowd], [ids] = (
+            trainer._sampler.sample(60),
+            trainer._policies.populations,
+            trainer._sampler.policy_ids,
+        )
+        device = jax.devices()[0]
     assert len(set(batch.active.sum(0))) > 2  # They have played unevenly.
-    crowd.compiled = Compiled(crowd.learner.update, run.device, Timings(), work=0, chunk=chunk)
-    crowd.learn(batch, numbers, 0.0)
-    alone = Population(
-        QUICK, crowd.model, batch.group, 2, seed=0, clip_rewards=False, device=run.device, timings=Timings()
-    )
+    crowd.compiled = Compiled(crowd.learner.update, device, Timings(), work=0, chunk=chunk)
+    crowd.learn(batch, ids, 0.0)
+    alone = Population(QUICK, crowd.model, batch.group, 2, seed=0, clip_rewards=False, device=device, timings=Timings())
     alone.add("cart_3")
-    before = alone.flat_params("cart_3", 0.0)
-    alone.learn(batch, {"cart_3": numbers["cart_3"]}, 0.0)
-    assert abs(alone.flat_params("cart_3", 0.0) - before).max() > 1e-3
-    np.testing.assert_allclose(alone.flat_params("cart_3", 0.0), crowd.flat_params("cart_3", 0.0), atol=2e-5)
-    assert alone.members["cart_3"].state["params/count"] == crowd.members["cart_3"].state["params/count"]
+    before = alone.weights("cart_3", 0.0)
+    alone.learn(batch, {"cart_3": ids["cart_3"]}, 0.0)
+    assert abs(alone.weights("cart_3", 0.0) - before).max() > 1e-3
+    np.testing.assert_allclose(alone.weights("cart_3", 0.0), crowd.weights("cart_3", 0.0), atol=2e-5)
+    assert alone.states["cart_3"].arrays["params/count"] == crowd.states["cart_3"].arrays["params/count"]
 
 
 def test_sizes_that_grow_a_hundredfold_compile_at_most_eight_times():
@@ -112,8 +114,8 @@ def test_a_new_seating_waits_for_the_next_reset_and_a_removed_policy_finishes_it
     with canter.Trainer(env, algorithm, num_envs=1, matchmaker=lambda agents, rng: {"agent": seated[0]}) as trainer:
         for name, bias in (("first", 99), ("second", -99)):
             trainer.add_policy(name, frozen=True)
-            league = trainer._run.league
-            league.populations[0].learner.trained[0].params(league.member(name).state)["actor/out/b"][1] = bias
+            league = trainer._policies
+            league.populations[0].learner._optimizer.params(league.state(name).arrays)["actor/out/b"][1] = bias
         trainer.train(4)
         trainer.remove_policy("first")
         seated[0] = "second"
@@ -130,15 +132,15 @@ def test_adding_200_policies_one_at_a_time_compiles_little_and_resends_only_what
     with canter.Trainer(
         toy_games.Turns, QUICK, num_envs=2, matchmaker=matchmaker, network=canter.Network(hidden=(8,))
     ) as trainer:
-        [roster], [population] = trainer._run.league.rosters, trainer._run.league.populations
+        sent, [population] = trainer._sampler._policies, trainer._policies.populations
         for number in range(200):
             names.append(f"p{number}")
             trainer.add_policy(names[-1])
-            version = roster.version
+            version = sent.version
             trainer.train(1)
         assert population.compiled.compiles <= 10
-        assert len(roster.news(version, slice(0, 0)).params) <= 13
-        assert sum(member.transitions > 0 for member in population.members.values()) > 100
+        assert len(sent.updates(version, range(0))[0].weights) <= 13
+        assert sum(member.transitions > 0 for member in population.states.values()) > 100
 
 
 def test_groups_of_spaces_get_policies_of_their_own_and_cannot_swap_them(tmp_path):

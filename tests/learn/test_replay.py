@@ -31,7 +31,7 @@ class Tagged(toys.Counter):
 
 
 def experience_of(batch):
-    return next(divide(batch, set(batch.trace.inputs), {1}, {}))[1]
+    return next(divide(batch, set(batch.trajectory.inputs), {1}, {}))[1]
 
 
 @given(st.integers(0, 999), st.integers(1, 60), st.integers(1, 4), st.lists(st.integers(1, 9), min_size=1, max_size=10))

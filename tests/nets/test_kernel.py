@@ -1,3 +1,7 @@
+import os
+import shutil
+import sysconfig
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -9,7 +13,13 @@ from canter.nets import kernel
 from canter.nets.model import Model
 from canter.nets.ops import NUMPY
 
-pytestmark = pytest.mark.skipif(not kernel.IS_BUILT, reason="canter was installed without a C compiler.")
+# A failed build does not fail the installation, so here it must fail the tests.
+COMPILER = (os.environ.get("CC") or sysconfig.get_config_var("CC") or "cc").split()[0]
+pytestmark = pytest.mark.skipif(not (kernel.IS_BUILT or shutil.which(COMPILER)), reason="There is no C compiler.")
+
+
+def test_the_kernel_has_been_built():
+    assert kernel.IS_BUILT, "Run pip install -v -e . to see the compiler's error."
 
 
 def native(model, params, obs, noise=None):
@@ -87,7 +97,7 @@ def test_a_population_plays_the_same_games_with_and_without_it(monkeypatch):
         options = {"num_envs": 3, "workers": 0, "policy_for": str, "matchmaker": matchmaker}
         with canter.Trainer("mpe/simple_spread-v4", algorithm, **options) as trainer:
             trainer.train(360, lambda _, progress: episodes.extend(progress.episodes))
-            used = trainer._run.gatherer._local.actors[0]._native
+            used = trainer._sampler._runner.loop.actors[0]._native
         return [(episode.policies, episode.returns) for episode in episodes], bool(used)
 
     ours, used = play()
@@ -102,7 +112,7 @@ def test_a_collector_gets_the_same_batch_with_and_without_it(env, monkeypatch):
     def collect():
         with canter.Collector(env, num_envs=5, workers=0) as collector:
             collector.set_policy(canter.Policy(collector.observation_space, collector.action_space))
-            return collector.collect(100), collector._gatherer._local.actors[0]._native
+            return collector.collect(100), collector._sampler._runner.loop.actors[0]._native
 
     ours, used = collect()
     monkeypatch.setattr(kernel, "IS_BUILT", False)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import canter
 from canter.data.layout import Layout
-from canter.learn.jax_ops import JAX, rooms_for, take_rows
+from canter.learn.jax_ops import JAX, Lines
 from canter.nets.head import Head
 from canter.nets.images import image_axes
 from canter.nets.model import Model
@@ -53,9 +53,10 @@ def scrambled(model, rng):
 def test_numpy_and_jax_agree_also_through_a_padded_minibatch(space, network):
     rng = np.random.default_rng(0)
     model = Model(space, spaces.Discrete(3), canter.Network(**network), normalize=True)
-    params, inputs, index = scrambled(model, rng), inputs_for(model, 7, rng), np.array([5, 0, 6, 2, -1, -1])
-    rooms = {name: np.zeros(len(room) + 9) for name, room in rooms_for(inputs, index[None]).items()}
-    theirs = jax.jit(lambda params, inputs: model.bind(JAX, params)(take_rows(inputs, index, rooms)))(params, inputs)
+    params, inputs, index = scrambled(model, rng), inputs_for(model, 7, rng), np.array([5, 0, 6, 2, ~5, ~0])
+    lines = Lines.of(inputs, index[None])
+    lines = lines._replace(rooms={name: np.zeros(len(room) + 9) for name, room in lines.rooms.items()})
+    theirs = jax.jit(lambda params, inputs: model.bind(JAX, params)(lines.take(inputs, 0)))(params, inputs)
     for ours, other in zip(jax.tree.leaves(model.bind(NUMPY, params)(inputs)), jax.tree.leaves(theirs), strict=True):
         assert ours.dtype == np.float32
         np.testing.assert_allclose(ours[index[:4]], other[:4], rtol=2e-3, atol=2e-4)
@@ -145,7 +146,7 @@ def test_samples_follow_their_probabilities_and_stay_inside_the_space():
 def test_the_squashed_log_probability_matches_hand_worked_numbers_and_stays_finite():
     [squashed] = Head(Layout(spaces.Box(-2, 2, (1,)), "action"), "squashed").distributions
     out, normal = np.float32([[0.5, math.log(0.5)], [50, 0]]), np.float32([[1], [0]])
-    sample, log_prob = squashed.sample_with_log_prob(np, out, normal)
+    sample, log_prob = squashed.for_loss(np, out, normal)
     # u = 1: log N(1; 0.5, 0.5) = -0.725791, and log(1 - tanh(1)^2) = -0.867562.
     assert (sample[0, 0], log_prob[0]) == pytest.approx((0.761594, -0.725791 + 0.867562), abs=1e-5)
     assert np.isfinite(log_prob).all()

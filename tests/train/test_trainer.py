@@ -1,6 +1,7 @@
 import csv
 import json
 import signal
+import time
 from functools import partial
 
 import jax
@@ -30,7 +31,7 @@ def test_runs_with_neighbouring_seeds_share_no_env():
     seeds = set()
     for seed in (0, 1):
         with canter.Trainer(toys.Counter, num_envs=8, workers=0, seed=seed) as trainer:
-            seeds.update(env.np_random_seed for env in trainer._run.pool.crew.host.block.envs)
+            seeds.update(env.np_random_seed for env in trainer._pool.backend.worker.env_batch.envs)
     assert len(seeds) == 16
 
 
@@ -68,8 +69,22 @@ def test_steps_round_up_to_whole_rounds_and_a_callback_can_stop_the_run():
         )
     assert (summary.steps, trainer.steps, [progress.steps for progress in seen]) == (64, 128, [96, 128])
     assert (seen[-1].mean_return, seen[-1].mean_length, seen[-1].metrics["updates"]) == (6, 3, 2)
-    assert sum(summary.time_shares.values()) == pytest.approx(1)
     assert all(summary.time_shares[phase] for phase in ("env_step", "env_reset", "acting", "learning", "callbacks"))
+
+
+def test_time_is_charged_to_the_phase_that_took_it():
+    def reset(self, seed=None):
+        time.sleep(0.03)
+        return toys.Counter.reset(self, seed=seed)
+
+    env = toys.toy(4, reset=reset, pay=lambda self, action: time.sleep(0.02) or 0.0)
+    with canter.Trainer(env, QUICK, num_envs=1, workers=0) as trainer:
+        summary = trainer.train(16, lambda *_: time.sleep(0.2))
+    seconds = {phase: share * summary.seconds for phase, share in summary.time_shares.items()}
+    assert all(
+        seconds[phase] > 0.95 * slept
+        for phase, slept in {"env_step": 0.32, "env_reset": 0.12, "callbacks": 0.2}.items()
+    )
 
 
 def test_training_on_at_a_rate_annealed_to_zero_is_refused():
@@ -186,7 +201,7 @@ def test_learning_runs_on_the_device_chosen_and_a_run_moves_between_devices(tmp_
     algorithm = canter.DQN(rollout_steps=32, warmup_steps=0, updates=2)
     with canter.Trainer("CartPole-v1", algorithm, device="cpu:1", workers=0, act_in="caller", out=tmp_path) as trainer:
         trainer.train(32)
-        [program] = trainer._run.league.populations[0].compiled._programs.values()
+        [program] = trainer._policies.populations[0].compiled._programs.values()
     assert {device.id for sharding in jax.tree.leaves(program.input_shardings) for device in sharding.device_set} == {1}
     results = []
     for device in ("cpu:0", "cpu:1"):

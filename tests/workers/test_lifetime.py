@@ -17,7 +17,7 @@ from gymnasium import spaces
 from helpers import eventually, is_running, script, told
 
 import canter
-from canter.workers.cores import usable_cores
+from canter.machine import free_memory, usable_cores
 
 ENDINGS = {
     "returns": "",
@@ -155,10 +155,63 @@ def test_under_taskset_only_the_allowed_core_is_used():
         os.sched_setaffinity(0, allowed)
 
 
-@pytest.mark.parametrize(("quota", "cores"), [("50000 100000", 1), ("max 100000", len(os.sched_getaffinity(0)))])
-def test_a_containers_quota_limits_the_cores(quota, cores, tmp_path):
-    (tmp_path / "cpu.max").write_text(quota)
-    assert usable_cores(tmp_path) == cores
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "max 100000"}, 1),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "other/cpu.max": "50000 100000"}, len(os.sched_getaffinity(0))),
+        ("2:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "500", "cpu/a/cpu.cfs_period_us": "1000"}, 1),
+    ],
+)
+def test_a_quota_on_any_group_that_the_process_is_in_limits_the_cores(membership, files, cores, tmp_path):
+    assert usable_cores(*cgroups(tmp_path, membership, files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a/b", {"a/memory.max": "900", "a/memory.current": "500", "a/memory.stat": "anon 7\ninactive_file 100"}),
+        ("4:memory:/a", {"memory/a/memory.limit_in_bytes": "900", "memory/a/memory.usage_in_bytes": "400"}),
+    ],
+)
+def test_a_containers_limit_bounds_the_free_memory(membership, files, tmp_path):
+    assert free_memory(*cgroups(tmp_path, membership, files)) == 500
+
+
+def cgroups(root, membership, files):
+    for name, text in (files | {"membership": membership}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    return root, root / "membership"
+
+
+def test_a_worker_costs_three_descriptors_and_an_env_with_a_table_none(tmp_path):
+    source = """import resource, numpy, psutil, canter, toys
+resource.setrlimit(resource.RLIMIT_NOFILE, (20, 70))
+table = numpy.ones(1 << 18)
+def make():
+    env = toys.Counter()
+    env.table = table
+    return env
+with canter.Collector(make, num_envs=800, workers=8) as collector:
+    print(collector.collect(2).reward.sum(), psutil.Process().num_fds() < 3 * 8 + 12)
+try:
+    canter.Collector(make, num_envs=30, workers=30)
+except canter.UsageError as error:
+    print(error)"""
+    with script(tmp_path, source) as process:
+        collected, refused = process.stdout.read().splitlines()
+    assert (collected, "ulimit -n allows 70" in refused) == ("2400.0 True", True)
+
+
+def test_workers_do_not_inherit_the_callers_place_in_an_mpi_job(monkeypatch):
+    for name in ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "MY_RANK"):
+        monkeypatch.setenv(name, "0")
+    with canter.Collector(toys.Counter, workers=1) as collector:
+        assert collector.call("run", lambda env: [name for name in os.environ if name.endswith("_RANK")]) == (
+            ["MY_RANK"],
+        )
 
 
 def test_a_factory_that_cannot_travel_says_what_to_do():

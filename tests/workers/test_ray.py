@@ -1,15 +1,17 @@
 import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pytest
 import ray
 import toys
-from helpers import assert_same, told
+from helpers import assert_same, eventually, told
 from ray.cluster_utils import Cluster
 
 import canter
-from canter.workers.ray_session import local_only
+from canter.workers.ray.session import local_only
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +71,33 @@ def test_a_hung_actor_is_reported_with_where_it_is_stuck(cluster):
 def test_cpus_that_the_cluster_lacks_give_a_message(cluster):
     with pytest.raises(canter.UsageError, match=r"need 9 CPUs.* of 4\."):
         canter.Collector(toys.Counter, num_envs=9, workers=canter.Ray(9, wait=0.5))
+
+
+def test_envs_run_on_the_main_thread_where_they_can_set_signal_handlers(cluster):
+    with canter.Collector(toys.Counter, workers=canter.Ray(1), timeout=30) as collector:
+        assert collector.call("run", lambda env: signal.signal(signal.SIGALRM, signal.SIG_IGN)) == (signal.SIG_DFL,)
+
+
+def test_the_cluster_is_shown_the_demand_that_makes_it_scale_up(cluster):
+    with ThreadPoolExecutor() as thread:
+        starting = thread.submit(canter.Collector, toys.Counter, workers=canter.Ray(1, cpus=3, wait=40))
+        eventually(lambda: any(own["state"] == "PENDING" for own in ray.util.placement_group_table().values()))
+        with local_only():  # As an autoscaler would.
+            node = cluster.add_node(num_cpus=3)
+    with starting.result() as collector:
+        assert collector.collect(3).reward.sum() == 6
+    cluster.remove_node(node)
+
+
+def test_an_actor_that_ray_kills_for_memory_is_a_lost_worker(cluster, monkeypatch):
+    def get(reference, real=ray.get, **options):
+        monkeypatch.setattr(ray, "get", real)
+        raise ray.exceptions.OutOfMemoryError("the node ran low on memory")
+
+    with canter.Collector(toys.Counter, workers=canter.Ray(1), restarts=1) as collector:
+        monkeypatch.setattr(ray, "get", get)
+        with pytest.warns(RuntimeWarning, match="lost by Ray: the node ran low"):
+            assert collector.collect(3).reward.sum() == 6
 
 
 def test_training_survives_the_loss_of_a_node_and_goes_on_learning(cluster):

@@ -123,7 +123,7 @@ def assert_counts(batch):
     assert batch.active.all()
     assert (batch.next_obs == batch.obs + 1).all()
     assert (batch.reward == batch.next_obs[..., 0]).all()
-    assert (batch.obs[1:] == np.where(batch.trace.done[:-1, :, None], 0, batch.next_obs[:-1])).all()
+    assert (batch.obs[1:] == np.where(batch.trajectory.done[:-1, :, None], 0, batch.next_obs[:-1])).all()
 
 
 @pytest.mark.parametrize("policy", [None, lambda obs: np.zeros(4, int)], ids=["in the workers", "in the caller"])

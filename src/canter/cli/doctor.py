@@ -1,12 +1,11 @@
 """`canter doctor`."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import tyro
-
-from canter.cli.parsing import parse, parse_pairs
+from canter.cli.config import parse_pairs
+from canter.cli.flags import POSITIONAL, parse
 from canter.diagnose.doctor import doctor
 
 
@@ -14,7 +13,7 @@ from canter.diagnose.doctor import doctor
 class Command:
     """Drive an env with random actions, and say how fast it is and what slows it. Exits with 1 if it finds anything."""
 
-    env: tyro.conf.Positional[str]
+    env: str = field(metadata=POSITIONAL)
     """A registered id, module:thing or file.py:thing."""
     seconds: float = 10.0
     """For about how long."""

@@ -3,23 +3,22 @@
 import shlex
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import tyro
-
 from canter.cli import video
-from canter.cli.parsing import parse, parse_pairs
-from canter.collect.roster import RANDOM_POLICY
-from canter.envs.names import factories
+from canter.cli.config import parse_pairs
+from canter.cli.flags import POSITIONAL, parse
+from canter.data.group import RANDOM_POLICY
+from canter.envs.lookup import factories
 from canter.errors import UsageError, require_count
+from canter.machine import usable_cores
 from canter.nets.policy import Policy
 from canter.store.checkpoint import Checkpoint
+from canter.store.env_record import recall_env
 from canter.store.policies import choose_policy, read_model, read_policy
 from canter.train.evaluation import MAX_STEPS, Evaluation, Evaluator
 from canter.train.settings import Settings
-from canter.train.stored_env import recall_env
-from canter.workers.cores import usable_cores
 
 _MOST_POLICIES_SHOWN = 10
 
@@ -28,7 +27,7 @@ _MOST_POLICIES_SHOWN = 10
 class Command:
     """Evaluate a stored run."""
 
-    run: tyro.conf.Positional[str]
+    run: str = field(metadata=POSITIONAL)
     """A run's folder, or a checkpoint file such as its best.safetensors."""
     env: str | None = None
     """The env. Needed unless the run's was a registered id."""
@@ -59,6 +58,11 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
         video.require_writable(command.video)
     checkpoint, env_kwargs = Checkpoint(command.run), parse_pairs(command.env_kwargs)
     workers = min(usable_cores(), command.episodes) if command.workers is None else command.workers
+    if command.video:
+        with checkpoint.reading():
+            env, kwargs = recall_env(checkpoint.header["env"], command.env, env_kwargs)
+            atari = checkpoint.header["settings"]["atari"]
+        video.require_filmable(env, kwargs, atari)
     result = report(_play(checkpoint, command, env_kwargs, command.episodes, workers))
     if command.video:
         film(checkpoint, command.env, env_kwargs, command.video, command)
@@ -78,8 +82,8 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
         print(f"  and {len(ranked) - _MOST_POLICIES_SHOWN:,} more, down to {ranked[-1][1]:.5g}")
     agents = list(evaluation.episodes[0].returns)
     if len(agents) > 1 and len(by_policy) == 1 and not any(returns):
-        seat = shlex.quote(f"{agents[-1]}={RANDOM_POLICY}")
-        print(f"Where one agent's gain is another's loss, self-play returns 0. Try canter eval with --lineup {seat}")
+        pair = shlex.quote(f"{agents[-1]}={RANDOM_POLICY}")
+        print(f"Where one agent's gain is another's loss, self-play returns 0. Try canter eval with --lineup {pair}")
     return {"mean": evaluation.mean, "returns": returns, "by_policy": by_policy, "unfinished": evaluation.unfinished}
 
 
@@ -95,7 +99,7 @@ def film(
     command: Command | None = None,
 ) -> None:
     with video.Camera(path) as camera:
-        kwargs = {**(env_kwargs or {}), "render_mode": "rgb_array"}
+        kwargs = {**(env_kwargs or {}), **video.RENDERING}
         _play(checkpoint, command or Command(run="", env=env), kwargs, 1, 0, camera.shoot)
     print(f"Wrote {path}")
 
@@ -113,15 +117,15 @@ def _play(
         env, kwargs = recall_env(header["env"], command.env, env_kwargs)
         seed = header["settings"]["seed"] if command.seed is None else command.seed
         settings = Settings(seed=seed, masks=header["settings"]["masks"], atari=header["settings"]["atari"])
-        seats = {str(a): name for g in header["groups"] for a, name in zip(g["agents"], g["table"], strict=True)}
-        seats |= {agent: name for agent, _, name in (pair.partition("=") for pair in command.lineup)}
-        policies = _policies(checkpoint, set(seats.values()) - {RANDOM_POLICY})
+        names = {str(a): name for g in header["groups"] for a, name in zip(g["agents"], g["table"], strict=True)}
+        names |= {agent: name for agent, _, name in (pair.partition("=") for pair in command.lineup)}
+        policies = _policies(checkpoint, set(names.values()) - {RANDOM_POLICY})
     evaluator = Evaluator(factories(env, 1, kwargs, atari=settings.atari), settings, workers)
     try:
         agents = {str(agent): agent for agent in evaluator.agents}
-        if odd := agents.keys() ^ seats.keys():
+        if odd := agents.keys() ^ names.keys():
             raise UsageError(f"The run and the env differ in their agents: {', '.join(sorted(odd))}.")
-        lineup = {agents[agent]: None if name == RANDOM_POLICY else name for agent, name in seats.items()}
+        lineup = {agents[agent]: None if name == RANDOM_POLICY else name for agent, name in names.items()}
         return evaluator.run(policies, lineup, episodes, command.deterministic, command.max_steps, watch)
     finally:
         evaluator.pool.close()

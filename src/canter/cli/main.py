@@ -10,11 +10,14 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import IO, Any
 
 import canter
+from canter.cli.config import read_config
+from canter.cli.flags import flag_value, is_on
 from canter.errors import ContractError, UsageError, WorkerError, suggest
 
 _COMMANDS = {
@@ -41,11 +44,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    with _private_stdout("--json" in argv and not {"-h", "--help"} & set(argv)) as json_out:
+    warnings.formatwarning = _format_warning
+    with _private_stdout(_wants_json(argv)) as json_out:
         status, result = _run(argv[0], argv[1:])
         if json_out:
             print(json.dumps(_without_nan(result)), file=json_out)
     return status
+
+
+def _wants_json(argv: list[str]) -> bool:
+    """Decided before anything can print. A settings file that cannot be read is reported later."""
+    in_file = False
+    if path := flag_value(argv, "--config"):
+        with contextlib.suppress(UsageError):
+            in_file = read_config(path, ["trainer"]).get("json") is True
+    return is_on(argv, "json", in_file) and not {"-h", "--help"} & set(argv)
+
+
+def _format_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, line: str | None = None
+) -> str:
+    is_ours = category is RuntimeWarning and filename.startswith(os.path.dirname(canter.__file__))
+    return f"canter: {message}\n" if is_ours else f"{filename}:{lineno}: {category.__name__}: {message}\n"
 
 
 def _run(name: str, argv: list[str]) -> tuple[int, dict[str, Any]]:

@@ -1,20 +1,18 @@
 """`canter report`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import tyro
-
-from canter.cli.parsing import parse
-from canter.train.report import write_report
+from canter.cli.flags import POSITIONAL, parse
+from canter.report.page import write_report
 
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
     """Write one self-contained HTML page about a run, which may still be going."""
 
-    run: tyro.conf.Positional[str]
+    run: str = field(metadata=POSITIONAL)
     """The run's folder. The page is report.html inside it."""
     json: bool = False
     """Print the result as one JSON object, and all else to standard error."""

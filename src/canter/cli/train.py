@@ -1,5 +1,6 @@
 """`canter train`."""
 
+import contextlib
 import dataclasses
 import re
 import shlex
@@ -11,45 +12,43 @@ import platformdirs
 
 from canter.cli import evaluate, video
 from canter.cli.display import Display, describe_shares
-from canter.cli.parsing import flag_names, flag_value
-from canter.cli.train_flags import Command, field_names, given_settings
-from canter.errors import UsageError, require_count, whole
-from canter.learn.backend import keep_compiled_updates
-from canter.learn.catalogue import ALGORITHMS
+from canter.cli.train_flags import Command, given_settings
+from canter.errors import UsageError, require_count
+from canter.learn.catalogue import algorithm_name, find_algorithm, recall_algorithm
+from canter.learn.device import keep_compiled_updates
+from canter.machine import usable_cores
 from canter.nets.network import Network
-from canter.store.checkpoint import LATEST, RUN, Checkpoint
-from canter.store.folder import read_run
+from canter.store.checkpoint import LATEST, Checkpoint, checkpoint_file, to_plain
+from canter.store.env_record import recall_env
 from canter.train.loading import CHANGEABLE, load
 from canter.train.settings import Settings
 from canter.train.trainer import Trainer
-from canter.workers.cores import usable_cores
-from canter.workers.ray_setting import Ray
+from canter.workers.ray.setting import Ray
 
 _RUNS = Path("runs")
 
 
 def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
-    named = flag_value(argv, "--out")
-    is_stored = "resume" in flag_names(argv) and named and (Path(named) / RUN).exists()
-    given = given_settings(argv, read_run(Path(str(named)))["algorithm"]["name"] if is_stored else None)
-    given |= {"steps": whole(given["steps"])} if "steps" in given else {}
+    given = given_settings(argv, _stored_algo)
     command = Command(**_among(given, Command))
     require_count("steps", command.steps)
     if command.video:
         video.require_writable(command.video)
     keep_compiled_updates(platformdirs.user_cache_path("canter"))
     with Display() as display:
-        trainer, out, total = (
-            _resume(command, given, "algo" in flag_names(argv)) if command.resume else _begin(command, given)
-        )
+        trainer, out, total = (_resume if command.resume else _begin)(command, given)
         with trainer:
+            if command.video:
+                stored = Checkpoint(out).header["env"] if command.resume else {"name": command.env, "kwargs": {}}
+                video.require_filmable(
+                    *recall_env(stored, command.env, given.get("env_kwargs")), trainer.settings.atari
+                )
             print(f"Training to {total:,} steps, in {out}", flush=True)
             try:
                 summary = trainer.train(total - trainer.steps, display.show) if total > trainer.steps else None
-            except KeyboardInterrupt:
+            except BaseException:
                 display.close()
-                again = shlex.join(["canter", "train", *filter(None, [command.env]), "--out", str(out), "--resume"])
-                print(f"Saved at {trainer.steps:,} steps. To carry on: {again}")
+                _say_how_to_resume(command, out, trainer.steps)
                 raise
             display.close()
             result: dict[str, Any] = {"out": str(out), "steps": trainer.steps}
@@ -70,8 +69,8 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
 def _begin(command: Command, given: dict[str, Any]) -> tuple[Trainer, Path, int]:
     if command.env is None:
         raise UsageError("Name an env, as in: canter train CartPole-v1")
-    algorithm = ALGORITHMS[command.algo](**_among(given, ALGORITHMS[command.algo]))
-    out = Path(command.out) if command.out else _new_folder(command.env)
+    algorithm = _algorithm(command, given)
+    out = Path(command.out).expanduser() if command.out else _new_folder(command.env)
     trainer = Trainer(
         command.env,
         algorithm,
@@ -84,19 +83,55 @@ def _begin(command: Command, given: dict[str, Any]) -> tuple[Trainer, Path, int]
     return trainer, out, int(command.steps)
 
 
-def _resume(command: Command, given: dict[str, Any], algo_is_given: bool) -> tuple[Trainer, Path, int]:
-    out = Path(command.out) if command.out else _latest_folder(command.env)
-    checkpoint = Checkpoint(out)
+def _resume(command: Command, given: dict[str, Any]) -> tuple[Trainer, Path, int]:
+    checkpoint = _to_resume(command.out, command.env)
+    out, algorithm = checkpoint.path.parent, _algorithm(command, given) if ":" in command.algo else None
     with checkpoint.reading():
         header = checkpoint.header
         stored = header["algorithm"]["settings"] | header["network"] | header["settings"]
-        stored |= {"algo": header["algorithm"]["name"]} if algo_is_given else {}
+        stored |= {} if algorithm else {"algo": header["algorithm"]["name"]}
+        if command.policy_per_agent and any(group["table"] != group["agents"] for group in header["groups"]):
+            stored["policy_per_agent"] = False
         total = int(given.get("steps") or header["total_steps"] or command.steps)
     for name in given.keys() & stored.keys() - set(CHANGEABLE):
-        if (list(given[name]) if isinstance(given[name], tuple) else given[name]) != stored[name]:
+        if to_plain(given[name]) != stored[name]:
             raise UsageError(f"The run in {out} has {name}={stored[name]!r}, and --resume cannot change that.")
-    changes = {name: given[name] for name in CHANGEABLE if name in given}
-    return load(out, command.env, total_steps=total, **_machinery(command, given), **changes), out, total
+    options = _machinery(command, given) | {name: given[name] for name in CHANGEABLE if name in given}
+    return load(out, command.env, algorithm=algorithm, out=out, total_steps=total, **options), out, total
+
+
+def _to_resume(out: str | None, env: str | None) -> Checkpoint:
+    file = checkpoint_file(out or _latest_folder(env))
+    if file.name != LATEST and file.exists():
+        raise UsageError(
+            f"--resume carries on in a folder, from its {LATEST}, and {file} is another file. "
+            f"To train on from it, copy it into a new folder as {LATEST}."
+        )
+    return Checkpoint(out or file)
+
+
+def _stored_algo(out: str | None, env: str | None) -> str:
+    checkpoint = _to_resume(out, env)
+    with checkpoint.reading():
+        return algorithm_name(type(recall_algorithm(checkpoint.header["algorithm"], None)))
+
+
+def _algorithm(command: Command, given: dict[str, Any]) -> Any:
+    kind: Any = find_algorithm(command.algo)
+    settings = {name: tuple(own) if isinstance(own, list) else own for name, own in _among(given, kind).items()}
+    for field in dataclasses.fields(kind):
+        if field.init and field.name not in settings and field.default is field.default_factory is dataclasses.MISSING:
+            raise UsageError(f"{kind.__name__} has no default for {field.name}. Give it one, or set it with its flag.")
+    return kind(**settings)
+
+
+def _say_how_to_resume(command: Command, out: Path, steps: int) -> None:
+    with contextlib.suppress(UsageError):
+        if Checkpoint(out).header["counters"]["steps"] == steps:
+            words = ["canter", "train", *filter(None, [command.env]), "--out", str(out), "--resume"]
+            words += ["--algo", command.algo] * (":" in command.algo)
+            words += ["--eval-env", command.eval_env] if command.eval_env else []
+            print(f"Saved at {steps:,} steps. To carry on: {shlex.join(words)}")
 
 
 def _machinery(command: Command, given: dict[str, Any]) -> dict[str, Any]:
@@ -111,7 +146,7 @@ def _machinery(command: Command, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _among(given: dict[str, Any], kind: Any) -> dict[str, Any]:
-    return {name: given[name] for name in field_names(kind) if name in given}
+    return {field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given}
 
 
 def _folder_prefix(env: str) -> str:

@@ -1,30 +1,29 @@
 """The flags of `canter train`: its own, then those of the algorithm, the network and the run."""
 
-import dataclasses
-import inspect
-import typing
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-import tyro
-
-from canter.cli.parsing import flag_names, flag_value, parse, parse_pairs, read_config
-from canter.errors import UsageError, require_choice, suggest, whole
-from canter.learn.catalogue import ALGORITHMS
-from canter.nets.network import Network
+from canter.cli.config import from_file, parse_pairs, read_config
+from canter.cli.flags import POSITIONAL, Flag, flag_names, flag_value, flags_of, is_on, parse_flags
+from canter.errors import UsageError, suggest
+from canter.learn.algorithm import OTHER_NAMES
+from canter.learn.catalogue import ALGORITHMS, find_algorithm
 from canter.train.settings import Settings
+
+_TABLES = (*ALGORITHMS, "algorithm", "network", "trainer")
+_TOTAL_STEPS = ("total_steps", "--total-steps", "--total_steps")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
     """Train an agent. The algorithm's flags below are those of --algo."""
 
-    env: tyro.conf.Positional[str | None] = None
+    env: str | None = field(default=None, metadata=POSITIONAL)
     """A registered id, module:thing or file.py:thing."""
-    algo: Literal["ppo", "dqn", "sac"] = "ppo"
-    """The algorithm."""
-    steps: float = 1_000_000
+    algo: str = "ppo"
+    """The algorithm: ppo, dqn, sac, td3, or a class of your own as file.py:Name."""
+    steps: int = 1_000_000
     """The run's total of env steps, also with --resume."""
     out: str | None = None
     """The run's folder. By default a new one under runs/."""
@@ -52,59 +51,59 @@ class Command:
     """Print the result as one JSON object, and all else to standard error."""
 
 
-def field_names(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind) if field.name != "encoder"]
+def given_settings(argv: Sequence[str], stored_algo: Callable[[str | None, str | None], str]) -> dict[str, Any]:
+    """Every setting that a flag or the settings file gives, and no default but that of `algo`.
 
-
-def given_settings(argv: Sequence[str], stored_algo: str | None = None) -> dict[str, Any]:
-    """Every setting that a flag or the settings file gives, and no default."""
+    Args:
+        stored_algo: Gives the algorithm of the run to resume, from `out` and `env`.
+    """
+    argv = [_with_steps(word) for word in argv]
     path = flag_value(argv, "--config")
-    given = read_config(path, (*ALGORITHMS, "algorithm", "network", "trainer")) if path else {}
-    tables = [name for name in ALGORITHMS if f"[{name}]" in given]
-    given = {name: value for name, value in given.items() if not name.startswith("[")}
-    algo = flag_value(argv, "--algo") or given.get("algo") or next(iter(tables), stored_algo or "ppo")
-    require_choice("algo", algo := str(algo).lower(), ALGORITHMS)
-    if tables not in ([], [algo]):
+    in_file = {_with_steps(name): value for name, value in (read_config(path, _TABLES) if path else {}).items()}
+    tables = [name for name in ALGORITHMS if f"[{name}]" in in_file]
+    in_file = {name: value for name, value in in_file.items() if not name.startswith("[")}
+    algo = flag_value(argv, "--algo") or in_file.get("algo") or next(iter(tables), None)
+    if algo is None and is_on(argv, "resume", in_file.get("resume") is True) and not {"-h", "--help"} & set(argv):
+        first = argv[0] if argv and not argv[0].startswith("-") else in_file.get("env")
+        algo = stored_algo(flag_value(argv, "--out") or in_file.get("out"), first)
+    algorithm = find_algorithm(algo := str(algo or "ppo"))
+    algo = algo if ":" in algo else algo.lower()
+    if len(tables) > 1 or not all(issubclass(algorithm, ALGORITHMS[table]) for table in tables):
         raise UsageError(f"{path} has settings for {' and '.join(tables)}, but the algorithm is {algo}.")
-    flags = _flags(algo)
-    known = field_names(flags)
-    for name in [*given, *flag_names(argv)]:
-        owners = [other for other, kind in ALGORITHMS.items() if name in field_names(kind)]
-        if name not in known and owners:
-            raise UsageError(f"{name} is a setting of {' and '.join(owners)}, not of {algo}. Choose with --algo.")
-    for name, value in given.items():
-        if name not in known:
-            raise UsageError(f"{path}: there is no setting {name!r}.{suggest(name, known)}")
-        given[name] = _from_file(str(path), name, value, flags)
-    parsed = parse(flags, argv, "train")
-    typed = {name: getattr(parsed, name) for name in flag_names(argv) | ({"env"} if parsed.env else set())}
+    sections = {
+        "options": flags_of(Command),
+        "algorithm": flags_of(algorithm),
+        "network": flags_of(algorithm.default_network),
+        "run": flags_of(Settings),
+    }
+    flags = {name: flag for section in sections.values() for name, flag in section.items()}
+    if len(flags) < sum(map(len, sections.values())):
+        taken = next(name for name in sections["algorithm"] if sum(name in own for own in sections.values()) > 1)
+        raise UsageError(f"{algorithm.__name__} cannot have a setting called {taken}, since canter train has one.")
+    for name in [*in_file, *flag_names(argv)]:
+        _require_own(name, flags, algo)
+    given = {}
+    for name, value in in_file.items():
+        if name not in flags or name == "config":
+            raise UsageError(f"{path}: there is no setting {name!r}.{suggest(name, flags.keys() - {name})}")
+        given[name] = from_file(str(path), flags[name], value)
+    typed = parse_flags(sections, argv, "train", Command.__doc__)
     env_kwargs = given.pop("env_kwargs", {}) | parse_pairs(typed.pop("env_kwargs", ()))
     return given | typed | {"algo": algo} | ({"env_kwargs": env_kwargs} if env_kwargs else {})
 
 
-def _flags(algo: str) -> Any:
-    """One flat dataclass, so that flags need no prefixes. Each field keeps its docstring as its help."""
-    algorithm = ALGORITHMS[algo]
-    fields = []
-    for source in (Command(), algorithm(), algorithm.default_network, Settings()):
-        types = typing.get_type_hints(type(source), include_extras=True)
-        for name in field_names(source):
-            described = Annotated[types[name], tyro.conf.arg(help=_docstring(type(source), name))]  # type: ignore[valid-type]
-            fields.append((name, described, dataclasses.field(default=getattr(source, name))))
-    return dataclasses.make_dataclass("Train", fields, namespace={"__doc__": Command.__doc__}, frozen=True)
+def _with_steps(word: str) -> str:
+    """`Trainer` calls the run's total `total_steps`, and the command `steps`."""
+    name, equals, value = word.partition("=")
+    return name.replace("total-", "").replace("total_", "") + equals + value if name in _TOTAL_STEPS else word
 
 
-def _docstring(kind: type[Network], name: str) -> str:
-    return inspect.getsource(kind).partition(f"\n    {name}: ")[2].split('"""')[1]
-
-
-def _from_file(path: str, name: str, value: Any, flags: Any) -> Any:
-    """Checks the command's own settings. The others are checked by the classes that take them."""
-    if name == "env_kwargs":
-        if not isinstance(value, dict):
-            raise UsageError(f"{path}: env_kwargs must be a table, as in [env_kwargs], not {value!r}.")
-    elif name in ("env", "out", "eval_env", "device", "video", "ray_address") and not isinstance(value, str):
-        raise UsageError(f"{path}: {name} must be text in quotes, not {value!r}.")
-    elif isinstance(getattr(flags, name), bool):
-        require_choice(f"{path}: {name}", value, (False, True))
-    return whole(value)
+def _require_own(name: str, flags: Mapping[str, Flag], algo: str) -> None:
+    """Refuses a name that another library or another algorithm uses, and says what to write."""
+    if name in flags:
+        return
+    if OTHER_NAMES.get(name) in flags:
+        ours = flags[OTHER_NAMES[name]]
+        raise UsageError(f"{algo} has no setting {name}. Did you mean {ours.name} ({ours.spelling})?")
+    if owners := [other for other, kind in ALGORITHMS.items() if name in kind.__dataclass_fields__]:
+        raise UsageError(f"{name} is a setting of {' and '.join(owners)}, not of {algo}. Choose with --algo.")

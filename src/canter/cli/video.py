@@ -1,14 +1,21 @@
 """Filming an env."""
 
 import importlib.util
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from canter.data.ragged import Array
+from canter.envs.lookup import EnvLike, factories
 from canter.errors import UsageError
 
+RENDERING = {"render_mode": "rgb_array"}
+
 _MOST_FRAMES = 20_000
+_CANNOT = "--video cannot film this env: with render_mode='rgb_array',"
 
 
 def require_writable(path: str) -> None:
@@ -17,6 +24,22 @@ def require_writable(path: str) -> None:
         raise UsageError(f"--video takes an .mp4 or .gif file, not {path}.")
     if importlib.util.find_spec("imageio_ffmpeg") is None:
         raise UsageError("--video needs a package that is not installed: pip install imageio-ffmpeg")
+
+
+def require_filmable(env: EnvLike, env_kwargs: Mapping[str, Any], atari: bool) -> None:
+    """Makes the env and has it draw one frame."""
+    [factory] = factories(env, 1, {**env_kwargs, **RENDERING}, atari=atari)
+    try:
+        made = factory()
+    except (TypeError, ValueError, AssertionError, NotImplementedError) as error:
+        factories(env, 1, env_kwargs, atari=atari)[0]().close()  # If this fails too, filming is not the cause.
+        cause = str(error).partition(" was raised from")[0]
+        raise UsageError(f"{_CANNOT} making it fails ({type(error).__name__}: {cause}).") from None
+    try:
+        made.reset()
+        _render(made)
+    finally:
+        made.close()
 
 
 class Camera:
@@ -29,25 +52,30 @@ class Camera:
     def shoot(self, env: Any) -> None:
         if self._frames >= _MOST_FRAMES:
             return
-        frame = env.render()
-        if not isinstance(frame, np.ndarray) or frame.ndim != 3:
-            raise UsageError("This env cannot be filmed: with render_mode='rgb_array', render() gives no image.")
+        frame = _render(env)
         if self._writer is None:
-            import imageio_ffmpeg
-
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            is_gif = self._path.suffix.lower() == ".gif"
-            self._writer = imageio_ffmpeg.write_frames(
-                str(self._path.absolute()),
-                frame.shape[1::-1],
-                fps=getattr(env, "metadata", {}).get("render_fps") or 30,
-                macro_block_size=1 if is_gif else 2,
-                ffmpeg_log_level="error",
-                **({"codec": "gif", "pix_fmt_out": "rgb8", "quality": None} if is_gif else {}),
-            )
-            self._writer.send(None)
-        self._writer.send(np.ascontiguousarray(frame[..., :3], np.uint8))
+            self._open(frame, getattr(env, "metadata", {}).get("render_fps") or 30)
+        if frame.shape[:2] != self._size:  # A film has one size, so later frames are stretched to that of the first.
+            rows, columns = (np.arange(side) * now // side for side, now in zip(self._size, frame.shape, strict=False))
+            frame = frame[rows[:, None], columns]
+        self._writer.send(np.ascontiguousarray(frame))
         self._frames += 1
+
+    def _open(self, frame: Array, fps: float) -> None:
+        import imageio_ffmpeg
+
+        os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"  # Otherwise it forks, which JAX's threads make unsafe.
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._size, is_gif = frame.shape[:2], self._path.suffix.lower() == ".gif"
+        self._writer = imageio_ffmpeg.write_frames(
+            str(self._path.absolute()),
+            self._size[::-1],
+            fps=fps,
+            macro_block_size=1 if is_gif else 2,
+            ffmpeg_log_level="error",
+            **({"codec": "gif", "pix_fmt_out": "rgb8", "quality": None} if is_gif else {}),
+        )
+        self._writer.send(None)
 
     def __enter__(self) -> Self:
         return self
@@ -55,3 +83,21 @@ class Camera:
     def __exit__(self, *exception: object) -> None:
         if self._writer is not None:
             self._writer.close()
+
+
+def _render(env: Any) -> Array:
+    """`[height, width, 3]` bytes. Frames may be grey, have alpha or have channels first; floats may run to 1 or 255."""
+    try:
+        frame = np.asarray(env.render())
+    except NotImplementedError:
+        raise UsageError(f"{_CANNOT} it has no render().") from None
+    if frame.ndim not in (2, 3) or frame.dtype.kind not in "biuf" or not frame.size:
+        raise UsageError(f"{_CANNOT} render() gives no image.")
+    frame = np.atleast_3d(frame)
+    frame = frame if frame.shape[2] in (1, 3, 4) else np.moveaxis(frame, 0, 2)
+    if frame.shape[2] not in (1, 3, 4):
+        raise UsageError(f"{_CANNOT} render() gives an array with no axis of 1, 3 or 4 colours.")
+    if frame.dtype != np.uint8:
+        frame = np.nan_to_num(frame * (255.0 if frame.dtype.kind in "bf" and not (frame > 1).any() else 1.0))
+        frame = frame.clip(0, 255).round().astype(np.uint8)
+    return frame.repeat(3, 2) if frame.shape[2] == 1 else frame[..., :3]

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from canter.collect.gatherer import Gatherer, Place, Player
-from canter.collect.roster import DEFAULT_POLICY, Roster
-from canter.collect.setup import choose_place, open_pool
+from canter.collect.rollout import Acting
+from canter.collect.sampler import Place, RolloutSampler, open_pool
 from canter.data.batch import Batch
-from canter.data.group import Agent, Group
+from canter.data.group import DEFAULT_POLICY, Agent, Group
 from canter.data.layout import Space
 from canter.data.timings import Timings
 from canter.envs import attributes
-from canter.envs.names import EnvLike, factories
-from canter.errors import UsageError, require_count
+from canter.envs.lookup import EnvLike, factories
+from canter.errors import UsageError, require_count, whole
+from canter.nets.model import Model
 from canter.nets.policy import Policy
 from canter.workers.pool import Workers
 
@@ -64,8 +64,8 @@ class Collector:
         self._pool = open_pool(
             made, seeds, workers=workers, masks=masks, info_keys=info_keys, timeout=timeout, restarts=restarts
         )
-        self._gatherer = Gatherer(self._pool, int(seed), copy)
-        self._players: list[Player] = []
+        self._sampler = RolloutSampler(self._pool, int(seed), copy)
+        self._acting: list[Acting] = []
         try:
             self.set_policy(policy)
         except BaseException:
@@ -77,17 +77,17 @@ class Collector:
         if (steps is None) == (episodes is None):
             raise UsageError("Give collect either a number of steps, or episodes=n.")
         if steps is None:
-            require_count("episodes", episodes)
-            return _one_or_all(self._gatherer.collect_episodes(episodes or 0))
-        if type(steps) is not int or steps < 1:
-            require_count("steps", steps)
-        return _one_or_all(self._gatherer.collect(steps))
+            require_count("episodes", episodes := whole(episodes))
+            return _one_or_all(self._sampler.sample_episodes(episodes or 0))
+        if steps != 1 or type(steps) is not int:
+            steps = self._checked(steps)
+        return _one_or_all(self._sampler.sample(steps))
 
     def stream(self, steps: int) -> Iterator[Any]:
         """Batches of `steps` steps, each of one worker's envs, from whichever is ready first. It never ends."""
-        require_count("steps", steps)
-        self._gatherer.require_workers_act("stream")
-        return map(_one_or_all, self._gatherer.stream(steps))
+        steps = self._checked(steps)
+        self._sampler.require_workers_act("stream")
+        return map(_one_or_all, self._sampler.stream(steps))
 
     def set_policy(self, policy: PolicyLike) -> None:
         """Sets what acts from the next rollout on.
@@ -98,71 +98,61 @@ class Collector:
                 callable runs here: it takes a NumPy batch of observations (and `mask`, if it has such
                 a parameter), and returns actions, or actions and a dict to keep as `batch.extras`.
         """
-        groups = self._gatherer.groups
+        groups = self._sampler.groups
         if isinstance(policy, Mapping) and (unknown := set(policy) ^ {a for group in groups for a in group.agents}):
             raise UsageError(f"A dict of policies must name exactly the env's agents. These do not match: {unknown}.")
         if isinstance(policy, Mapping) and not all(isinstance(own, Policy | None) for own in policy.values()):
             raise UsageError("A dict's values must be a canter.Policy or None. A function must act for all agents.")
         if not (policy is None or callable(policy) or isinstance(policy, Policy | Mapping)):
             raise UsageError(f"A policy is None, a canter.Policy or a callable, not a {type(policy).__name__}.")
-        players = [self._player(policy, number, group) for number, group in enumerate(groups)]
-        if list(map(id, players)) != list(map(id, self._players)):
-            self._gatherer.cast(players, choose_place(players, self._act_in, self._pool))
-            self._players = players
+        chosen = [_for_group(policy, group) for group in groups]
+        acting = [own for own, _, _ in chosen]
+        weights = [{name: own.model.packing.pack(own.params) for name, own in named.items()} for _, named, _ in chosen]
+        # The same networks keep their actors, and so their memories, and are not sent again.
+        is_same = len(acting) == len(self._acting) and all(map(_same_acting, acting, self._acting))
+        if not (is_same and list(map(list, weights)) == list(map(list, self._sampler.policy_ids))):
+            self._sampler.set_actors(acting, self._act_in)
+            self._acting = acting
+        if any(weights):
+            self._sampler.set_weights(weights)
+            self._sampler.set_lineups(
+                [{agent: name for *_, own in chosen for agent, name in own.items()}] * self.num_envs
+            )
 
-    def _player(self, policy: PolicyLike, number: int, group: Group) -> Player:
-        """The group's present roster, updated, if the model is unchanged: that keeps memories and resends no model."""
-        if isinstance(policy, Policy):
-            names: list[str | None] = [DEFAULT_POLICY] * len(group.agents)
-            policies = {DEFAULT_POLICY: policy}
-        elif isinstance(policy, Mapping):
-            names = [str(agent) if policy[agent] else None for agent in group.agents]
-            policies = {str(agent): own for agent in group.agents if (own := policy[agent])}
-        else:
-            return policy
-        if not policies:
-            return None
-        model = next(iter(policies.values())).model
-        model.require_fit(group)
-        if not all(model.same_as(own.model) for own in policies.values()):
-            raise UsageError("The policies of agents with the same spaces must have the same network.")
-        roster = self._players[number] if self._players else None
-        if not (isinstance(roster, Roster) and roster.model.same_as(model) and list(roster.numbers) == list(policies)):
-            roster = Roster(model, self.num_envs * len(group.agents))
-        for name, own in policies.items():
-            roster.put(name, model.packing.pack(own.params))
-        roster.seat(names * self.num_envs)
-        return roster
+    def _checked(self, steps: Any) -> int:
+        require_count("steps", steps := whole(steps))
+        self._sampler.require_room(steps, "steps")
+        return int(steps)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, or reads an attribute, looking through its wrappers."""
-        self._gatherer.settle()
+        self._sampler.wait_until_idle()
         arguments = dict.fromkeys(range(self.num_envs), (name, args, kwargs))
         return tuple(self._pool.visit(attributes.call, arguments, f"call({name!r})"))
 
     def set_attr(self, name: str, value: Any) -> None:
         """Sets an attribute of every env to `value`."""
-        self._gatherer.settle()
+        self._sampler.wait_until_idle()
         self._pool.configure(attributes.put, name, dict.fromkeys(range(self.num_envs), value))
 
     @property
     def observation_space(self) -> Space:
         """Of one env; with several groups of agents, of the first."""
-        return self._gatherer.groups[0].obs.space
+        return self._sampler.groups[0].obs.space
 
     @property
     def action_space(self) -> Space:
-        return self._gatherer.groups[0].action.space
+        return self._sampler.groups[0].action.space
 
     @property
     def act_in(self) -> Place:
         """Where the policy acts."""
-        return self._gatherer.place
+        return self._sampler.place
 
     @property
     def timings(self) -> Timings:
         """Where the time inside `collect` and `stream` has gone so far."""
-        return self._gatherer.timings
+        return self._sampler.timings
 
     def close(self) -> None:
         self._pool.close()
@@ -172,6 +162,29 @@ class Collector:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _for_group(policy: PolicyLike, group: Group) -> tuple[Acting, dict[str, Policy], dict[Agent, str | None]]:
+    """What acts for a group, its policies by name, and the name of each agent's."""
+    if isinstance(policy, Policy):
+        lineup: dict[Agent, str | None] = dict.fromkeys(group.agents, DEFAULT_POLICY)
+        policies = {DEFAULT_POLICY: policy}
+    elif isinstance(policy, Mapping):
+        lineup = {agent: str(agent) if policy[agent] else None for agent in group.agents}
+        policies = {str(agent): own for agent in group.agents if (own := policy[agent])}
+    else:
+        return policy, {}, dict.fromkeys(group.agents)
+    if not policies:
+        return None, {}, lineup
+    model = next(iter(policies.values())).model
+    model.require_fit(group)
+    if not all(model.same_as(own.model) for own in policies.values()):
+        raise UsageError("The policies of agents with the same spaces must have the same network.")
+    return model, policies, lineup
+
+
+def _same_acting(one: Acting, other: Acting) -> bool:
+    return one.same_as(other) if isinstance(one, Model) and isinstance(other, Model) else one is other
 
 
 def _one_or_all(batches: list[Batch]) -> Batch | tuple[Batch, ...]:

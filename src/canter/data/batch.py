@@ -10,7 +10,7 @@ import numpy as np
 from canter.data.group import EXTRA, INFO, MASK, POLICY, REWARD, TERMINATED, TRUNCATED, Agent, Group
 from canter.data.infos import batch_infos
 from canter.data.ragged import Array, Field, Ragged, Tree, map_tree
-from canter.data.trace import Trace
+from canter.data.trajectory import Trajectory
 
 
 class Episode(NamedTuple):
@@ -44,7 +44,7 @@ class Batch:
 
     def __init__(
         self,
-        trace: Trace,
+        trajectory: Trajectory,
         group: Group,
         envs: range,
         episodes: list[Episode],
@@ -52,13 +52,15 @@ class Batch:
         policy_names: Sequence[str],
         lengths: Array | None = None,
     ) -> None:
-        self.trace, self.group = trace, group
+        self.trajectory, self.group = trajectory, group
         self.episodes, self.continues = episodes, continues
         self._envs, self._policy_names, self._lengths = envs, policy_names, lengths
 
     @cached_property
     def obs(self) -> Tree:
-        return self.group.obs.join({leaf.name: self.trace.inputs[leaf.name][:-1] for leaf in self.group.obs.leaves})
+        return self.group.obs.join(
+            {leaf.name: self.trajectory.inputs[leaf.name][:-1] for leaf in self.group.obs.leaves}
+        )
 
     @cached_property
     def next_obs(self) -> Tree:
@@ -68,31 +70,31 @@ class Batch:
     @property
     def action(self) -> Tree:
         """What the env was given."""
-        return self.group.action.join(self.trace.outputs)
+        return self.group.action.join(self.trajectory.outputs)
 
     @property
     def reward(self) -> Array:
-        return self.trace.outputs[REWARD]
+        return self.trajectory.outputs[REWARD]
 
     @property
     def terminated(self) -> Array:
-        return self.trace.outputs[TERMINATED]
+        return self.trajectory.outputs[TERMINATED]
 
     @property
     def truncated(self) -> Array:
-        return self.trace.outputs[TRUNCATED]
+        return self.trajectory.outputs[TRUNCATED]
 
     @cached_property
     def active(self) -> Array:
         """Marks the filled prefix of each column. For a single-agent env that is all of it."""
         if self._lengths is None:
             return np.ones(self.reward.shape, bool)
-        return np.arange(self.trace.steps)[:, None] < self._lengths
+        return np.arange(self.trajectory.steps)[:, None] < self._lengths
 
     @property
     def action_mask(self) -> Array | None:
         """`[T, N, choices]`, the legal actions, if the env says which they are."""
-        return self.trace.inputs[MASK][:-1] if MASK in self.trace.inputs else None
+        return self.trajectory.inputs[MASK][:-1] if MASK in self.trajectory.inputs else None
 
     @property
     def env(self) -> Array:
@@ -107,18 +109,20 @@ class Batch:
     @property
     def policy(self) -> Array:
         """The name of the policy that acted in each row."""
-        numbers = self.trace.outputs.get(POLICY, np.zeros(self.reward.shape, int))
+        numbers = self.trajectory.outputs.get(POLICY, np.zeros(self.reward.shape, int))
         return np.array(self._policy_names, object)[numbers]
 
     @property
     def extras(self) -> dict[str, Array]:
         """What the policy gave beside its actions. A `Policy` gives `log_prob`, and the `sample` before clipping."""
-        return {name.removeprefix(EXTRA): array for name, array in self.trace.outputs.items() if name.startswith(EXTRA)}
+        return {
+            name.removeprefix(EXTRA): array for name, array in self.trajectory.outputs.items() if name.startswith(EXTRA)
+        }
 
     @cached_property
     def info(self) -> dict[str, Any]:
         """Each of the collector's `info_keys` that some step reported, with a mask under `_key` of those that did."""
-        if INFO not in self.trace.inputs:
+        if INFO not in self.trajectory.inputs:
             return {}
         infos = np.where(self.active, self._following(INFO), np.array(None))
         flat = batch_infos(((row, info) for row, info in enumerate(infos.flat) if info), infos.size)
@@ -126,7 +130,7 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        return sum(field.nbytes for fields in self.trace for field in fields.values())
+        return sum(field.nbytes for fields in self.trajectory for field in fields.values())
 
     def to_torch(self, device: Any = None) -> "TorchBatch":
         """The same fields as PyTorch tensors, in the same dtypes. On the CPU they share this batch's memory."""
@@ -143,7 +147,7 @@ class Batch:
         return TorchBatch(episodes=self.episodes, **{name: map_tree(convert, getattr(self, name)) for name in names})
 
     def _following(self, name: str) -> Field:
-        return self.trace.table(name)[self.trace.next_index()]
+        return self.trajectory.table(name)[self.trajectory.next_index()]
 
     def __repr__(self) -> str:
         steps, columns = self.reward.shape

@@ -1,5 +1,6 @@
 """Agents that share their spaces, and the names under which their arrays are kept."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -14,6 +15,7 @@ MaskSource: TypeAlias = Literal["observation", "info", "method"]
 
 SOLE_AGENT = "agent"
 """The agent of a Gymnasium env."""
+DEFAULT_POLICY, RANDOM_POLICY = "default", "random"
 MASK_KEY = "action_mask"
 
 # What an agent has in hand when it acts, beside the leaves of its observation.
@@ -29,7 +31,7 @@ class Group:
 
     Attributes:
         mask_source: Where the env puts its action mask, if it has one.
-        take_turns: Whether an agent may sit out a step, as in any PettingZoo env.
+        multi_agent: Whether the env is PettingZoo's, in which an agent may sit out a step.
     """
 
     def __init__(
@@ -38,13 +40,18 @@ class Group:
         action_space: Space,
         agents: Sequence[Agent] = (SOLE_AGENT,),
         *,
-        take_turns: bool = False,
+        multi_agent: bool = False,
     ) -> None:
         self.obs = Layout(observation_space, "obs")
         self.action = Layout(action_space, "action")
         self.agents = tuple(agents)
         self.mask_source: MaskSource | None = None
-        self.take_turns = take_turns
+        self.multi_agent = multi_agent
+
+    @property
+    def row_bytes(self) -> int:
+        """Roughly what one step of one agent takes to record, without the elements of any sets."""
+        return 32 + sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in (*self.obs.leaves, *self.action.leaves))
 
     def columns(self, envs: range) -> slice:
         return slice(envs.start * len(self.agents), envs.stop * len(self.agents))

@@ -1,22 +1,32 @@
 """Spaces as plain data, to store them and to compare them."""
 
+from enum import Enum
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from canter.data.layout import Space
+from canter.errors import UsageError
 
 
-def to_json(space: Space, *, bounds: bool = True) -> dict[str, Any]:
-    """Of a space that no network reads, only the name of its class is kept."""
+def to_json(space: Space, *, bounds: bool = True, stored: bool = False) -> dict[str, Any]:
+    """Of a space that no network reads, only the name of its class is kept.
+
+    Args:
+        stored: Whether `from_json` will read it. Otherwise it only serves for comparing.
+    """
+    inner = partial(to_json, bounds=bounds, stored=stored)
     if isinstance(space, spaces.Dict):
-        items = [[key, to_json(part, bounds=bounds)] for key, part in space.spaces.items()]
+        items = [[plain_key(key, stored), inner(part)] for key, part in space.spaces.items()]
+        for item, key in zip(items, space.spaces, strict=True):
+            item += [repr(key)] * (stored and repr(key) != repr(item[0]))
         return {"type": "Dict", "spaces": items}
     if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "spaces": [to_json(part, bounds=bounds) for part in space.spaces]}
+        return {"type": "Tuple", "spaces": list(map(inner, space.spaces))}
     if isinstance(space, spaces.Sequence):
-        return {"type": "Sequence", "space": to_json(space.feature_space, bounds=bounds), "stack": space.stack}
+        return {"type": "Sequence", "space": inner(space.feature_space), "stack": space.stack}
     if isinstance(space, spaces.Box):
         box = {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype)}
         return box | {"low": _bound(space.low), "high": _bound(space.high)} if bounds else box
@@ -33,7 +43,7 @@ def to_json(space: Space, *, bounds: bool = True) -> dict[str, Any]:
 def from_json(data: dict[str, Any]) -> Space:
     match data["type"]:
         case "Dict":
-            return spaces.Dict([(key, from_json(part)) for key, part in data["spaces"]])
+            return spaces.Dict([(read_key(key, *text), from_json(part)) for key, part, *text in data["spaces"]])
         case "Tuple":
             return spaces.Tuple([from_json(part) for part in data["spaces"]])
         case "Sequence":
@@ -54,6 +64,42 @@ def from_json(data: dict[str, Any]) -> Space:
 def same_form(one: Space, other: Space) -> bool:
     """Whether values of the two spaces fill the same arrays and mean the same, whatever a `Box`'s bounds."""
     return to_json(one, bounds=False) == to_json(other, bounds=False)
+
+
+def plain_key(key: Any, stored: bool = False) -> Any:
+    """A key of a `Dict` as what JSON can hold, with the same hash."""
+    if isinstance(key, _Key):
+        return key.plain
+    if isinstance(key, tuple | list):
+        return tuple(plain_key(part, stored) for part in key)
+    if isinstance(key, Enum):
+        return key.value if isinstance(key, int | str) else key.name
+    if isinstance(key, np.generic):
+        return key.item()
+    if stored and not isinstance(key, str | int | float | None):
+        raise UsageError(f"The Dict key {key!r} cannot be stored. Use strings, numbers, enums or tuples of them.")
+    return key
+
+
+def read_key(plain: Any, text: str | None = None) -> Any:
+    plain = tuple(map(read_key, plain)) if isinstance(plain, list) else plain
+    return plain if text is None else _Key(plain, text)
+
+
+class _Key:
+    """Stands in for a stored key that is code, such as an enum's member. It finds the same entry in a dict."""
+
+    def __init__(self, plain: Any, text: str) -> None:
+        self.plain, self._text = plain, text
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.plain == plain_key(other))
+
+    def __hash__(self) -> int:
+        return hash(self.plain)
+
+    def __repr__(self) -> str:
+        return self._text
 
 
 def _bound(values: Any) -> Any:

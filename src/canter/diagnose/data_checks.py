@@ -26,11 +26,11 @@ def check_batch(batch: Batch) -> Iterator[Finding]:
             "contract", "A reward is NaN or infinite.", "Training would stop at it. Look for a division by zero."
         )
     for leaf in batch.group.obs.leaves:
-        field = batch.trace.inputs[leaf.name]
+        field = batch.trajectory.inputs[leaf.name]
         if isinstance(leaf, Dense):
             every = 1 + len(steps) * field[0, 0].size // _NUMBERS_CHECKED
             rows = field[steps[::every], columns[::every]]
-            yield from _outside_space(leaf, np.concatenate([rows, batch.trace.finals[leaf.name][::every]]))
+            yield from _outside_space(leaf, np.concatenate([rows, batch.trajectory.finals[leaf.name][::every]]))
             yield from _padding(leaf, rows)
         elif isinstance(leaf, Sets):
             for part in leaf.element.dense:

@@ -9,25 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from canter.collect.casting import Casting
-from canter.collect.gatherer import Gatherer
-from canter.collect.setup import open_pool
+from canter.collect.rollout import ActorSpec, RolloutLoop
+from canter.collect.sampler import RolloutSampler, open_pool
 from canter.data.group import REWARD, STATUS, TERMINATED, TRUNCATED
 from canter.data.ragged import arrays_of
-from canter.data.trace import Trace
+from canter.data.trajectory import Trajectory
 from canter.diagnose.env_checks import workers_to_fill_cores
 from canter.diagnose.findings import Finding, duration
-from canter.diagnose.vitals import Vitals
-from canter.diagnose.watch import Watch
-from canter.envs.frame import READY
-from canter.envs.names import EnvLike, factories
+from canter.diagnose.monitor import Monitor
+from canter.diagnose.worker_stats import WorkerStats
+from canter.envs.buffers import READY
+from canter.envs.lookup import EnvLike, factories
 from canter.errors import ContractError, require_positive
-from canter.workers.cores import usable_cores
-from canter.workers.host import Host
+from canter.machine import usable_cores
+from canter.workers.worker import Worker
 
 _LOOKS = 20
 _ROLLOUT_BYTES = 4e6
-_BLOCK_SECONDS = 300e-6  # A block whose step takes this long spends about a twentieth of its time on acting.
+_BLOCK_SECONDS = 300e-6  # An env batch whose step takes this long spends about a twentieth of its time on acting.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,10 +72,13 @@ def doctor(
         pool = open_pool(made, range(len(made)), workers=workers, masks=True, timeout=timeout)
     except ContractError as error:
         return Diagnosis(findings=[_broken(error)])
-    watch = Watch(pool)
+    monitor = Monitor()
+    monitor.attach(pool)
     findings: list[Finding] = []
     try:
-        _drive(Gatherer(pool, seed=0), watch, seconds, findings)
+        sampler = RolloutSampler(pool, seed=0)
+        sampler.set_actors([None] * len(sampler.groups), "workers")
+        _drive(sampler, monitor, seconds, findings)
         reset_seconds, difference = pool.ask({0: (_replay_a_seed, seconds / 20)})[0]
     except ContractError as error:
         return Diagnosis(findings=[*findings, _broken(error)])
@@ -85,26 +87,26 @@ def doctor(
     if difference:
         advice = "Call super().reset(seed=seed), draw only from self.np_random, and set all state in reset."
         findings.append(Finding("contract", f"The same seed and actions gave a different {difference}.", advice))
-    return _diagnosis([own[-1] for own in watch.history], reset_seconds, findings)
+    return _diagnosis([own[-1] for own in monitor.history], reset_seconds, findings)
 
 
-def _drive(gatherer: Gatherer, watch: Watch, seconds: float, findings: list[Finding]) -> None:
+def _drive(sampler: RolloutSampler, monitor: Monitor, seconds: float, findings: list[Finding]) -> None:
     start = looked = perf_counter()
     steps, looks = 1, 0
     # A suspicion needs one more look to be confirmed, which may take a little past the time.
-    while (now := perf_counter()) - start < seconds * (1.2 if watch.has_suspicions else 1) or looks < 2:
-        batches = gatherer.collect(steps)
+    while (now := perf_counter()) - start < seconds * (1.2 if monitor.has_suspicions else 1) or looks < 2:
+        batches = sampler.sample(steps)
         spent, size = perf_counter() - now, sum(batch.nbytes for batch in batches)
         steps = max(1, int(steps * min(4, seconds / _LOOKS / 2 / spent, _ROLLOUT_BYTES / size)))
         if perf_counter() - looked > seconds / _LOOKS:
-            findings += watch.look(batches)
+            findings += monitor.look(batches)
             looked, looks = perf_counter(), looks + 1
         else:
-            findings += watch.look_at_data(batches)
-    findings += watch.awaiting_line
+            findings += monitor.look_at_data(batches)
+    findings += monitor.awaiting_line
 
 
-def _diagnosis(latest: list[Vitals], reset_seconds: float, findings: list[Finding]) -> Diagnosis:
+def _diagnosis(latest: list[WorkerStats], reset_seconds: float, findings: list[Finding]) -> Diagnosis:
     steps, resets = sum(now.steps * len(now.envs) for now in latest), sum(now.resets for now in latest)
     stepping, resetting = sum(now.step_seconds for now in latest), sum(now.reset_seconds for now in latest)
     asleep = statistics.median_low(now.asleep for now in latest)
@@ -126,28 +128,28 @@ def _broken(error: ContractError) -> Finding:
     return Finding("contract", f"{str(error).rstrip('.')}.", "canter cannot run this env until that is mended.")
 
 
-def _replay_a_seed(host: Host, seconds: float) -> tuple[float, str | None]:
+def _replay_a_seed(worker: Worker, seconds: float) -> tuple[float, str | None]:
     """Runs in a worker. Gives the time of a reset, and what differed between two runs from one seed."""
-    block, runs, reset_seconds = host.block, [], 0.0
-    steps = max(1, min(200, int(seconds * block.sampler.steps / block.seconds)))
+    env_batch, runs, reset_seconds = worker.env_batch, [], 0.0
+    steps = max(1, min(200, int(seconds * env_batch.timer.steps / env_batch.seconds)))
     for _ in range(2):
         start = perf_counter()
-        block.reset({at: (at, None) for at in range(len(block.envs))}, seed_globals=False)
-        reset_seconds = (perf_counter() - start) / len(block.envs)
-        runs.append(Casting([None] * len(block.frames), (0,)).rollout(block, block.frames).run(steps))
-    for frame, first, second in zip(block.frames, *runs, strict=True):
+        env_batch.reset({at: (at, None) for at in range(len(env_batch.envs))}, seed_globals=False)
+        reset_seconds = (perf_counter() - start) / len(env_batch.envs)
+        runs.append(RolloutLoop(env_batch, ActorSpec([None] * len(env_batch.group_buffers), (0,))).run(steps))
+    for buffers, first, second in zip(env_batch.group_buffers, *runs, strict=True):
         # Before its first turn, an agent's column still holds what came before the reset.
         shown = (
             first.inputs[STATUS] & READY > 0
-            if frame.group.take_turns
-            else np.ones((steps + 1, len(frame.reward)), bool)
+            if buffers.group.multi_agent
+            else np.ones((steps + 1, len(buffers.reward)), bool)
         )
-        if name := _difference(first, second, [leaf.name for leaf in frame.group.obs.leaves], shown):
+        if name := _difference(first, second, [leaf.name for leaf in buffers.group.obs.leaves], shown):
             return reset_seconds, name
     return reset_seconds, None
 
 
-def _difference(first: Trace, second: Trace, observed: list[str], shown: Any) -> str | None:
+def _difference(first: Trajectory, second: Trajectory, observed: list[str], shown: Any) -> str | None:
     pairs = {name: (first.inputs[name][shown], second.inputs[name][shown]) for name in observed}
     pairs |= {name: (first.outputs[name], second.outputs[name]) for name in (REWARD, TERMINATED, TRUNCATED)}
     for name, pair in pairs.items():

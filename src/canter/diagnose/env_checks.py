@@ -1,4 +1,4 @@
-"""Findings about the envs' speed and memory, from the workers' vitals.
+"""Findings about the envs' speed and memory, from the workers' stats.
 
 Each threshold is far from what healthy envs show, also on a busy machine. `docs/diagnosis.md` lists them.
 """
@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from canter.diagnose.findings import Finding, duration
 from canter.diagnose.profiler import Measure
-from canter.diagnose.vitals import Vitals
-from canter.workers.cores import usable_cores
+from canter.diagnose.worker_stats import WorkerStats
+from canter.machine import usable_cores
 
-History = Sequence[Sequence[Vitals]]
-"""Each worker's vitals, oldest first."""
+History = Sequence[Sequence[WorkerStats]]
+"""Each worker's stats, oldest first."""
 
 MOST_WORKERS_ADVISED = 64
 
@@ -40,7 +40,7 @@ def step_time_grows(history: History) -> Iterator[Suspicion]:
                 yield Suspicion(finding, worker, "step", "usual_time")
 
 
-def _what_grows(now: Vitals) -> str:
+def _what_grows(now: WorkerStats) -> str:
     return f" {now.growing[0]} has grown to {now.growing[1]:,} items." if now.growing else ""
 
 

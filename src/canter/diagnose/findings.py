@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Finding:
-    """Attributes:
-    kind: One of those that `docs/diagnosis.md` lists.
-    message: What was measured.
-    advice: What to do.
-    where: `file.py:line` in the user's own code, if the cause has one.
+    """One thing that is wrong with a run.
+
+    Attributes:
+        kind: One of those that `docs/diagnosis.md` lists.
+        message: What was measured.
+        advice: What to do.
+        where: `file.py:line` in the user's own code, if the cause has one.
     """
 
     kind: str

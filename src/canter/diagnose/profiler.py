@@ -12,7 +12,7 @@ from time import perf_counter
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
-from canter.envs.sampler import Idleness
+from canter.envs.step_timer import Idleness
 
 _SECONDS, _MOST_CALLS = 0.2, 2000
 _SECONDS_TO_AWAIT_A_STALL = 2.0
@@ -61,7 +61,7 @@ class Profiler:
         finally:
             self._count(perf_counter() - start, costs)
 
-    def hottest(self) -> Line | None:
+    def costliest_line(self) -> Line | None:
         self._take_allocations()
         if not (costs := self._costs or self._left_out[1]):
             return None

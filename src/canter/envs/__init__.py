@@ -1,1 +1,1 @@
-"""A block of the user's envs, stepping into arrays."""
+"""An env batch of the user's envs, stepping into arrays."""

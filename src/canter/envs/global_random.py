@@ -29,6 +29,17 @@ def seeded_globals(seed: int | None, *, borrowed: bool) -> Iterator[None]:
             np.random.set_state(numpy)
 
 
+@contextmanager
+def restoring_globals() -> Iterator[None]:
+    """Gives both global generators their state back, whatever the block does to them."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 def _fingerprint() -> tuple[Any, ...]:
     _, key, *position = np.random.get_state()
     return random.getstate(), np.asarray(key).tobytes(), position

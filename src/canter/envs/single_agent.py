@@ -1,4 +1,4 @@
-"""A block of Gymnasium envs."""
+"""Stepping a batch of Gymnasium envs."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,19 +7,19 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from canter.data.group import Group
-from canter.envs.block import Actions, Block, as_reward, blame, unpack
-from canter.envs.sampler import Step
+from canter.envs.batch import Actions, EnvBatch, as_reward, call_reset, name_env_in, require_flag, unpack
+from canter.envs.step_timer import Step
 from canter.errors import UsageError
 
 
-class GymnasiumBlock(Block):
+class GymnasiumBatch(EnvBatch):
     """One group of one agent: a column is an env."""
 
     _resetting: int | None = None
 
-    def _step(self, steps: list[Step], actions: Any) -> bool:
-        frame, observe, rewards = self._frame, self._observe[0], self._rewards
-        if frame.ended:
+    def _step(self, steps: list[Step], actions: Any) -> None:
+        buffers, observe, rewards = self._buffers, self._observe[0], self._rewards
+        if buffers.ended:
             self._clear()
         try:
             for at, step, action in zip(self._places, steps, actions):  # noqa: B905 (strict costs an exception)
@@ -29,38 +29,43 @@ class GymnasiumBlock(Block):
                 except (TypeError, ValueError, Warning):
                     obs, reward, terminated, truncated, info = unpack(result, *_STEP_RESULT)
                     rewards[at] = as_reward(reward)
-                if terminated or truncated:
-                    self._end(at, obs, terminated, truncated, info)
-                else:
+                try:
+                    goes_on = not (terminated or truncated)
+                except ValueError:
+                    require_flag("terminated", terminated)
+                    require_flag("truncated", truncated)
+                    raise
+                if goes_on:
                     observe(at, obs, info)
+                else:
+                    self._end(at, obs, terminated, truncated, info)
         except Exception as error:
-            blame(error, self.indices[at], "reset" if self._resetting == at else "step")
+            name_env_in(error, self.indices[at], "reset" if self._resetting == at else "step")
             self._resetting = None
             raise
-        return bool(frame.ended)
 
     def cut(self, last_obs: Mapping[int, Any]) -> None:
         """Stands in for a step after a restart: ends as truncated the episodes that these lost envs had open."""
         self._clear()
-        self._frame.reward.fill(0.0)
+        self._buffers.reward.fill(0.0)
         for at, obs in last_obs.items():
             with self.visiting(at, "reset"):
                 self._end(at, obs, False, True, {"worker_restarted": True})
 
     def _end(self, at: int, obs: Any, terminated: Any, truncated: Any, info: Any) -> None:
-        frame = self._frame
-        frame.terminated[at], frame.truncated[at] = bool(terminated), bool(truncated)
-        frame.ended.append(at)
-        if self.plan.autoreset is AutoresetMode.SAME_STEP:
+        buffers = self._buffers
+        buffers.terminated[at], buffers.truncated[at] = bool(terminated), bool(truncated)
+        buffers.ended.append(at)
+        if self.config.autoreset is AutoresetMode.SAME_STEP:
             self._observe_final[0](at, obs, info)
             self._reset_in_step(at)
         else:
             self._observe[0](at, obs, info)
-            self._displaced.setdefault(at, self.steps[at])
+            self._real_steps.setdefault(at, self.steps[at])
             self.steps[at] = partial(self._step_after_end, at)
 
     def _step_after_end(self, at: int, action: Any) -> tuple[Any, float, bool, bool, Any]:
-        if self.plan.autoreset is AutoresetMode.DISABLED:
+        if self.config.autoreset is AutoresetMode.DISABLED:
             raise UsageError(
                 "This env's episode has ended and autoreset is disabled: reset it with a reset_mask first."
             )
@@ -76,29 +81,24 @@ class GymnasiumBlock(Block):
     def _open(self, at: int, result: Any) -> None:
         self._opening = result
         self._observe[0](at, *result)
-        if at in self._displaced:
-            self.steps[at] = self._displaced.pop(at)
+        if at in self._real_steps:
+            self.steps[at] = self._real_steps.pop(at)
 
     def _split(self, actions: Actions) -> Any:
-        return actions[0][self._one_leaf] if self._one_leaf else self._frame.group.action.rows(actions[0])
+        return actions[0][self._one_leaf] if self._one_leaf else self._buffers.group.action.rows(actions[0])
 
     def _prepare(self) -> None:
-        self._frame = self.frames[0]
+        self._buffers = self.group_buffers[0]
         self._places = range(len(self.envs))
-        self._rewards: Any = self._frame.reward.data  # A memoryview takes a float three times faster than an array.
-        self._one_leaf = self._frame.group.action.is_leaf and self._frame.group.action.name
-        self._displaced: dict[int, Any] = {}
+        self._rewards: Any = self._buffers.reward.data  # A memoryview takes a float three times faster than an array.
+        self._one_leaf = self._buffers.group.action.is_leaf and self._buffers.group.action.name
+        self._real_steps: dict[int, Any] = {}
 
     def _groups(self, env: Any) -> list[Group]:
         return [Group(env.observation_space, env.action_space)]
 
     def _reset(self, env: Any, seed: int | None, options: Any) -> Any:
-        if seed is None and options is None:
-            result = env.reset()
-        else:
-            result = env.reset(
-                **{name: value for name, value in (("seed", seed), ("options", options)) if value is not None}
-            )
+        result = env.reset() if seed is None and options is None else call_reset(env, seed, options)
         return result if type(result) is tuple and len(result) == 2 else unpack(result, "obs", "info")
 
     def _infos(self, env: Any, result: Any) -> list[Any]:

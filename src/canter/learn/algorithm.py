@@ -1,115 +1,96 @@
-"""What an algorithm must provide, and what is kept for each policy that it trains."""
+"""What every algorithm has: settings in a frozen dataclass. `docs/own-algorithm.md` shows how to write one."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
-
-import numpy as np
+import copy
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self, TypeAlias
 
 from canter.data.layout import Space
-from canter.data.ragged import Array
-from canter.learn import moments
-from canter.learn.compiled import State
-from canter.learn.experience import Experience
-from canter.learn.optimiser import Trained
-from canter.learn.replay import Replay
+from canter.errors import UsageError, require_between, require_counts, warn
 from canter.nets.head import Kind
-from canter.nets.model import Model
 from canter.nets.network import Network
-from canter.nets.ops import Params
+from canter.nets.ops import Tensor
 
-RETURNS = "returns"
-"""The moments that scale rewards."""
+Loss: TypeAlias = Tensor | tuple[Tensor, dict[str, Tensor]]
+"""A scalar, alone or with metrics to log by name. A metric is a scalar, or `[B]` to be averaged."""
 
-
-@dataclass
-class Member:
-    """One policy of a population.
-
-    Attributes:
-        state: What the compiled update reads and replaces: parameters, optimiser and so on. Its arrays never change.
-        statistics: The parameters that normalise observations, which follow `moments`.
-        transitions: How many it has been given to learn from.
-        frozen_at: If it is frozen, how far the schedules had run then.
-    """
-
-    state: State
-    statistics: Params
-    rng: np.random.Generator
-    moments: dict[str, Array] = field(default_factory=dict)
-    transitions: int = 0
-    frozen_at: float | None = None
-    replay: Replay | None = None
-
-    @property
-    def frozen(self) -> bool:
-        return self.frozen_at is not None
-
-    def note_gap(self) -> None:
-        if self.replay is not None:
-            self.replay.note_gap()
-
-    def scaled(self, reward: Array) -> Array:
-        """Rewards as the policy learns from them."""
-        if RETURNS not in self.moments:
-            return reward
-        return np.clip(reward * moments.inverse_deviation(self.moments[RETURNS]), -10, 10)  # type: ignore[no-any-return]
+OTHER_NAMES = {
+    **dict.fromkeys(("lr", "lr_schedule"), "learning_rate"),
+    **dict.fromkeys(("n_steps", "num_steps", "train_freq", "rollout_fragment_length"), "rollout_steps"),
+    **dict.fromkeys(("batch_size", "sgd_minibatch_size"), "minibatch_size"),
+    **dict.fromkeys(("n_epochs", "num_epochs", "update_epochs"), "epochs"),
+    **dict.fromkeys(("ent_coef", "entropy_coeff"), "entropy_coef"),
+    **dict.fromkeys(("vf_coef", "vf_loss_coeff"), "value_coef"),
+    **dict.fromkeys(("clip_param", "clip_coef"), "clip_range"),
+    **dict.fromkeys(("n_timesteps", "total_timesteps", "timesteps"), "steps"),
+    "discount": "gamma",
+    "lambda_": "gae_lambda",
+    "gradient_steps": "updates",
+    "learning_starts": "warmup_steps",
+    "target_update_interval": "target_interval",
+    "exploration_final_eps": "final_epsilon",
+    "net_arch": "hidden",
+    "n_envs": "num_envs",
+}
+"""What Stable-Baselines3, RLlib and CleanRL call canter's settings."""
 
 
-class Learner(Protocol):
-    """An algorithm, set up for one model."""
+@dataclass(frozen=True, kw_only=True)
+class Algorithm:
+    """The base of `OnPolicyAlgorithm` and `OffPolicyAlgorithm`."""
 
-    @property
-    def metrics(self) -> Sequence[str]:
-        """The names of the numbers that `update` reports. The last is the number of gradient steps."""
+    rollout_steps: int = 128
+    """Steps of each env in a round."""
+    minibatch_size: int = 128
+    """Transitions in each gradient step."""
+    learning_rate: float = 1e-3
+    """Adam's step size."""
+    gamma: float = 0.99
+    """The discount."""
 
-    @property
-    def trained(self) -> Sequence[Trained]:
-        """Its sets of parameters."""
+    policy_kind: ClassVar[Kind]
+    default_network: ClassVar[Network]
+    default_num_envs: ClassVar[int]
 
-    def init(self, rng: np.random.Generator) -> tuple[State, Params]:
-        """A new policy's state and statistics."""
+    def __new__(cls, *args: Any, **settings: Any) -> Self:
+        for name in settings.keys() & OTHER_NAMES.keys():
+            if OTHER_NAMES[name] in (known := inspect.signature(cls.__init__).parameters) and name not in known:
+                raise TypeError(f"{cls.__name__} has no setting {name}. Did you mean {OTHER_NAMES[name]}?")
+        return super().__new__(cls)
 
-    def acting_params(self, member: Member, progress: float) -> Params:
-        """At least all of the model's parameters, but for the statistics. `progress` runs from 0 to 1."""
+    def __post_init__(self) -> None:
+        require_counts(self, "rollout_steps", "minibatch_size")
+        require_between("learning_rate", self.learning_rate, 0)
+        require_between("gamma", self.gamma, 0, 1)
 
-    def jobs(self, member: Member, experience: Experience, progress: float) -> Iterator[Any]:
-        """Takes in new experience on the host, and gives the data for each call of `update`."""
-
-    def update(self, state: State, job: Any) -> tuple[State, Array]:
-        """A pure JAX function. It must ignore zeros added along the first axis of any array in `job`."""
-
-    def new_replay(self) -> Replay | None:
-        """An empty replay, if the algorithm keeps one."""
-
-    def require_memory(self, learners: int) -> None:
-        """Raises if that many learning policies would outgrow the machine's memory."""
-
-
-class Algorithm(Protocol):
-    """A frozen dataclass of settings."""
-
-    @property
-    def kind(self) -> Kind:
-        """How its policies turn outputs into actions."""
-
-    @property
-    def default_network(self) -> Network: ...
-
-    @property
-    def default_num_envs(self) -> int: ...
-
-    @property
-    def rollout_steps(self) -> int: ...
-
-    @property
-    def minibatch_size(self) -> int: ...
-
-    @property
-    def gamma(self) -> float: ...
+    def schedule(self, progress: float) -> dict[str, float]:
+        """The settings that change over a run, by name, as `progress` runs from 0 to 1. Losses find them on `self`."""
+        return {}
 
     def check(self, action_space: Space, network: Network) -> None:
-        """Raises if the algorithm cannot serve these."""
+        """Raises a `UsageError` if the algorithm cannot serve these."""
 
-    def learner(self, model: Model, columns: int, masked: bool) -> Learner:
-        """`columns` is the most that any one policy can fill."""
+
+def with_settings(algorithm: Any, settings: Mapping[str, Any]) -> Any:
+    """As `dataclasses.replace`, but unchecked, since the values may be JAX's tracers."""
+    changed = copy.copy(algorithm)
+    for name, value in settings.items():
+        if not hasattr(algorithm, name):
+            raise UsageError(f"{type(algorithm).__name__}.schedule gives {name!r}, which is not one of its settings.")
+        object.__setattr__(changed, name, value)
+    return changed
+
+
+def warn_of_undeclared_settings(algorithm: Algorithm) -> None:
+    """Without the decorator or a type, a value in a class's body is no field: it is not stored, or not even used."""
+    fields = {field.name for field in dataclasses.fields(algorithm)}
+    for kind in type(algorithm).__mro__:
+        typed = [name for name, hint in inspect.get_annotations(kind).items() if "ClassVar" not in str(hint)]
+        declared = typed if "__dataclass_fields__" in vars(kind) else []
+        if odd := [name for name in vars(kind) if (name in fields or name in typed) and name not in declared]:
+            warn(
+                f"{kind.__name__}.{odd[0]} does not count as a setting. Give it a type, and decorate the class "
+                "with @dataclass(frozen=True, kw_only=True)."
+            )

@@ -1,9 +1,89 @@
-"""The algorithms, by the names that the command and stored runs use."""
+"""Algorithms by the names that the command and stored runs use."""
 
+import dataclasses
+import json
+from collections.abc import Mapping
 from typing import Any
 
+from canter.envs.lookup import import_source
+from canter.errors import UsageError, suggest, warn
+from canter.learn.algorithm import Algorithm
 from canter.learn.dqn import DQN
+from canter.learn.off_policy import OffPolicyAlgorithm
+from canter.learn.on_policy import OnPolicyAlgorithm
 from canter.learn.ppo import PPO
 from canter.learn.sac import SAC
+from canter.learn.td3 import TD3
+from canter.store.checkpoint import to_plain
 
-ALGORITHMS: dict[str, Any] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
+ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "dqn": DQN, "sac": SAC, "td3": TD3}
+
+_KINDS = (OnPolicyAlgorithm, OffPolicyAlgorithm)
+
+
+def find_algorithm(name: str) -> type[Algorithm]:
+    """One of canter's own, or the class that `file.py:Name` or `module:Name` names."""
+    source, _, attribute = name.rpartition(":")
+    if not source:
+        if name.lower() not in ALGORITHMS:
+            raise UsageError(f"algo must be one of {', '.join(ALGORITHMS)}, or file.py:MyAlgorithm, not {name!r}.")
+        return ALGORITHMS[name.lower()]
+    found = getattr(module := import_source(source), attribute, None)
+    if found is None:
+        raise UsageError(f"{source} has no algorithm called {attribute!r}.{suggest(attribute, vars(module))}")
+    if not (isinstance(found, type) and issubclass(found, _KINDS)):
+        raise UsageError(f"{name} must be a subclass of canter.OnPolicyAlgorithm or canter.OffPolicyAlgorithm.")
+    return found
+
+
+def algorithm_name(kind: type[Algorithm]) -> str:
+    """What a stored run calls it. That of a user's class starts with a colon, so that it is never taken for ours."""
+    return next((name for name, ours in ALGORITHMS.items() if kind is ours), f":{kind.__name__}")
+
+
+def require_algorithm(algorithm: Any) -> None:
+    if not isinstance(algorithm, _KINDS):
+        raise UsageError(
+            "algorithm must be canter.PPO(), DQN(), SAC() or TD3(), or an instance of your own subclass of "
+            f"canter.OnPolicyAlgorithm or canter.OffPolicyAlgorithm, not {algorithm!r}."
+        )
+
+
+def describe_algorithm(algorithm: Algorithm) -> dict[str, Any]:
+    """Its name, and those of its settings that are data. Any other, such as a function, is passed again with it."""
+    settings = {}
+    for field in dataclasses.fields(algorithm):
+        try:
+            settings[field.name] = json.loads(json.dumps(to_plain(getattr(algorithm, field.name)), allow_nan=False))
+        except (TypeError, ValueError):
+            continue
+    return {"name": algorithm_name(type(algorithm)), "settings": settings}
+
+
+def recall_algorithm(stored: Mapping[str, Any], given: Algorithm | None) -> Algorithm:
+    """A run's algorithm with its stored settings. One of the user's own must be `given`."""
+    name, settings = stored["name"], dict(stored["settings"])
+    if given is None:
+        known = ALGORITHMS[name].__dataclass_fields__ if not name.startswith(":") else {}
+        if name.startswith(":") or settings.keys() - known.keys():  # Format 1 stored a subclass under its base's name.
+            raise UsageError(
+                f"This run used its own algorithm, {name[1:] if name.startswith(':') else 'a subclass of ' + name}. "
+                "Opening a run never runs code that it names: pass it again as algorithm= (--algo)."
+            )
+        return ALGORITHMS[name](**settings)
+    require_algorithm(given)
+    kind, fields = type(given), {field.name: field for field in dataclasses.fields(given) if field.init}
+    if name in ALGORITHMS and not isinstance(given, ALGORITHMS[name]):
+        raise UsageError(f"This run used {name}, and cannot go on with {kind.__name__}.")
+    if name != algorithm_name(kind):
+        warn(f"This run used {name.lstrip(':')}, and goes on with {kind.__name__}.")
+    if dropped := sorted(settings.keys() - fields.keys() - kind.__dataclass_fields__.keys()):
+        warn(f"{kind.__name__} does not have this run's settings {', '.join(dropped)}, so they are dropped.")
+    passed = describe_algorithm(given)["settings"]
+    kept: dict[str, Any] = {}
+    for key in settings.keys() & fields.keys() & passed.keys():
+        if passed[key] != settings[key]:
+            if fields[key].default is not dataclasses.MISSING and getattr(given, key) != fields[key].default:
+                raise UsageError(f"This run has {key}={settings[key]!r}, and load cannot change that.")
+            kept[key] = tuple(settings[key]) if isinstance(getattr(given, key), tuple) else settings[key]
+    return dataclasses.replace(given, **kept)

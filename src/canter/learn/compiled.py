@@ -11,10 +11,10 @@ import numpy as np
 
 from canter.data.ragged import Array, Ragged
 from canter.data.timings import Timings
-from canter.workers.cores import usable_cores
+from canter.machine import usable_cores
 
 State = dict[str, Array]
-Update = Callable[[State, Any], tuple[State, Array]]
+Update = Callable[[State, Any], tuple[State, Any]]
 Sizes = tuple[int, ...]
 
 # The first compile nearly fits. If sizes then grow, each new one allows for more growth.
@@ -52,7 +52,7 @@ class Compiled:
     def compiles(self) -> int:
         return len(self._programs)
 
-    def __call__(self, states: Sequence[State], jobs: Sequence[Any]) -> list[tuple[State, Array]]:
+    def __call__(self, states: Sequence[State], jobs: Sequence[Any]) -> list[tuple[State, Any]]:
         needs = [tuple(len(array) for array in jax.tree.leaves(job) if array.ndim) for job in jobs]
         by_sizes: dict[Sizes, list[int]] = {}
         largest = tuple(map(max, zip(*needs, strict=True)))

@@ -40,19 +40,19 @@ class Experience(NamedTuple):
 def divide(
     batch: Batch, inputs: Collection[str], wanted: Collection[int], more_outputs: Mapping[str, Array]
 ) -> Iterator[tuple[int, Experience]]:
-    """The active rows of each `wanted` policy number that has any, with just the named inputs."""
-    trace, active = batch.trace, batch.active
+    """The active rows of each `wanted` policy id that has any, with just the named inputs."""
+    trajectory, active = batch.trajectory, batch.active
     width = active.shape[1]
     column, step = active.T.nonzero()
-    numbers = trace.outputs[POLICY][step, column]
+    numbers = trajectory.outputs[POLICY][step, column]
     order = np.argsort(numbers, kind="stable")
     column, step = column[order], step[order]
     place = step * width + column
-    following = trace.next_index()[step, column]
-    loose = trace.done[step, column] | (step == active.sum(0)[column] - 1)
+    following = trajectory.next_index()[step, column]
+    loose = trajectory.done[step, column] | (step == active.sum(0)[column] - 1)
     continues = (step == 0) & batch.continues[column]
-    tables = {name: trace.table(name) for name in trace.inputs if name in inputs}
-    outputs = {name: flatten_steps(array) for name, array in (trace.outputs | dict(more_outputs)).items()}
+    tables = {name: trajectory.table(name) for name in trajectory.inputs if name in inputs}
+    outputs = {name: flatten_steps(array) for name, array in (trajectory.outputs | dict(more_outputs)).items()}
     present, starts, counts = np.unique(numbers[order], return_index=True, return_counts=True)
     for number, start, rows in zip(present.tolist(), starts.tolist(), counts.tolist(), strict=True):
         if number in wanted:

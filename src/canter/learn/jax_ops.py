@@ -1,6 +1,7 @@
 """The operations that networks are written in, done by JAX, and gathering rows inside a compiled update."""
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,29 +51,44 @@ def _owners(offsets: Tensor, elements: int) -> Tensor:
     return jnp.zeros(elements, jnp.int32).at[offsets[1:]].add(1, mode="drop").cumsum()
 
 
-def rooms_for(table: Mapping[str, Field], index: Array) -> dict[str, Array]:
-    """For each ragged field, an array as long as the most elements that any `index[k]` selects.
+class Lines(NamedTuple):
+    """K sets of rows of a table, for a compiled loop to take one set at a time.
 
-    Shapes are fixed when an update is compiled, so this is how `take_rows` learns how much room to make.
+    Attributes:
+        places: `[K, ...]`. A row that only fills out a line is the complement of a real one, and so is negative.
+        number: K, since `places` may be padded.
+        rooms: For each ragged field, an array as long as the most elements in any line. Shapes are fixed when an
+            update is compiled, so this is how `take` learns how much room to make.
     """
-    rooms = {}
-    for name, field in table.items():
-        if isinstance(field, Ragged):
-            totals = np.where(index < 0, 0, field.lengths[index]).reshape(len(index), -1).sum(1)
-            rooms[name] = np.zeros(max(totals.max(), 1), bool)
-    return rooms
+
+    places: Tensor
+    number: Tensor
+    rooms: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, table: Mapping[str, Field], index: Array) -> "Lines":
+        rows = np.maximum(index, ~index).reshape(len(index), -1)
+        totals = {name: field.lengths[rows].sum(1) for name, field in table.items() if isinstance(field, Ragged)}
+        return cls(
+            index, np.int32(len(index)), {name: np.zeros(max(own.max(), 1), bool) for name, own in totals.items()}
+        )
+
+    def rows(self, line: Tensor) -> Tensor:
+        index = self.places[line].ravel()
+        return jnp.maximum(index, ~index)
+
+    def take(self, table: Mapping[str, Field], line: Tensor) -> dict[str, Field]:
+        return _take_rows(table, self.rows(line), self.rooms) if self.places.size else {}
 
 
-def take_rows(table: Mapping[str, Field], index: Tensor, rooms: Mapping[str, Tensor]) -> dict[str, Field]:
-    """Rows `index` `[B]` of every field. An index of -1 gives some valid row, with empty sets."""
-    rows = jnp.maximum(index, 0)
+def _take_rows(table: Mapping[str, Field], rows: Tensor, rooms: Mapping[str, Tensor]) -> dict[str, Field]:
     taken: dict[str, Field] = {}
     for name, field in table.items():
         if not isinstance(field, Ragged):
             taken[name] = jnp.take(field, rows, 0, mode="clip")
             continue
         starts = field.offsets[rows]
-        offsets = jnp.cumulative_sum(jnp.where(index < 0, 0, field.offsets[rows + 1] - starts), include_initial=True)
+        offsets = jnp.cumulative_sum(field.offsets[rows + 1] - starts, include_initial=True)
         room = len(rooms[name])
         sources = jnp.arange(room) + jnp.take(starts - offsets[:-1], _owners(offsets, room), mode="clip")
         values = map_tree(lambda values, at=sources: jnp.take(values, at, 0, mode="clip"), field.values)

@@ -20,6 +20,11 @@ def inverse_deviation(moments: Array) -> Array:
     return 1 / np.sqrt(moments[2] + 1e-8)  # type: ignore[no-any-return]
 
 
+def scaled_rewards(moments: Array | None, rewards: Array) -> Array:
+    """Rewards as a policy learns from them, given the moments of its discounted sums if it keeps any."""
+    return rewards if moments is None else np.clip(rewards * inverse_deviation(moments), -10, 10)
+
+
 def discounted_sums(batch: Batch, gamma: float, carried: Array) -> Array:
     """`[T, N]`: each episode's rewards so far, the older discounted. Rewards are scaled by the spread of these.
 
@@ -27,7 +32,7 @@ def discounted_sums(batch: Batch, gamma: float, carried: Array) -> Array:
     """
     sums = np.empty(batch.reward.shape)
     running = np.where(batch.continues, carried, 0.0)
-    kept = gamma * ~batch.trace.done
+    kept = gamma * ~batch.trajectory.done
     for t, reward in enumerate(batch.reward):
         sums[t] = running = running + reward
         running = running * kept[t]

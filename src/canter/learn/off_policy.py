@@ -1,172 +1,126 @@
-"""What DQN and SAC share: filling a replay, and drawing a round's minibatches from it."""
+"""The interface of an algorithm that learns from a replay buffer, and the data that it is shown."""
 
-import math
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-import psutil
 from gymnasium import spaces
 
-from canter.data.group import MASK
-from canter.data.layout import Dense
-from canter.data.ragged import Field
-from canter.errors import UsageError, require_between, require_count
-from canter.learn.algorithm import Member
-from canter.learn.compiled import State
-from canter.learn.experience import Experience
-from canter.learn.jax_ops import rooms_for, take_rows
-from canter.learn.replay import Replay
-from canter.nets.model import Model
+from canter.data.layout import Space
+from canter.errors import UsageError, require_counts
+from canter.learn.algorithm import Algorithm, Loss
+from canter.nets.features import Inputs
 from canter.nets.network import Network
-from canter.nets.ops import Params, Tensor
-from canter.nets.packing import Packing
-
-_CHUNK_BYTES = 1 << 25
-_MOST_UPDATES_PER_CHUNK = 256
-_BYTES_PER_SET = 1024  # A guess, used only to size chunks.
+from canter.nets.ops import Tensor
 
 
-class Settings(Protocol):
-    @property
-    def learning_rate(self) -> float: ...
-    @property
-    def minibatch_size(self) -> int: ...
-    @property
-    def buffer_size(self) -> int: ...
-    @property
-    def warmup_steps(self) -> int: ...
-    @property
-    def rollout_steps(self) -> int: ...
-    @property
-    def updates(self) -> int | None: ...
-    @property
-    def gamma(self) -> float: ...
-    @property
-    def n_steps(self) -> int: ...
+@dataclass(frozen=True, kw_only=True)
+class Transitions:
+    """B transitions of up to `n_steps` steps each. The target of each is `reward + discount * value(next_obs)`."""
 
-
-def check_settings(settings: Settings) -> None:
-    for name in (
-        "minibatch_size",
-        "buffer_size",
-        "rollout_steps",
-        "n_steps",
-        *["updates"] * (settings.updates is not None),
-    ):
-        require_count(name, getattr(settings, name))
-    require_count("warmup_steps", settings.warmup_steps, 0)
-    require_between("learning_rate", settings.learning_rate, 0)
-    require_between("gamma", settings.gamma, 0, 1)
-
-
-def refuse_memory(algorithm: str, network: Network) -> None:
-    if network.memory:
-        raise UsageError(f"{algorithm} cannot train a network with memory. Use PPO, or stack frames in the env.")
-
-
-def n_step_return(rewards: Tensor, steps: Tensor, terminated: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
-    """The discounted sum `[K]` of `rewards` `[K, n]`, and the discount `[K]` on the value of where they end.
-
-    That is gamma to the power of the `steps` really taken. A time limit keeps it; termination makes it 0.
-    """
-    return rewards @ gamma ** np.arange(rewards.shape[1]), np.where(terminated, 0.0, gamma**steps)
-
-
-class Minibatch(NamedTuple):
-    """B transitions. The target of each is `reward + discount * value(following)`."""
-
-    inputs: dict[str, Field]
-    following: dict[str, Field]
-    sample: Tensor
+    obs: Inputs
+    """In the form that networks take, with the action mask if there is one."""
+    action: Tensor
+    """`[B]`, the index of a discrete action; or `[B, width]`, in units where the bounds are -1 and 1."""
     reward: Tensor
+    """`[B]`, the discounted sum over the steps."""
     discount: Tensor
-    noise: Tensor
+    """`[B]`, gamma to the power of the steps taken, or 0 after termination. A time limit keeps it."""
+    next_obs: Inputs
+    normal: Callable[[tuple[int, ...]], Tensor]
+    """Draws new standard normal numbers of a shape, from the run's seed."""
+    metrics: dict[str, Tensor]
+    """What the earlier losses of this gradient step have logged."""
+    _between: Callable[[], tuple[Inputs, Tensor]]
+
+    @cached_property
+    def between(self) -> tuple[Inputs, Tensor]:
+        """The `B * (n_steps - 1)` observations on the way to `next_obs`, and the discount `[B, n_steps - 1]` at each.
+
+        That is 0 past the end of a transition.
+        """
+        return self._between()
 
 
-class Job(NamedTuple):
-    """U minibatches of B."""
+@dataclass(frozen=True)
+class Trainable:
+    """One network of an off-policy algorithm, and how it learns.
 
-    inputs: dict[str, Field]  # [2 * U * B, ...]: where the transitions start, then where they end
-    rooms: dict[str, Tensor]
-    statistics: Tensor  # [1, n]
-    sample: Tensor  # [U, B, width]
-    reward: Tensor  # [U, B]
-    discount: Tensor  # [U, B]
-    noise: Tensor  # [U, ...]
-    count: Tensor
+    Attributes:
+        kind: The `"actor"` is the policy. `"critics"` value observations with continuous actions. A `"coefficient"` is
+            one positive number, which starts at 1 and is learnt through its logarithm.
+        loss: `loss(nets, batch)`. Its gradient is taken for this network alone, so the others need no `stop_gradient`.
+        count: The number of critics. They share an encoder, which is not the actor's.
+        every: It learns on one gradient step in this many.
+        learning_rate: By default the algorithm's.
+        tau: Gives it a target network, which moves this far towards it after each step on which all networks learn.
+        target_interval: Gives it a target network, which is a copy made after this many transitions, between rounds.
+    """
+
+    kind: Literal["actor", "critics", "coefficient"]
+    loss: Callable[[Any, Transitions], Loss]
+    _: KW_ONLY
+    count: int = 1
+    every: int = 1
+    learning_rate: float | None = None
+    max_grad_norm: float | None = None
+    tau: float | None = None
+    target_interval: int | None = None
+
+    @property
+    def has_target(self) -> bool:
+        return self.tau is not None or self.target_interval is not None
 
 
-class OffPolicy:
-    """The host's side of a `Learner` with a replay, and the loop of its update."""
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyAlgorithm(Algorithm):
+    """Trains networks on minibatches from a replay buffer. A subclass sets `policy_kind`, and writes `networks`.
 
-    def __init__(self, settings: Settings, model: Model, masked: bool, statistics: Params) -> None:
-        self._settings, self._width, self._statistics = settings, model.head.width, Packing(statistics)
-        self._leaves = [*model.obs.leaves]
-        if masked:
-            self._leaves.append(Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool)))
-        dense = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self._leaves)
-        self.transition_bytes = dense + 4 * self._width + 13
-        drawn = 2 * (dense + _BYTES_PER_SET * sum(leaf.dtype == object for leaf in self._leaves))
-        self._chunk = max(1, min(_CHUNK_BYTES // (drawn * settings.minibatch_size), _MOST_UPDATES_PER_CHUNK))
+    A loss is given each network by its name, as `nets.name`, and its target network as `nets.target.name`:
 
-    def new_replay(self) -> Replay:
-        return Replay(self._leaves, self._width, self._settings.buffer_size)
+        "greedy" actor          nets.actor(obs)             each action's value [B, actions], masked
+        "deterministic" actor   nets.actor(obs)             action [B, width]
+        "squashed" actor        nets.actor(obs, normal)     action [B, width] and its log-probability [B]
+        critics                 nets.critics(obs, action)   [count, B]
+        coefficient             nets.temperature            a scalar
+    """
 
-    def require_memory(self, learners: int) -> None:
-        """Refuses replays that could not all fit once full."""
-        size = self._settings.buffer_size
-        needed, free = learners * size * self.transition_bytes, psutil.virtual_memory().available
-        if needed > free:
-            policies = f" for each of {learners} policies" * (learners > 1)
+    rollout_steps: int = 64
+    buffer_size: int = 1_000_000
+    """Transitions that each policy's replay holds."""
+    warmup_steps: int = 1_000
+    """Transitions that a policy takes at random before it learns."""
+    updates: int | None = None
+    """Gradient steps in a round. By default one for every two new transitions."""
+    n_steps: int = 1
+    """Real rewards in each target before it bootstraps."""
+
+    default_network: ClassVar[Network] = Network(hidden=(128, 128), activation="relu")
+    default_num_envs: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_counts(self, "buffer_size", "n_steps")
+        require_counts(self, "warmup_steps", least=0)
+        require_counts(self, "updates", optional=True)
+
+    def networks(self) -> dict[str, Trainable]:
+        """The networks by name, in the order in which they learn in each gradient step. Just one is the actor."""
+        raise UsageError(f"{type(self).__name__} must define networks(self), which returns a dict of canter.Trainable.")
+
+    def exploration(self, progress: float) -> float:
+        """A greedy policy's chance of a random action, or the deviation of a deterministic one's noise."""
+        return 0.0
+
+    def check(self, action_space: Space, network: Network) -> None:
+        name, kind = type(self).__name__, getattr(self, "policy_kind", None)
+        if kind not in ("greedy", "squashed", "deterministic"):
+            raise UsageError(f"{name} must set policy_kind to 'greedy', 'squashed' or 'deterministic', not {kind!r}.")
+        if not isinstance(action_space, wanted := spaces.Discrete if kind == "greedy" else spaces.Box):
+            others = {spaces.Box: "SAC or PPO", spaces.Discrete: "DQN or PPO"}.get(type(action_space), "PPO")
             raise UsageError(
-                f"Replay would need {needed / 1e9:,.1f} GB ({size:,} transitions of {self.transition_bytes:,} bytes"
-                f"{policies}), and {free / 1e9:,.1f} GB of memory are free. Lower buffer_size."
+                f"{name} needs {wanted.__name__} actions, and this env's are {action_space}. Use {others}."
             )
-
-    def warming_up(self, member: Member) -> bool:
-        return member.transitions < self._settings.warmup_steps
-
-    def draw(self, member: Member, experience: Experience, noise: tuple[int, ...] = (0,)) -> Iterator[Job]:
-        """Stores the experience, then gives the round's updates in chunks, each with normal `noise` of that shape."""
-        settings, size = self._settings, self._settings.minibatch_size
-        if member.replay is None:
-            member.replay = self.new_replay()
-        member.replay.add(experience)
-        updates = 0 if self.warming_up(member) else settings.updates or math.ceil(experience.rows / 2)
-        for first in range(0, updates, self._chunk):
-            count = min(self._chunk, updates - first)
-            drawn = member.replay.draw(member.rng, count * size, settings.n_steps)
-            reward, discount = n_step_return(
-                member.scaled(drawn.rewards), drawn.steps, drawn.terminated, settings.gamma
-            )
-            yield Job(
-                drawn.inputs,
-                rooms_for(drawn.inputs, np.arange(2 * count * size).reshape(-1, size)),
-                self._statistics.pack(member.statistics)[None],
-                drawn.sample.reshape(count, size, -1),
-                reward.reshape(count, size),
-                discount.reshape(count, size),
-                member.rng.standard_normal((count, *noise), np.float32),
-                np.int32(count),
-            )
-
-    def run(
-        self, step: Callable[[State, Params, Minibatch], tuple[State, Tensor]], state: State, job: Job, metrics: int
-    ) -> tuple[State, Tensor]:
-        """`step(state, statistics, minibatch)` on each minibatch. Gives the mean of its metrics, then the count."""
-        statistics, size = self._statistics.unpack(job.statistics[0]), self._settings.minibatch_size
-
-        def one(number: Tensor, carry: tuple[State, Tensor]) -> tuple[State, Tensor]:
-            inputs, following = (
-                take_rows(job.inputs, first * size + jnp.arange(size), job.rooms)
-                for first in (number, job.count + number)
-            )
-            rest = (array[number] for array in (job.sample, job.reward, job.discount, job.noise))
-            state, figures = step(carry[0], statistics, Minibatch(inputs, following, *rest))
-            return state, carry[1] + figures
-
-        state, totals = jax.lax.fori_loop(0, job.count, one, (state, jnp.zeros(metrics)))
-        return state, jnp.append(totals / job.count, job.count)
+        if network.memory:
+            raise UsageError(f"{name} cannot train a network with memory. Use PPO, or stack frames in the env.")

@@ -1,7 +1,9 @@
 """Policies of one model, each learning from its own agents, all through one compiled update."""
 
+import dataclasses
 import hashlib
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,18 +13,30 @@ from canter.data.group import MASK, MEMORY, REWARD, Group
 from canter.data.ragged import Array
 from canter.data.timings import Timings
 from canter.learn import moments
-from canter.learn.algorithm import RETURNS, Algorithm, Member
-from canter.learn.compiled import Compiled
+from canter.learn.algorithm import Algorithm
+from canter.learn.compiled import Compiled, State
 from canter.learn.experience import Experience, divide
+from canter.learn.learner import Learner, Report, TrainState
+from canter.learn.off_policy import OffPolicyAlgorithm
+from canter.learn.off_policy_learner import OffPolicyLearner
+from canter.learn.on_policy import OnPolicyAlgorithm
+from canter.learn.on_policy_learner import OnPolicyLearner
+from canter.learn.optimizer import BAD_GRADIENT, SOUND
 from canter.nets.model import Model
 
 _JOBS_AT_ONCE = 64
+_RETURNS = "returns"
+"""The moments that scale rewards."""
+
+Metrics = dict[str, float]
 
 
 class Population:
-    """Attributes:
-    members: Each policy, by name.
-    compiled: The update that they share.
+    """The policies of one group of agents, and the learner that updates them.
+
+    Attributes:
+        states: Each policy, by name.
+        compiled: The update that they share.
     """
 
     def __init__(
@@ -39,81 +53,113 @@ class Population:
     ) -> None:
         self.model, self._gamma, self._seed, self._clip_rewards = model, algorithm.gamma, seed, clip_rewards
         columns = num_envs * len(group.agents)
-        self.learner = algorithm.learner(model, columns, group.mask_source is not None)
-        self.compiled = Compiled(
-            self.learner.update, device, timings, work=model.multiplications * algorithm.minibatch_size
-        )
-        self.members: dict[str, Member] = {}
+        self.learner: Learner
+        if isinstance(algorithm, OnPolicyAlgorithm):
+            self.learner = OnPolicyLearner(algorithm, model, columns)
+        else:
+            assert isinstance(algorithm, OffPolicyAlgorithm)
+            self.learner = OffPolicyLearner(algorithm, model, group.mask_source is not None)
+        work = model.multiplications * algorithm.minibatch_size
+        self.compiled = Compiled(self.learner.update, device, timings, work=work)
+        self.states: dict[str, TrainState] = {}
         self._inputs = {leaf.name for leaf in model.obs.leaves} | {MASK, MEMORY}
         self._discounted = np.zeros(columns)
 
     def add(self, name: str, copy_of: str | None = None) -> None:
         """A copy shares its source's arrays, which no update changes in place. It starts with an empty replay."""
         # The name seeds it, so a policy is the same whatever others there are and in whatever order they came.
-        rng = np.random.default_rng(
-            [self._seed, int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest())]
-        )
+        digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
+        rng = np.random.default_rng([self._seed, int.from_bytes(digest)])
         if copy_of is None:
-            member = Member(*self.learner.init(rng), rng)
+            self.states[name] = self.learner.init(rng)
         else:
-            source = self.members[copy_of]
-            statistics, seen = dict(source.statistics), dict(source.moments)
-            member = Member(source.state, statistics, rng, seen, source.transitions)
-        self.members[name] = member
+            self.states[name] = dataclasses.replace(self.states[copy_of], rng=rng, frozen_at=None, replay=None)
 
-    def flat_params(self, name: str, progress: float) -> Array:
-        """What the policy acts with, packed as the model packs it."""
-        member = self.members[name]
-        progress = progress if member.frozen_at is None else member.frozen_at
-        return self.model.packing.pack(self.learner.acting_params(member, progress) | member.statistics)  # type: ignore[no-any-return]
+    def weights(self, name: str, progress: float) -> Array:
+        """A copy of what the policy acts with, packed as the model packs it."""
+        state = self.states[name]
+        progress = progress if state.frozen_at is None else state.frozen_at
+        return self.model.packing.pack(self.learner.acting_params(state, progress) | state.statistics)  # type: ignore[no-any-return]
 
-    def learn(self, batch: Batch, numbers: Mapping[str, int], progress: float) -> dict[str, dict[str, float]]:
+    def require_room(self) -> None:
+        self.learner.require_room([state for state in self.states.values() if not state.frozen])
+
+    def learn(self, batch: Batch, ids: Mapping[str, int], progress: float) -> dict[str, Metrics]:
         """Updates each policy that acted in `batch` and is not frozen. Returns their metrics: none in a warm-up."""
-        names = {number: name for name, number in numbers.items() if not self.members[name].frozen}
         more = {REWARD: np.clip(batch.reward, -1, 1)} if self._clip_rewards else {}
         if self.model.options["normalize"] and not self._clip_rewards:
-            more[RETURNS] = moments.discounted_sums(batch, self._gamma, self._discounted)
-        reports: dict[str, list[Array]] = {}
-        queues = {}
-        for number, experience in divide(batch, self._inputs, names, more):
-            member = self.members[names[number]]
-            self._observe(member, experience)
-            queues[names[number]], reports[names[number]] = self.learner.jobs(member, experience, progress), []
+            more[_RETURNS] = moments.discounted_sums(batch, self._gamma, self._discounted)
+        queues, updated_moments = {}, {}
+        names = {ids[name]: name for name, state in self.states.items() if name in ids and not state.frozen}
+        for policy_id, experience in divide(batch, self._inputs, names, more):
+            state = self.states[name := names[policy_id]]
+            updated_moments[name] = updated = self._moments_after(name, state, experience)
+            if not self.learner.needs_acting_statistics(state):
+                self._set_moments(state, updated)
+            state.transitions += experience.rows
+            scale_rewards = partial(moments.scaled_rewards, updated.get(_RETURNS))
+            queues[name] = self.learner.jobs(state, experience, scale_rewards, progress)
+        reports = self._run(queues)
+        for name, updated in updated_moments.items():
+            self._set_moments(self.states[name], updated)
+        return {name: self._metrics(own) for name, own in reports.items()}
+
+    def _run(self, queues: dict[str, Any]) -> dict[str, list[Report]]:
+        reports: dict[str, list[Report]] = {name: [] for name in queues}
         while queues:
-            # A wave takes the next job of each of some policies, so that few jobs are in memory at a time.
-            wave = {name: next(queues[name], None) for name in list(queues)[:_JOBS_AT_ONCE]}
-            jobs = {name: job for name, job in wave.items() if job is not None}
-            for name in wave.keys() - jobs.keys():
+            # The next job of each of some policies, so that few jobs are in memory at a time.
+            taken = {name: next(queues[name], None) for name in list(queues)[:_JOBS_AT_ONCE]}
+            jobs = {name: job for name, job in taken.items() if job is not None}
+            for name in taken.keys() - jobs.keys():
                 del queues[name]
-            results = self.compiled([self.members[name].state for name in jobs], list(jobs.values()))
-            for name, (state, metrics) in zip(jobs, results, strict=True):
-                self._require_finite(name, state)
-                self.members[name].state = state
-                reports[name].append(metrics)
-        return {name: self._named(own) for name, own in reports.items()}
+            results = self.compiled([self.states[name].arrays for name in jobs], list(jobs.values()))
+            for name, (arrays, report) in zip(jobs, results, strict=True):
+                self._require_finite(name, arrays, report)
+                self.states[name].arrays = arrays
+                reports[name].append(report)
+        return reports
 
-    def _observe(self, member: Member, experience: Experience) -> None:
-        member.transitions += experience.rows
-        observed = {name: field[: experience.rows] for name, field in experience.inputs.items()}
-        for key, rows in self.model.features.samples(observed):
-            if len(rows):
-                member.moments[key] = own = moments.updated(member.moments.get(key), rows)
-                member.statistics[f"{key}/mean"] = own[1].astype(np.float32)
-                member.statistics[f"{key}/scale"] = moments.inverse_deviation(own).astype(np.float32)
-        if RETURNS in experience.outputs:
-            member.moments[RETURNS] = moments.updated(member.moments.get(RETURNS), experience.outputs[RETURNS][:, None])
+    def _moments_after(self, name: str, state: TrainState, experience: Experience) -> dict[str, Array]:
+        observed = {field: rows[: experience.rows] for field, rows in experience.inputs.items()}
+        samples = dict(self.model.features.samples(observed))
+        if _RETURNS in experience.outputs:
+            samples[_RETURNS] = experience.outputs[_RETURNS][:, None]
+        updated = {key: moments.updated(state.moments.get(key), rows) for key, rows in samples.items() if len(rows)}
+        for key, own in updated.items():
+            if not (abs(own[1]) + np.sqrt(own[2]) < np.finfo(np.float32).max).all():
+                field = key.rpartition("/")[2]
+                raise FloatingPointError(
+                    f"The {field} of policy {name!r} is too large for a 32-bit float. Scale it down."
+                )
+        return state.moments | updated
 
-    def _require_finite(self, name: str, state: Mapping[str, Array]) -> None:
-        if not all(np.isfinite(state[trained.name]).all() for trained in self.learner.trained):
-            raise FloatingPointError(
-                f"An update made the parameters of policy {name!r} NaN or infinite, and was not applied. "
-                "Lower learning_rate, or set normalize=True if observations or rewards are very large."
-            )
+    def _set_moments(self, state: TrainState, updated: dict[str, Array]) -> None:
+        if updated is not state.moments:
+            state.moments, state.statistics = updated, dict(state.statistics)
+            for key in updated.keys() - {_RETURNS}:
+                state.statistics[f"{key}/mean"] = updated[key][1].astype(np.float32)
+                state.statistics[f"{key}/scale"] = moments.inverse_deviation(updated[key]).astype(np.float32)
 
-    def _named(self, reports: list[Array]) -> dict[str, float]:
-        """The last of the metrics counts updates, and weighs the others."""
+    def _require_finite(self, name: str, arrays: State, report: Report) -> None:
+        if all(np.isfinite(arrays[optimizer.name]).all() for optimizer in self.learner.optimizers.values()):
+            return
+        cause = "Lower learning_rate, or set normalize=True if observations or rewards are very large."
+        for loss, fault in zip(self.learner.optimizers, report.faults, strict=True):
+            if fault == BAD_GRADIENT:
+                cause = (
+                    f"{loss} was finite, but its gradient was not. Look for a square root, logarithm or division at 0, "
+                    "also in the branch that a `where` does not take."
+                )
+            elif fault != SOUND:
+                cause = f"{loss} was NaN or infinite. {cause}"
+        raise FloatingPointError(
+            f"An update made the parameters of policy {name!r} NaN or infinite, and was not applied. {cause}"
+        )
+
+    def _metrics(self, reports: list[Report]) -> Metrics:
         if not reports:
             return {}
-        table = np.array(reports, np.float64)
-        means = table[0] if len(table) == 1 else np.average(table, 0, table[:, -1])
-        return dict(zip(self.learner.metrics, [*means[:-1].tolist(), float(table[:, -1].sum())], strict=True))
+        updates = [int(report.updates) for report in reports]
+        table = np.array([report.metrics for report in reports], np.float64)
+        means = table[0] if len(table) == 1 else np.average(table, 0, updates)
+        return dict(zip(self.learner.metrics, means.tolist(), strict=True)) | {"updates": float(sum(updates))}

@@ -19,7 +19,8 @@ class Drawn(NamedTuple):
     """K transitions of up to n steps each.
 
     Attributes:
-        inputs: `[2 * K, ...]`: where each starts, then where each ends.
+        inputs: `[2 * K, ...]`: where each starts, then where each ends. If asked for, `[K * (n - 1), ...]` follow:
+            the observations on the way, of which the first `steps - 1` of each transition are real.
         rewards: `[K, n]`, zero past a transition's end.
         steps: `[K]`, fewer than n where an episode ended or its next step has not happened yet.
     """
@@ -91,20 +92,21 @@ class Replay:
         """Some experience has been missed, so the next must not be joined on to what is here."""
         self._tails.clear()
 
-    def draw(self, rng: np.random.Generator, count: int, n_steps: int) -> Drawn:
-        """Uniformly, with replacement."""
+    def draw(self, rng: np.random.Generator, count: int, n_steps: int, between: bool = False) -> Drawn:
+        """Uniformly, with replacement. `between` asks for the observations on the way too."""
         slots = last = rng.integers(len(self), size=count)
         rewards, steps = np.zeros((count, n_steps), np.float32), np.ones(count, np.int32)
         rewards[:, 0] = self._rows[REWARD][slots]
+        passed = np.zeros((count, n_steps - 1), np.int64)
         for step in range(1, n_steps):
             following = self._next[last]
             goes_on = following >= 0
-            last = np.where(goes_on, following, last)
+            passed[:, step - 1] = last = np.where(goes_on, following, last)
             rewards[:, step] = np.where(goes_on, self._rows[REWARD][last], 0)
             steps += goes_on
         following = self._next[last]
         spare = (following < 0).nonzero()[0]
-        places = np.concatenate([slots, np.maximum(following, 0)])
+        places = np.concatenate([slots, np.maximum(following, 0), *[passed.ravel()] * between])
         inputs = {}
         for leaf in self._leaves:
             cells = self._inputs[leaf.name].take(places, 0)

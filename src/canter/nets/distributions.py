@@ -198,7 +198,11 @@ class Gaussian(Continuous, Stochastic):
 
 
 EXPLORATION = "exploration"
-"""The constant of an off-policy learner's distribution: the chance of a uniformly random action."""
+"""The constant of an off-policy distribution. It starts with the chance of a uniformly random action.
+
+Such a distribution has two more methods. `exploration(amount, is_warm)` makes that constant from what the algorithm
+asks for, and `for_loss(xp, out, ...)` gives what a loss gets from the actor.
+"""
 
 
 class SquashedGaussian(Continuous):
@@ -214,15 +218,38 @@ class SquashedGaussian(Continuous):
         explore = uniform[..., :1] > _ONE - constant
         return np.where(explore, 2 * uniform - 1, np.tanh(self._unsquashed(np, out, normal)[0]))  # type: ignore[no-any-return]
 
-    def sample_with_log_prob(self, xp: Any, out: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
-        """Haarnoja et al. (2018), appendix C, with log(1 - tanh(u)^2) written so that it cannot be log(0)."""
+    def exploration(self, amount: float, is_warm: bool) -> Array:
+        return np.full(1, amount if is_warm else 1, np.float32)
+
+    def for_loss(self, xp: Any, out: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
+        """A sample and its log-probability (Haarnoja et al., 2018, appendix C)."""
         u, log_std = self._unsquashed(xp, out, normal)
-        log_slope = 2 * (math.log(2) - u - xp.logaddexp(0.0, -2 * u))
+        log_slope = 2 * (math.log(2) - u - xp.logaddexp(0.0, -2 * u))  # log(1 - tanh(u)^2), which cannot be log(0).
         return xp.tanh(u), (-0.5 * normal**2 - log_std - _HALF_LOG_TWO_PI - log_slope).sum(-1)
 
     def _unsquashed(self, xp: Any, out: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
         log_std = xp.minimum(xp.maximum(out[..., self.width :], -20.0), 2.0)
         return out[..., : self.width] + xp.exp(log_std) * normal, log_std
+
+
+class NoisyTanh(Continuous):
+    """The tanh of the network's output, with Gaussian noise whose deviation is the constant's second number."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf)
+        self.outputs = self.width
+        self.constant = (EXPLORATION, np.array([1, 0], np.float32))
+
+    def sample(self, out: Array, constant: Array, noise: Array) -> Array:
+        normal, uniform = noise[..., : self.width], noise[..., self.width :]
+        noisy = np.minimum(np.maximum(np.tanh(out) + constant[..., 1:] * normal, -_ONE), _ONE)
+        return np.where(uniform[..., :1] > _ONE - constant[..., :1], 2 * uniform - 1, noisy)  # type: ignore[no-any-return]
+
+    def exploration(self, amount: float, is_warm: bool) -> Array:
+        return np.array([not is_warm, amount], np.float32)
+
+    def for_loss(self, xp: Any, out: Tensor) -> Tensor:
+        return xp.tanh(out)
 
 
 class EpsilonGreedy(Categorical):
@@ -244,3 +271,9 @@ class EpsilonGreedy(Categorical):
     def act(self, out: Array, constant: Array, noise: Array) -> Array:
         sample = self.sample(out, constant, noise)
         return sample[:, 0] if self._plain else self.action(sample)
+
+    def exploration(self, amount: float, is_warm: bool) -> Array:
+        return np.full(1, amount if is_warm else 1, np.float32)
+
+    def for_loss(self, xp: Any, out: Tensor) -> Tensor:
+        return out

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from canter.data.layout import Dense, Layout, Sets, Space
 from canter.data.ragged import Array, Field
+from canter.data.spaces import plain_key
 from canter.errors import UsageError, suggest
 from canter.nets.network import Encoder
 from canter.nets.ops import NUMPY, Ops, Params, Tensor
@@ -25,10 +26,12 @@ def select(space: Space, keys: Sequence[str] | None) -> Space:
         raise UsageError(f"obs_keys picks fields of a Dict observation, and this env's is {space}.")
     if isinstance(keys, str) or not keys:
         raise UsageError(f"obs_keys must list some of {list(space.spaces)}, not be {keys!r}.")
-    for key in keys:
-        if key not in space.spaces:
-            raise UsageError(f"The observation has {list(space.spaces)} but no {key!r}.{suggest(key, space.spaces)}")
-    return spaces.Dict([(key, part) for key, part in space.spaces.items() if key in keys])
+    known, wanted = list(map(plain_key, space.spaces)), list(map(plain_key, keys))
+    for key in wanted:
+        if key not in known:
+            hint = suggest(str(key), map(str, known))
+            raise UsageError(f"The observation has {list(space.spaces)} but no {key!r}.{hint}")
+    return spaces.Dict([(key, part) for key, part in space.spaces.items() if plain_key(key) in wanted])
 
 
 class Features:
@@ -83,8 +86,8 @@ class Features:
 
         return encode
 
-    def _encoder_size(self) -> int:
-        """Found by running the encoder on two made-up observations."""
+    def made_up_inputs(self) -> dict[str, Field]:
+        """Two observations of zeros, with one element in each set."""
         inputs: dict[str, Any] = {}
         for leaf in self._layout.leaves:
             inputs[leaf.name] = cells = np.zeros((2, *leaf.shape), leaf.dtype)
@@ -92,8 +95,16 @@ class Features:
                 element = {part.name: np.zeros((1, *part.shape), part.dtype) for part in leaf.element.leaves}
                 cells[0] = cells[1] = leaf.element.join(element)
                 inputs[leaf.name] = leaf.pack(cells)
-        with np.errstate(all="ignore"):
-            shape = self.bind(NUMPY, self.init(np.random.default_rng(0)))(inputs).shape
+        return inputs
+
+    def _encoder_size(self) -> int:
+        inputs = self.made_up_inputs()
+        try:
+            with np.errstate(all="ignore"):
+                shape = self.bind(NUMPY, self.init(np.random.default_rng(0)))(inputs).shape
+        except Exception as error:
+            error.add_note("Raised by the encoder, on two made-up observations.")
+            raise
         if len(shape) != 2 or shape[0] != 2:
             raise UsageError(f"An encoder's apply must return [rows, features]. For 2 rows it returned shape {shape}.")
         return int(shape[1])

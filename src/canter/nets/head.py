@@ -11,10 +11,10 @@ from canter.data.group import choice_counts
 from canter.data.layout import Dense, Layout, Leaf
 from canter.data.ragged import Array
 from canter.errors import UsageError
-from canter.nets.distributions import Bernoulli, Categorical, EpsilonGreedy, Gaussian, SquashedGaussian
+from canter.nets.distributions import Bernoulli, Categorical, EpsilonGreedy, Gaussian, NoisyTanh, SquashedGaussian
 from canter.nets.ops import Params, Tensor
 
-Kind: TypeAlias = Literal["stochastic", "greedy", "squashed"]
+Kind: TypeAlias = Literal["stochastic", "greedy", "squashed", "deterministic"]
 
 
 class _Part(NamedTuple):
@@ -106,7 +106,7 @@ def _slices(widths: Iterable[int]) -> list[slice]:
 def _distribution(leaf: Leaf, kind: Kind) -> Any:
     counts = choice_counts(leaf)
     if counts is None:
-        return SquashedGaussian(leaf) if kind == "squashed" else Gaussian(leaf)
+        return {"squashed": SquashedGaussian, "deterministic": NoisyTanh}.get(kind, Gaussian)(leaf)
     if isinstance(leaf.space, spaces.MultiBinary):
         return Bernoulli(leaf)
     return EpsilonGreedy(leaf, counts) if kind == "greedy" else Categorical(leaf, counts)

@@ -9,8 +9,9 @@ from gymnasium import spaces
 
 from canter.data.group import MASK, MASK_KEY, MEMORY, Group, mask_size
 from canter.data.layout import Layout, Space
-from canter.data.spaces import same_form, to_json
+from canter.data.spaces import plain_key, same_form, to_json
 from canter.errors import UsageError
+from canter.machine import require_memory
 from canter.nets.features import Features, Inputs, select
 from canter.nets.head import Head, Kind
 from canter.nets.layers import LSTM, MLP
@@ -60,6 +61,9 @@ class Model:
         ]
         self.memory_size = 2 * network.memory * len(self.lstms)
         self.core_size = network.memory or self.features.size
+        weights = 2 * network.count_weights(self.features.size, self.head.outputs)
+        # An actor and a critic, each with its gradient, Adam's two averages and the copies that an update makes.
+        require_memory(32 * weights, f"A network of {weights:,} weights", "Lower the sizes in hidden, or memory.")
         # A near-uniform first policy explores best (Andrychowicz et al., 2020).
         self.actor = MLP("actor", self.core_size, network, self.head.outputs, output_gain=0.01)
 
@@ -94,15 +98,19 @@ class Model:
 
         return forward
 
-    def require_fit(self, group: Group, who: str = "The policy") -> None:
+    def require_fit(self, group: Group, who: str = "The policy", env: str = "the env") -> None:
         """Raises unless this model can read the group's observations and give its actions."""
         theirs = group.obs.space
-        if self._obs_keys and isinstance(theirs, spaces.Dict) and set(self._obs_keys) <= set(theirs.spaces):
+        if (
+            self._obs_keys
+            and isinstance(theirs, spaces.Dict)
+            and set(map(plain_key, self._obs_keys)) <= set(map(plain_key, theirs.spaces))
+        ):
             theirs = select(theirs, self._obs_keys)
         if not same_form(theirs, self.obs.space):
-            raise UsageError(f"{who} is for observations {self.obs.space}, but the env gives {group.obs.space}.")
+            raise UsageError(f"{who} is for observations {self.obs.space}, but {env} gives {group.obs.space}.")
         if to_json(group.action.space) != to_json(self.action.space):
-            raise UsageError(f"{who} is for actions {self.action.space}, but the env takes {group.action.space}.")
+            raise UsageError(f"{who} is for actions {self.action.space}, but {env} takes {group.action.space}.")
 
     def same_as(self, other: "Model") -> bool:
         return self is other or (

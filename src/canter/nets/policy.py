@@ -6,7 +6,7 @@ import numpy as np
 
 from canter.data.group import MASK, MASK_KEY, MEMORY, flat_mask
 from canter.data.layout import Space
-from canter.data.ragged import Array, Tree
+from canter.data.ragged import Array, Tree, arrays_of
 from canter.errors import ContractError, UsageError
 from canter.nets.model import Model
 from canter.nets.network import Network
@@ -51,6 +51,8 @@ class Policy:
             except ContractError as error:
                 raise ContractError(f"{error}. act takes one observation, as in obs, info = env.reset().") from None
             inputs[leaf.name] = leaf.pack(cells)
+            if any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays_of(inputs[leaf.name])):
+                raise ContractError(f"{leaf.name} holds NaN, so no action can be chosen for it.")
         if mask is None and model.mask_in_obs:
             mask = obs.get(MASK_KEY)
         if mask is not None:
@@ -60,6 +62,8 @@ class Policy:
                 raise UsageError("state must be what the last call of act returned, or None to begin an episode.")
             inputs[MEMORY] = np.zeros((1, model.memory_size), np.float32) if state is None else np.asarray(state)[None]
         out, memory = model.bind(NUMPY, self.params)(inputs)
+        if np.isnan(out).any():
+            raise ContractError("The network gives NaN for this observation, which is too large or infinite.")
         noise = np.zeros((1, head.noises), np.float32) if deterministic else head.noise(self._rng, (1,))
         actions = head.chooser()(out, head.constant(np, self.params), noise)
         return next(model.action.rows(actions)), None if memory is None else memory[0]

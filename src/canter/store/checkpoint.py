@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import stat
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,9 +15,10 @@ import safetensors
 import safetensors.numpy
 
 from canter.data.ragged import Array
+from canter.data.spaces import plain_key
 from canter.errors import UsageError, suggest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
 LATEST, BEST, RUN = "checkpoint" + SUFFIX, "best" + SUFFIX, "run.json"
 
@@ -50,8 +52,15 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_checkpoint(path: Path, header: Mapping[str, Any], tensors: Mapping[str, Array]) -> None:
-    metadata = {"canter": json.dumps({"format_version": FORMAT_VERSION, **header}, allow_nan=False)}
+def to_plain(data: Any) -> Any:
+    """With lists for other sequences, and Python's own values for NumPy's and for enums."""
+    if isinstance(data, dict):
+        return {key: to_plain(value) for key, value in data.items()}
+    return list(map(to_plain, data)) if isinstance(data, list | tuple | deque) else plain_key(data)
+
+
+def write_checkpoint(path: Path, header: dict[str, Any], tensors: Mapping[str, Array]) -> None:
+    metadata = {"canter": json.dumps({"format_version": FORMAT_VERSION, **to_plain(header)}, allow_nan=False)}
     contiguous = {name: np.require(array, requirements="C") for name, array in tensors.items()}
     try:
         write_atomically(path, lambda partial: safetensors.numpy.save_file(contiguous, partial, metadata))
@@ -82,7 +91,12 @@ class Checkpoint:
                 )
 
     def tensor(self, name: str) -> Array:
-        return self._file.get_tensor(name)  # type: ignore[no-any-return]
+        array: Array = self._file.get_tensor(name)
+        # Training stops before it would store a NaN. An overflow in a replay or in Adam's averages does not stop it.
+        may_overflow = "/replay/" in name or name.endswith("/nu")
+        if array.dtype.kind == "f" and (np.isnan(array) if may_overflow else ~np.isfinite(array)).any():
+            raise ValueError(f"{name} holds NaN or infinity")
+        return array
 
     def under(self, prefix: str) -> "Tensors":
         return Tensors(self, prefix)
@@ -95,6 +109,8 @@ class Checkpoint:
         except UsageError:
             raise
         except _SIGNS_OF_DAMAGE as error:
+            if hasattr(error, "__notes__"):  # The user's own code raised it.
+                raise
             cause = f"{type(error).__name__}: {error}"
             raise UsageError(f"{self.path} is cut short, damaged or not a canter checkpoint ({cause}).") from error
 

@@ -1,7 +1,6 @@
 """The folder of a run: its settings, metrics and findings."""
 
 import csv
-import fcntl
 import io
 import json
 import os
@@ -10,10 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from canter.errors import UsageError, suggest
-from canter.store.checkpoint import BEST, FORMAT_VERSION, LATEST, RUN, PathLike, write_atomically
+from canter.store.checkpoint import BEST, FORMAT_VERSION, LATEST, RUN, Checkpoint, PathLike, to_plain, write_atomically
 
 METRICS, POLICY_METRICS, FINDINGS = "metrics.csv", "policies.csv", "findings.json"
+_LOCK = ".lock"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def read_json(path: Path) -> Any:
@@ -24,7 +27,7 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, data: Any) -> None:
-    write_atomically(path, lambda partial: partial.write_text(json.dumps(data, indent=2) + "\n", "utf-8"))
+    write_atomically(path, lambda partial: partial.write_text(json.dumps(to_plain(data), indent=2) + "\n", "utf-8"))
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -39,18 +42,42 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 def read_table(path: Path) -> list[dict[str, str]]:
     """The complete rows of a CSV file that may still be growing."""
-    text = path.read_text("utf-8-sig") if path.exists() else ""
-    return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline="")))
+    text = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
+    rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
+    return [row for row in rows if None not in row.values()]
+
+
+def as_text(cell: str) -> str:
+    """A user's text for a CSV file. A spreadsheet would run it if it started as a formula does."""
+    return "'" + cell if cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+
+
+def from_text(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and as_text(cell[1:]) == cell else cell
 
 
 def require_unclaimed(folder: Path, run_id: str) -> None:
     """Refuses a path that is not a folder, or holds a run other than this one."""
     if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
         raise UsageError(f"{blocker} is a file, so {folder} cannot be a run's folder.")
-    if (folder / RUN).exists() and read_run(folder)["run_id"] != run_id:
+    if (folder / RUN).exists() and read_run(folder)["run_id"] != run_id and not _never_began(folder):
         raise UsageError(
             f"{folder} holds another run. Choose a new folder, or carry that run on with --resume or canter.load."
         )
+
+
+def _never_began(folder: Path) -> bool:
+    """Whether the folder's run ended in its first round, so that there is nothing to lose."""
+    if (folder / METRICS).exists() or (folder / BEST).exists():
+        return False
+    return not (folder / LATEST).exists() or _header(folder / LATEST).get("counters", {}).get("steps") == 0
+
+
+def _header(checkpoint: Path) -> dict[str, Any]:
+    try:
+        return Checkpoint(checkpoint).header
+    except UsageError:
+        return {}
 
 
 class RunFolder:
@@ -64,12 +91,12 @@ class RunFolder:
     def writing(self, description: Mapping[str, Any], steps: int) -> Iterator[None]:
         """Keeps other trainers out. Rows past `steps` are dropped: they are of training that the run has lost."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self.path, os.O_RDONLY)
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(f"Another trainer is writing to {self.path}.") from None
+            lock.acquire()
+        except filelock.Timeout:
+            raise UsageError(f"Another trainer is writing to {self.path}.") from None
+        try:
             self._require_free()
             write_json(self.path / RUN, {"format_version": FORMAT_VERSION, **description})
             for leftover in self.path.glob(".*.partial"):
@@ -78,7 +105,11 @@ class RunFolder:
                 _drop_rows_after(table, steps)
             yield
         finally:
-            os.close(lock)
+            lock.release()
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return _header(self.path / LATEST).get("run_id") == self._run_id
 
     def append(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """The first row ever written decides the columns."""
@@ -94,7 +125,7 @@ class RunFolder:
     def _require_free(self) -> None:
         require_unclaimed(self.path, self._run_id)
         found = [name for name in (LATEST, BEST, METRICS, POLICY_METRICS) if (self.path / name).exists()]
-        if found and not (self.path / RUN).exists():
+        if found and not (self.path / RUN).exists() and not self.has_checkpoint:
             raise UsageError(
                 f"{self.path} already holds a {found[0]}, which this run would overwrite. Choose a new folder."
             )
@@ -105,10 +136,12 @@ def _drop_rows_after(table: Path, steps: int) -> None:
     if not table.exists():
         return
     with table.open("rb+") as file:
-        size = 0
+        size, row = 0, b""
         for line in file:
-            first = line.partition(b",")[0]
-            if not line.endswith(b"\n") or (first.isdigit() and int(first) > steps):
+            if (row := row + line).count(b'"') % 2:  # A newline inside quotes ends no row.
+                continue
+            first = row.partition(b",")[0]
+            if not row.endswith(b"\n") or (first.isdigit() and int(first) > steps):
                 break
-            size += len(line)
+            size, row = size + len(row), b""
         file.truncate(size)

@@ -1,8 +1,6 @@
 """The part of a checkpoint that acting needs. Reading it does not import JAX."""
 
 import dataclasses
-import itertools
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -60,8 +58,7 @@ def read_network(checkpoint: Checkpoint, encoder: Encoder | None) -> Network:
     if encoder is not None and not settings["encoder"]:
         raise UsageError("This run used the default encoder, so another cannot be passed.")
     network = Network(**settings | {"encoder": encoder})
-    widths = 4 * network.memory, network.memory or 1, *network.hidden, 1
-    _require_room(checkpoint, sum(itertools.starmap(operator.mul, itertools.pairwise(widths))))
+    _require_room(checkpoint, network.count_weights(1, 1))
     return network
 
 
@@ -83,8 +80,8 @@ def require_packing(stored: list[Any], packing: Packing) -> None:
 
 def describe_model(model: Model) -> dict[str, Any]:
     return {
-        "observation_space": spaces.to_json(model.observation_space),
-        "action_space": spaces.to_json(model.action.space),
+        "observation_space": spaces.to_json(model.observation_space, stored=True),
+        "action_space": spaces.to_json(model.action.space, stored=True),
         "options": model.options,
         "packing": describe_packing(model.packing),
     }
@@ -94,12 +91,13 @@ def read_model(checkpoint: Checkpoint, group: int, encoder: Encoder | None) -> M
     stored = checkpoint.header["groups"][group]["model"]
     observation_space, action_space = (spaces.from_json(stored[key]) for key in ("observation_space", "action_space"))
     _require_room(checkpoint, mask_size(Layout(action_space, "action")) or 0)
-    model = Model(observation_space, action_space, read_network(checkpoint, encoder), **stored["options"])
-    require_packing(stored["packing"], model.packing)
-    return model
+    return Model(observation_space, action_space, read_network(checkpoint, encoder), **stored["options"])
 
 
 def read_policy(checkpoint: Checkpoint, number: int, model: Model) -> Policy:
+    require_packing(
+        checkpoint.header["groups"][checkpoint.header["policies"][number]["group"]]["model"]["packing"], model.packing
+    )
     flat = checkpoint.tensor(f"policies/{number}/acting")
     if flat.shape != (model.packing.size,):
         raise ValueError(f"policy {number} should have {model.packing.size} parameters")

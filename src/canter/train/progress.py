@@ -4,7 +4,7 @@ import math
 import operator
 import statistics
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from canter.data.batch import Batch, Episode
@@ -86,6 +86,11 @@ class Counters:
         self.recent.extend((mean_return(episode), episode.length) for episode in batches[0].episodes[-100:])
 
     @property
+    def progress(self) -> float:
+        """How far the schedules have run, from 0 to 1."""
+        return min(self.steps / self.total_steps, 1.0) if self.total_steps else 0.0
+
+    @property
     def mean_return(self) -> float:
         return mean(value for value, _ in self.recent)
 
@@ -96,3 +101,8 @@ class Counters:
 
 def mean(values: Iterable[float]) -> float:
     return statistics.fmean(list(values) or [math.nan])
+
+
+def mean_over_policies(metrics: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    reported = [own for own in metrics.values() if own]
+    return {name: mean(own[name] for own in reported) for name in (reported[0] if reported else ())}

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from canter.errors import require_choice, require_count
+from canter.errors import require_choice, require_counts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,7 @@ class Settings:
     """Each is a keyword of `Trainer` and a flag of `canter train`, and is stored with the run."""
 
     num_envs: int | None = None
-    """Copies of the env. By default 16 for PPO, and 1 for DQN and SAC."""
+    """Copies of the env. By default 16 for PPO, and 1 for DQN, SAC and TD3."""
     seed: int = 0
     """The same seed and workers give the same run."""
     normalize: bool | None = None
@@ -42,10 +42,9 @@ class Settings:
     """How many times in all a dead or hung worker is rebuilt."""
 
     def __post_init__(self) -> None:
-        for name, least in {"seed": 0, "eval_episodes": 1, "checkpoint_every": 1, "restarts": 0}.items():
-            require_count(name, getattr(self, name), least)
-        if self.eval_every is not None:
-            require_count("eval_every", self.eval_every)
+        require_counts(self, "seed", "restarts", least=0)
+        require_counts(self, "eval_episodes", "checkpoint_every")
+        require_counts(self, "num_envs", "eval_every", optional=True)
         for name in ("overlap", "masks", "atari"):
             require_choice(name, getattr(self, name), (False, True))
         require_choice("normalize", self.normalize, (None, False, True))

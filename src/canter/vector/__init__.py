@@ -1,1 +1,1 @@
-"""The faces that stand in for other libraries' vector envs."""
+"""The vector envs that stand in for other libraries' vector envs."""

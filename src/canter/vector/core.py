@@ -1,4 +1,4 @@
-"""What the Gymnasium and Stable-Baselines3 faces share: envs in lockstep, with whole infos."""
+"""What the Gymnasium and Stable-Baselines3 vector envs share: envs in lockstep, with whole infos."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,28 +8,30 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
 
 from canter.data.ragged import Array, Tree
-from canter.envs.block import Description
+from canter.envs.batch import EnvDescription
+from canter.envs.buffers import BatchConfig
 from canter.envs.build import Factory
-from canter.envs.frame import Plan
-from canter.envs.single_agent import GymnasiumBlock
+from canter.envs.single_agent import GymnasiumBatch
 from canter.errors import ContractError, UsageError
-from canter.workers.host import Host
 from canter.workers.lockstep import Lockstep
-from canter.workers.pool import Pool, Request
+from canter.workers.pool import Request, WorkerPool
+from canter.workers.worker import Worker
 
 
 class VectorCore:
-    """Attributes:
-    frame: The envs' present observations, rewards and flags.
-    infos: Each env's latest info.
-    final_infos: Under same-step autoreset, the last info of the episodes in `frame.ended`.
+    """Gymnasium envs in a pool of workers, stepped together.
+
+    Attributes:
+        buffers: The envs' present observations, rewards and flags.
+        infos: Each env's latest info.
+        final_infos: Under same-step autoreset, the last info of the episodes in `buffers.ended`.
     """
 
     def __init__(
         self,
         factories: Sequence[Factory],
         autoreset: AutoresetMode,
-        check: Callable[[list[Description]], None],
+        check: Callable[[list[EnvDescription]], None],
         *,
         workers: int | None,
         timeout: float | None,
@@ -40,24 +42,24 @@ class VectorCore:
         if not isinstance(workers, int | np.integer | None):
             raise UsageError(f"A vector env's workers must be a number or None, not {workers!r}.")
 
-        def check_all(descriptions: list[Description]) -> None:
-            if any(description.groups[0].take_turns for description in descriptions):
+        def check_all(descriptions: list[EnvDescription]) -> None:
+            if any(description.groups[0].multi_agent for description in descriptions):
                 raise UsageError("A vector env takes Gymnasium envs. For a PettingZoo env, use Collector or Trainer.")
             check(descriptions)
 
-        plan = Plan(autoreset=autoreset, infos=True, pulse=timeout is not None)
-        self.pool = Pool(
-            factories, plan, workers=workers, seeds=None, timeout=timeout, restarts=restarts, check=check_all
+        config = BatchConfig(autoreset=autoreset, infos=True, heartbeat=timeout is not None)
+        self.pool = WorkerPool(
+            factories, config, workers=workers, seeds=None, timeout=timeout, restarts=restarts, check=check_all
         )
         self._lockstep, self._resets_itself = Lockstep(self.pool), autoreset is AutoresetMode.SAME_STEP
-        [self.frame] = self._lockstep.frames
-        self.infos, self.final_infos = self.frame.tables
-        action = self.frame.group.action
+        [self.buffers] = self._lockstep.group_buffers
+        self.infos, self.final_infos = self.buffers.tables
+        action = self.buffers.group.action
         self.batched_action_space = batch_space(action.space, len(factories))
-        self._action_cells = [(leaf, self.frame.action[leaf.name]) for leaf in action.dense]
+        self._action_cells = [(leaf, self.buffers.action[leaf.name]) for leaf in action.dense]
         self._actions_are_dense = len(action.dense) == len(action.leaves)
         self._resetting: dict[int, Request] = {}
-        # What a restart needs: a dying worker may leave its part of the frame half written.
+        # What a restart needs: a dying worker may leave its part of the buffers half written.
         self._last_seen: dict[str, Array] = {}
         self._is_open = np.zeros(len(factories), bool)
 
@@ -68,7 +70,7 @@ class VectorCore:
         if seeds:
             self.pool.seed_restarts(seeds)
         self._reset_envs = list(requests)
-        self._resetting = {worker: (Host.reset, own) for worker, own in self.pool.by_worker(requests).items()}
+        self._resetting = {worker: (Worker.reset, own) for worker, own in self.pool.by_worker(requests).items()}
         self._lockstep.begin(self._resetting)
 
     def reset_wait(self, deadline: float | None = None) -> None:
@@ -95,10 +97,10 @@ class VectorCore:
             while self.pool.restarted:
                 self._lockstep.begin(cuts := self._cuts())
                 self._lockstep.finish(cuts, None)
-            self._remember(slice(None), self._resets_itself | ~(self.frame.terminated | self.frame.truncated))
+            self._remember(slice(None), self._resets_itself | ~(self.buffers.terminated | self.buffers.truncated))
 
     def final_obs(self, env: int) -> Tree:
-        return self.frame.group.obs.value(self.frame.finals, env)
+        return self.buffers.group.obs.value(self.buffers.finals, env)
 
     def _share(self, actions: Any) -> bool:
         """Puts the actions in shared memory, if that changes nothing of what the envs get."""
@@ -115,11 +117,11 @@ class VectorCore:
     def _carrying(self, each: list[Any]) -> dict[int, Request]:
         if len(each) != self.pool.num_envs:
             raise UsageError(f"step needs an action for each of {self.pool.num_envs} envs, and got {len(each)}.")
-        return {worker: (Host.step_each, each[span.start : span.stop]) for worker, span in enumerate(self.pool.spans)}
+        return {worker: (Worker.step_each, each[span.start : span.stop]) for worker, span in enumerate(self.pool.spans)}
 
     def _cuts(self) -> dict[int, Request]:
         """In place of a step, each rebuilt worker reports the episodes that its envs had open as truncated."""
-        cuts, layout = {}, self.frame.group.obs
+        cuts, layout = {}, self.buffers.group.obs
         while self.pool.restarted:
             span = self.pool.spans[worker := self.pool.restarted.pop()]
             cuts[worker] = (
@@ -129,12 +131,12 @@ class VectorCore:
         return cuts
 
     def _remember(self, envs: Any, is_open: Any) -> None:
-        for name, cells in self.frame.inputs.items():
+        for name, cells in self.buffers.inputs.items():
             self._last_seen.setdefault(name, cells.copy())[envs] = cells[envs]
         self._is_open[envs] = is_open
 
 
-def _cut(host: Host, last_obs: Mapping[int, Any]) -> list[Any] | None:
-    assert isinstance(host.block, GymnasiumBlock)
-    host.block.cut(last_obs)
-    return host.export()
+def _cut(worker: Worker, last_obs: Mapping[int, Any]) -> list[Any] | None:
+    assert isinstance(worker.env_batch, GymnasiumBatch)
+    worker.env_batch.cut(last_obs)
+    return worker.export()

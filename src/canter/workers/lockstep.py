@@ -1,42 +1,41 @@
-"""A pool that looks like one block: all its envs take one step together."""
+"""A pool that looks like one env batch: all its envs take one step together."""
 
 from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
-from canter.envs.block import RESET_SECONDS, STEP_SECONDS, Actions
-from canter.workers.host import Host
-from canter.workers.memory import Carver
-from canter.workers.pool import RESTARTED, Pool, Request
+from canter.envs.batch import RESET_SECONDS, STEP_SECONDS, Actions
+from canter.workers.pool import RESTARTED, Request, WorkerPool
+from canter.workers.shared_memory import Allocator
+from canter.workers.worker import Worker
 
 
 class Lockstep:
-    """Frames over all of a pool's envs. Workers write their own columns in place.
+    """The buffers of all of a pool's envs. Workers write their own columns in place.
 
     Attributes:
         seconds: The time spent so far in `step`.
     """
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: WorkerPool) -> None:
         self.pool = pool
-        self._gauges, self.frames = pool.floor.lay_out(range(pool.num_envs), Carver(pool.buffer))
+        self._counters, self.group_buffers = pool.layout.lay_out(range(pool.num_envs), Allocator(pool.buffer))
         self._workers = [(worker,) for worker in range(len(pool.spans))]
         self._in_step = False
         self.seconds = 0.0
 
-    def step(self, actions: Actions) -> bool:
-        """As `Block.step`, but says whether a worker was restarted, and so did not take the step."""
+    def step(self, actions: Actions) -> None:
+        """As `EnvBatch.step`. A worker that is in `pool.restarted` afterwards has not taken the step."""
         start = perf_counter()
-        for frame, fields in zip(self.frames, actions, strict=True):
-            for name, cells in frame.action.items():
+        for buffers, fields in zip(self.group_buffers, actions, strict=True):
+            for name, cells in buffers.action.items():
                 cells[...] = fields[name]
         self.send()
         self.wait()
         self.seconds += perf_counter() - start
-        return bool(self.pool.restarted)
 
     def send(self, requests: Mapping[int, Request] | None = None) -> None:
-        """Starts a step with the actions in the frames. Workers named in `requests` do that instead."""
+        """Starts a step with the actions in the buffers. Workers named in `requests` do that instead."""
         self._in_step = True
         send = self.pool.send
         for (worker,) in self._workers:
@@ -51,7 +50,7 @@ class Lockstep:
         self._settle()
 
     def begin(self, requests: Mapping[int, Request]) -> None:
-        """Starts requests other than a step that change the frames of some workers."""
+        """Starts requests other than a step that change the buffers of some workers."""
         self._in_step = True
         self.pool.send_all(requests)
 
@@ -65,22 +64,22 @@ class Lockstep:
             self.refresh()
 
     def refresh(self) -> None:
-        """Fetches what is not in shared memory, after the envs have moved on unwatched."""
-        self._absorb(self.pool.ask({worker: (Host.export_all,) for (worker,) in self._workers}))
+        """Fetches what is not in shared memory, after the envs have been stepped or rebuilt by other requests."""
+        self._absorb(self.pool.ask({worker: (Worker.export_all,) for (worker,) in self._workers}))
         self._settle()
 
     def _settle(self) -> None:
-        for frame in self.frames:
-            frame.find_ended()
+        for buffers in self.group_buffers:
+            buffers.find_ended()
         self._in_step = False
 
     def _absorb(self, replies: Mapping[int, list[Any] | None]) -> None:
         for worker, exported in replies.items():
-            for frame, own in zip(self.frames, exported, strict=True) if exported else ():
+            for buffers, own in zip(self.group_buffers, exported, strict=True) if exported else ():
                 if own:
-                    frame.absorb(own, self.pool.spans[worker])
+                    buffers.absorb(own, self.pool.spans[worker])
 
     def env_seconds(self) -> tuple[float, float]:
         """The mean over workers of the time spent so far in the envs' `step`, and in their `reset`."""
-        mean = self._gauges.mean(0)
+        mean = self._counters.mean(0)
         return float(mean[STEP_SECONDS]), float(mean[RESET_SECONDS])

@@ -1,45 +1,45 @@
 """Envs spread over workers, and what happens when a worker is lost."""
 
 import itertools
-import logging
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
-from canter.envs.block import Description
+from canter.envs.batch import EnvDescription
+from canter.envs.buffers import BatchConfig
 from canter.envs.build import Factory
-from canter.envs.frame import Plan
-from canter.errors import UsageError, WorkerError, require_count, require_positive
-from canter.workers.cores import usable_cores
-from canter.workers.crew import Crew, InProcess, Lost
-from canter.workers.host import Floor, Host
-from canter.workers.processes import Processes
+from canter.errors import UsageError, WorkerError, require_count, require_positive, warn
+from canter.machine import usable_cores
+from canter.workers.backend import Backend, InProcessBackend, WorkerLost
+from canter.workers.local_backend import LocalBackend
+from canter.workers.worker import SharedLayout, Worker
 
 RESTARTED: Final = object()
 """The reply of a worker that was lost and rebuilt before it could give its own."""
 
 Request: TypeAlias = tuple[Any, ...]
-"""A function of a `Host`, and its other arguments."""
+"""A function of a `Worker`, and its other arguments."""
 
 
 @runtime_checkable
-class Elsewhere(Protocol):
+class RemoteWorkers(Protocol):
     """A `workers` setting that puts them on other machines, which share no memory with the caller."""
 
     @property
     def workers(self) -> int: ...
 
-    def crew(self, factories: Sequence[Factory], workers: int, timeout: float | None) -> Crew: ...
+    def backend(self, factories: Sequence[Factory], workers: int, timeout: float | None) -> Backend: ...
 
 
-Workers: TypeAlias = int | Elsewhere | None
+Workers: TypeAlias = int | RemoteWorkers | None
 
 
-class Pool:
+class WorkerPool:
     """Starts the workers, has each build its envs, and passes requests to them.
+
+    It alone restores a lost worker: its envs with fresh seeds, what `configure` has set on them, and its actors.
 
     Args:
         seeds: If given, each env is reset with its own as soon as it is built.
@@ -53,26 +53,28 @@ class Pool:
     def __init__(
         self,
         factories: Sequence[Factory],
-        plan: Plan,
+        config: BatchConfig,
         *,
         workers: Workers,
         seeds: Sequence[int] | None,
         timeout: float | None,
         restarts: int,
-        check: Callable[[list[Description]], None],
+        check: Callable[[list[EnvDescription]], None],
     ) -> None:
         require_count("restarts", restarts, 0)
         if timeout is not None:
             require_positive("timeout", timeout)
-        self.num_envs, self._plan, self._restarts_left = len(factories), plan, restarts
-        self.may_restart, self.shares_memory = restarts > 0, not isinstance(workers, Elsewhere)
-        self.crew, size = _hire(factories, workers, timeout, restarts)
-        self._finalizer, self.closed = weakref.finalize(self, self.crew.close), False
+        self.num_envs, self._config, self._restarts_left = len(factories), config, restarts
+        self.may_restart, self.shares_memory = restarts > 0, not isinstance(workers, RemoteWorkers)
+        self.backend, size = _make_backend(factories, workers, timeout, restarts)
+        self._finalizer, self.closed = weakref.finalize(self, self.backend.close), False
         bounds = [-(-worker * self.num_envs // size) for worker in range(size + 1)]
         self.spans = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
         self.restarted: set[int] = set()
-        self._owing_restarted: set[int] = set()
+        self._restarts_to_report: set[int] = set()
         self._settings: dict[int, dict[str, Request]] = {env: {} for env in range(self.num_envs)}
+        self._actors: Callable[[range, int], Request] | None = None
+        self._restarts = [0] * size
         self.seed_restarts(seeds)
         try:
             self._start(seeds, check)
@@ -80,30 +82,37 @@ class Pool:
             self.close()
             raise
 
-    def _start(self, seeds: Sequence[int] | None, check: Callable[[list[Description]], None]) -> None:
+    def _start(self, seeds: Sequence[int] | None, check: Callable[[list[EnvDescription]], None]) -> None:
         everyone = range(len(self.spans))
         try:
             for worker in everyone:
                 self._build(worker, seeds and seeds[self.spans[worker].start : self.spans[worker].stop])
             built = self._replies(everyone)
-            self.descriptions: list[Description] = [env for worker in everyone for env in built[worker]]
+            self.descriptions: list[EnvDescription] = [env for worker in everyone for env in built[worker]]
             check(self.descriptions)
-            self.floor = Floor(self.descriptions[0].groups, self._plan, self.num_envs, len(everyone))
-            self.buffer = self.crew.map_floor(self.floor.size)
+            self.layout = SharedLayout(self.descriptions[0].groups, self._config, self.num_envs, len(everyone))
+            self.buffer = self.backend.map_shared(self.layout.size)
             for worker in everyone:
-                self.crew.send(worker, Host.attach, self.floor, worker)
+                self.backend.send(worker, Worker.attach, self.layout, worker)
             self._replies(everyone)
-        except Lost as lost:
-            raise WorkerError(self._tell(lost)) from None
+        except WorkerLost as lost:
+            raise WorkerError(self._describe(lost)) from None
 
     def _build(self, worker: int, seeds: Sequence[int] | None) -> None:
-        self.crew.start(worker)
-        self.crew.send(worker, Host.build, self.crew.ship(self.spans[worker]), self.spans[worker], self._plan, seeds)
+        self.backend.start(worker)
+        self.backend.send(
+            worker,
+            Worker.build,
+            self.backend.pickled_factories(self.spans[worker]),
+            self.spans[worker],
+            self._config,
+            seeds,
+        )
 
     def _replies(self, workers: Iterable[int]) -> dict[int, Any]:
         waiting, replies = list(workers), {}
         while waiting:
-            worker, replies[worker] = self.crew.receive(waiting)
+            worker, replies[worker] = self.backend.receive(waiting)
             waiting.remove(worker)
         return replies
 
@@ -116,22 +125,22 @@ class Pool:
         if self.closed:
             raise UsageError("These envs have been closed.")
         try:
-            self._owing_restarted.discard(worker)
-            self.crew.send(worker, *request) if request else self.crew.send_step(worker)
-        except Lost as lost:
+            self._restarts_to_report.discard(worker)
+            self.backend.send(worker, *request) if request else self.backend.send_step(worker)
+        except WorkerLost as lost:
             self._restart(lost)
             if lost.worker != worker:
                 self.send(worker, *request)
 
     def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
-        """As `Crew.receive`, but the reply of a lost worker is `RESTARTED` or a `WorkerError`."""
+        """As `Backend.receive`, but the reply of a lost worker is `RESTARTED` or a `WorkerError`."""
         while True:
-            if self._owing_restarted and (rebuilt := self._owing_restarted.intersection(among)):
-                self._owing_restarted.remove(worker := min(rebuilt))
+            if self._restarts_to_report and (rebuilt := self._restarts_to_report.intersection(among)):
+                self._restarts_to_report.remove(worker := min(rebuilt))
                 return worker, RESTARTED
             try:
-                return self.crew.receive(among, deadline, copy)
-            except Lost as lost:
+                return self.backend.receive(among, deadline, copy)
+            except WorkerLost as lost:
                 self._restart(lost)
 
     def send_all(self, requests: Mapping[int, Request]) -> None:
@@ -154,13 +163,13 @@ class Pool:
         return self.receive_all(requests)
 
     def by_worker(self, per_env: Mapping[int, Any]) -> dict[int, dict[int, Any]]:
-        """Sorts something for each of some envs by worker, and by place in the worker's block."""
+        """Sorts something for each of some envs by worker, and by place in the worker's env batch."""
         blocks = [{env - span.start: per_env[env] for env in span if env in per_env} for span in self.spans]
-        return {worker: block for worker, block in enumerate(blocks) if block}
+        return {worker: env_batch for worker, env_batch in enumerate(blocks) if env_batch}
 
     def visits(self, function: Callable[..., Any], arguments: Mapping[int, Request], doing: str) -> dict[int, Request]:
         """The requests that run `function(env, *arguments[index])` for each index named."""
-        return {worker: (Host.visit, function, own, doing) for worker, own in self.by_worker(arguments).items()}
+        return {worker: (Worker.visit, function, own, doing) for worker, own in self.by_worker(arguments).items()}
 
     def visit(self, function: Callable[..., Any], arguments: Mapping[int, Request], doing: str) -> list[Any]:
         """The results of `visits`, by rising index."""
@@ -172,50 +181,54 @@ class Pool:
         for env, value in values.items() if self.may_restart else ():
             self._settings[env][name] = (setter, name, value)
 
-    def _restart(self, first: Lost) -> None:
-        self._charge(first)
+    def set_actors(self, request: Callable[[range, int], Request] | None) -> None:
+        """Runs `request(envs, restarts so far)` in each worker now, and again whenever that worker is rebuilt."""
+        self._actors = request
+        if request:
+            self.ask({worker: request(span, self._restarts[worker]) for worker, span in enumerate(self.spans)})
+
+    def _restart(self, first: WorkerLost) -> None:
+        self._count_loss(first)
         unbuilt = [first.worker]
         while unbuilt:
             try:
                 self._rebuild(unbuilt[-1])
-            except Lost as lost:
-                self._charge(lost)
+            except WorkerLost as lost:
+                self._count_loss(lost)
                 # The worker being built is left half done, so it starts again too, but is not charged for.
                 unbuilt += [lost.worker] * (lost.worker not in unbuilt)
-                self.crew.start(lost.worker)
+                self.backend.start(lost.worker)
             except BaseException:
                 self.close()
                 raise
             else:
                 self.restarted.add(unbuilt[-1])
-                self._owing_restarted.add(unbuilt.pop())
+                self._restarts_to_report.add(unbuilt.pop())
 
-    def _charge(self, lost: Lost) -> None:
+    def _count_loss(self, lost: WorkerLost) -> None:
         """Counts a loss against `restarts`."""
         if not self._restarts_left:
             self.close()
             advice = "All restarts are used up." if self.may_restart else "To carry on after a loss, set restarts."
-            raise WorkerError(f"{self._tell(lost)}\n{advice}") from None
+            raise WorkerError(f"{self._describe(lost)}\n{advice}") from None
         self._restarts_left -= 1
-        message = f"{self._tell(lost)}\nRestarting it ({self._restarts_left} left); its episodes count as truncated."
-        try:
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        except RuntimeWarning:  # Warnings are errors here, yet the user asked to carry on.
-            logging.getLogger("canter").warning(message)
+        warn(f"{self._describe(lost)}\nRestarting it ({self._restarts_left} left); its episodes count as truncated.")
 
     def _rebuild(self, worker: int) -> None:
         span = self.spans[worker]
         seeds = self._restart_seeds.spawn(1)[0].generate_state(len(span)) >> 1  # Some envs take only 31 bits.
         self._build(worker, seeds.tolist())
-        self.crew.receive([worker])
+        self.backend.receive([worker])
         settings = [(env, request) for env in span for request in self._settings[env].values()]
-        requests: list[Request] = [(Host.attach, self.floor, worker)]
-        requests += [(Host.visit, setter, {env - span.start: args}, "set_attr") for env, (setter, *args) in settings]
+        requests: list[Request] = [(Worker.attach, self.layout, worker)]
+        requests += [(Worker.visit, setter, {env - span.start: args}, "set_attr") for env, (setter, *args) in settings]
+        self._restarts[worker] += 1
+        requests += [self._actors(span, self._restarts[worker])] if self._actors else []
         for request in requests:
-            self.crew.send(worker, *request)
-            self.crew.receive([worker])
+            self.backend.send(worker, *request)
+            self.backend.receive([worker])
 
-    def _tell(self, lost: Lost) -> str:
+    def _describe(self, lost: WorkerLost) -> str:
         span = self.spans[lost.worker]
         envs = f"env {span[0]}" if len(span) == 1 else f"envs {span[0]} to {span[-1]}"
         return f"Worker {lost.worker}, with {envs}, {lost.reason}" + ("" if "\n" in lost.reason else ".")
@@ -225,15 +238,17 @@ class Pool:
         self._finalizer()
 
 
-def _hire(factories: Sequence[Factory], workers: Workers, timeout: float | None, restarts: int) -> tuple[Crew, int]:
-    if isinstance(workers, Elsewhere):
+def _make_backend(
+    factories: Sequence[Factory], workers: Workers, timeout: float | None, restarts: int
+) -> tuple[Backend, int]:
+    if isinstance(workers, RemoteWorkers):
         size = min(workers.workers, len(factories))
-        return workers.crew(factories, size, timeout), size
+        return workers.backend(factories, size, timeout), size
     if workers is not None:
         require_count("workers", workers, 0)
     if workers == 0:
         if timeout is not None or restarts:
             raise UsageError("timeout and restarts need worker processes, so they cannot go with workers=0.")
-        return InProcess(factories), 1
+        return InProcessBackend(factories), 1
     size = min(workers or usable_cores(), len(factories))
-    return Processes(factories, size, timeout), size
+    return LocalBackend(factories, size, timeout), size

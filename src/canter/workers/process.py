@@ -7,22 +7,20 @@ import signal
 import subprocess
 import sys
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import psutil
 
-from canter.workers.host import Failure
-from canter.workers.mailbox import Mailbox
-from canter.workers.memory import anonymous_file
-from canter.workers.serve import Descriptors
-from canter.workers.signals import CLOSE, MESSAGE, Doorbell
+from canter.workers.channel import CLOSE, MESSAGE, STACK_BYTES, Channel
+from canter.workers.process_main import Descriptors
+from canter.workers.shared_memory import anonymous_file
+from canter.workers.worker import Failure
 
 # A fresh interpreter with the caller's import path. It never runs the user's script.
 _PROGRAM = """import json, sys
 sys.path[:], arguments = json.loads(sys.argv.pop())
-from canter.workers.serve import main
+from canter.workers.process_main import main
 main(*arguments)"""
 
 ONE_THREAD = dict.fromkeys(
@@ -32,26 +30,26 @@ _SECONDS_TO_CLOSE_ENVS, _SECONDS_TO_EXIT = 30.0, 1.0
 
 
 def worker_environment() -> dict[str, str]:
-    """One thread for each numerical library, unless the user has set a number for any."""
-    return {} if ONE_THREAD.keys() & os.environ.keys() else ONE_THREAD
+    """The caller's, with one thread for each numerical library unless the user has set a number for any."""
+    # With these, an env that imports MPI would take itself for a rank of the caller's job, and hang.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("OMPI_", "PMI_"))}
+    return inherited if ONE_THREAD.keys() & inherited.keys() else inherited | ONE_THREAD
 
 
 class Process:
-    """Attributes:
-    busy: Whether it owes a reply.
-    replies: The pipe that becomes readable when it has replied or died.
+    """A child process that serves requests.
+
+    Attributes:
+        busy: Whether it owes a reply.
     """
 
-    def __init__(self, worker: int, workers: int, floor: int, tables: int) -> None:
-        requests, self._requests = os.pipe()
-        self.replies, replies = os.pipe()
-        lifeline, self._lifeline = os.pipe()
-        self._mailbox, self._stacks = Mailbox(anonymous_file()), anonymous_file()
-        self._open = [self._requests, self.replies, self._lifeline, self._mailbox.descriptor, self._stacks]
-        self.doorbell = Doorbell([self.replies])
+    def __init__(self, worker: int, workers: int, buffers: int, tables: int, lifeline: int) -> None:
+        (requests, outgoing), (incoming, replies), self._messages = os.pipe(), os.pipe(), anonymous_file()
+        self._open = [outgoing, incoming, self._messages]
+        self.channel = Channel(incoming, outgoing, self._messages)
         self.busy = False
         self._children: list[psutil.Process] = []
-        files = Descriptors(requests, replies, lifeline, self._mailbox.descriptor, self._stacks, floor, tables)
+        files = Descriptors(requests, replies, lifeline, self._messages, buffers, tables)
         try:
             self._popen = subprocess.Popen(
                 [
@@ -63,31 +61,27 @@ class Process:
                 ],
                 stdin=subprocess.DEVNULL,
                 pass_fds=files,
-                env=os.environ | worker_environment(),
+                env=worker_environment(),
                 process_group=0,  # Ctrl-C goes to the caller alone, and one signal reaches all that an env starts.
             )
         except OSError:
             self.close_files()
             raise
         finally:
-            for descriptor in (requests, replies, lifeline):
+            for descriptor in (requests, replies):
                 os.close(descriptor)
         self.pid = self._popen.pid
-        _living.add(self)
 
     def send(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self._mailbox.write((function, args))
-        self.ring(MESSAGE)
+        self.channel.write((function, args))
+        self.signal(MESSAGE)
 
-    def ring(self, byte: bytes) -> None:
+    def signal(self, signal: bytes) -> None:
         self.busy = True
-        try:  # noqa: SIM105 (this runs on every step, and `suppress` costs as much as the write)
-            os.write(self._requests, byte)
-        except BrokenPipeError:  # It is dead, which the wait for its reply will show.
-            pass
+        self.channel.send(signal)
 
     def read_message(self, copy: bool) -> Any:
-        reply = self._mailbox.read(copy)
+        reply = self.channel.read(copy)
         if type(reply) is Failure:
             raise reply.rebuilt()
         return reply
@@ -106,14 +100,14 @@ class Process:
         hint = " (often the system running out of memory)" if -status == signal.SIGKILL else ""
         return f"was killed by {name}{hint}{self._stack()}"
 
-    def whereabouts(self) -> str:
+    def current_stack(self) -> str:
         """The stack of a living worker. It is written by a C signal handler, so a stuck interpreter answers too."""
         self._popen.send_signal(signal.SIGUSR2)
         time.sleep(0.1)
         return self._stack()
 
     def _stack(self) -> str:
-        lines = os.pread(self._stacks, 1 << 14, 0).decode(errors="replace").splitlines()
+        lines = os.pread(self._messages, STACK_BYTES, 0).decode(errors="replace").splitlines()
         frames = [line for line in lines if line.startswith("  File")]
         return "\n".join([". It was here (most recent call first):", *frames]) if frames else ""
 
@@ -123,14 +117,14 @@ class Process:
             self._children = psutil.Process(self.pid).children(recursive=True) if self.is_alive() else []
         patience = _SECONDS_TO_EXIT if self.busy else _SECONDS_TO_CLOSE_ENVS
         self._deadline = time.monotonic() + patience
-        if self.busy and not self.doorbell.wait(0):
+        if self.busy and not self.channel.wait(0):
             self._popen.send_signal(signal.SIGINT)
         else:
-            self.ring(CLOSE)
+            self.signal(CLOSE)
 
     def finish_closing(self) -> None:
         while self.is_alive() and time.monotonic() < self._deadline:
-            if self.doorbell.wait(0.05) and os.read(self.replies, 1) in (CLOSE, b""):
+            if self.channel.wait(0.05) and self.channel.receive() in (CLOSE, b""):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._popen.wait(_SECONDS_TO_EXIT)
                 return
@@ -149,15 +143,3 @@ class Process:
     def close_files(self) -> None:
         while self._open:
             os.close(self._open.pop())
-
-
-_living: weakref.WeakSet[Process] = weakref.WeakSet()
-
-
-def _disown_after_fork() -> None:
-    """A forked copy of the caller, such as a data loader, must not hold the lifelines open."""
-    for process in _living:
-        process.close_files()
-
-
-os.register_at_fork(after_in_child=_disown_after_fork)

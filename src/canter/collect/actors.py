@@ -1,0 +1,203 @@
+"""What chooses actions in the rollout loop: the interface, random actions, and a function of the user's."""
+
+import contextlib
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from canter.data.group import EXTRA, MASK, bounds, choice_counts
+from canter.data.layout import Dense, Leaf
+from canter.data.ragged import Array
+from canter.envs.buffers import StepBuffers
+from canter.errors import ContractError, UsageError
+from canter.nets.head import Head
+
+_NUMBERS_PER_DRAW = 1024
+_NOISE = "noise"
+
+
+class Actor(ABC):
+    """Chooses the actions of one group's N columns, and records what it chose.
+
+    Attributes:
+        inputs: `[N, ...]`, state of its own to record beside the observation. It is zeroed when an episode ends.
+    """
+
+    def __init__(self, buffers: StepBuffers) -> None:
+        self.buffers, self.columns = buffers, len(buffers.reward)
+        self.inputs: dict[str, Array] = {}
+
+    @abstractmethod
+    def begin(self, steps: int) -> None:
+        """Prepares for a rollout of at most `steps`."""
+
+    @abstractmethod
+    def act(self, t: int) -> dict[str, Array]:
+        """Each action leaf `[N, ...]` for what the buffers now hold. The env may keep or change the arrays."""
+
+    @abstractmethod
+    def finish(self) -> dict[str, Array]:
+        """The rollout's actions and extras, `[T, N, ...]`. Rows past an early end may hold anything."""
+
+    def restart(self, columns: slice) -> None:
+        """These columns' envs have been reset from outside the loop."""
+        for state in self.inputs.values():
+            state[columns] = 0
+
+    def require_legal(self, head: Head) -> None:
+        buffers = self.buffers
+        stuck = ~head.has_legal(buffers.inputs[MASK])
+        if buffers.group.multi_agent:
+            stuck &= buffers.ready()
+        if np.count_nonzero(stuck):
+            place, agent = divmod(int(stuck.argmax()), len(buffers.group.agents))
+            who = f", agent {buffers.group.agents[agent]!r}" if buffers.group.multi_agent else ""
+            raise ContractError(
+                f"env {buffers.envs[place]}{who}: the action mask allows no action. "
+                "End the episode there, or offer an action that does nothing."
+            )
+
+
+class RandomActor(Actor):
+    """Takes uniformly random legal actions.
+
+    Each env has a generator of its own, drawn on in pieces of a fixed size. So the actions depend neither on how
+    envs are spread over workers nor on the length of rollouts.
+    """
+
+    def __init__(self, buffers: StepBuffers, entropy: Sequence[int]) -> None:
+        super().__init__(buffers)
+        self._leaves = buffers.group.action.leaves
+        self._rngs = [np.random.default_rng([*entropy, env]) for env in buffers.envs]
+        self._head = Head(buffers.group.action, "stochastic") if MASK in buffers.inputs else None
+        width = self._head.noises if self._head else sum(math.prod(leaf.shape) for leaf in self._leaves)
+        self._piece = (max(1, _NUMBERS_PER_DRAW // max(width, 1)), len(buffers.group.agents))
+        self._drawn, self._used, self._held = self._draw(), 0, self._piece[0]
+
+    def begin(self, steps: int) -> None:
+        if self._used + steps > self._held:
+            pieces = [self._draw() for _ in range(-((self._held - self._used - steps) // self._piece[0]))]
+            self._drawn = {
+                name: np.concatenate([drawn[self._used :], *(piece[name] for piece in pieces)])
+                for name, drawn in self._drawn.items()
+            }
+            self._used, self._held = 0, self._held - self._used + len(pieces) * self._piece[0]
+        start, self._used = self._used, self._used + steps
+        self._chosen = {name: drawn[start : self._used] for name, drawn in self._drawn.items()}
+        if self._head:
+            self._noise = self._chosen[_NOISE]
+            self._chosen = {
+                leaf.name: np.zeros((steps, self.columns, *leaf.shape), leaf.dtype) for leaf in self._leaves
+            }
+
+    def act(self, t: int) -> dict[str, Array]:
+        if head := self._head:
+            self.require_legal(head)
+            out = head.mask(np, np.zeros((self.columns, head.outputs)), self.buffers.inputs[MASK])
+            for name, action in head.chooser()(out, out, self._noise[t]).items():
+                self._chosen[name][t] = action
+        return {name: chosen[t].copy() for name, chosen in self._chosen.items()}
+
+    def finish(self) -> dict[str, Array]:
+        return self._chosen
+
+    def _draw(self) -> dict[str, Array]:
+        if self._head:
+            return {_NOISE: np.concatenate([self._head.noise(rng, self._piece) for rng in self._rngs], 1)}
+        return {
+            leaf.name: np.concatenate([_uniform(rng, leaf, self._piece) for rng in self._rngs], 1)
+            for leaf in self._leaves
+        }
+
+
+def _uniform(rng: np.random.Generator, leaf: Leaf, leading: tuple[int, ...]) -> Array:
+    """As `Space.sample` draws: where a `Box` lacks a bound, normal or exponential."""
+    space, shape = leaf.space, (*leading, *leaf.shape)
+    if (counts := choice_counts(leaf)) is not None:
+        return (rng.integers(counts.reshape(leaf.shape), size=shape) + getattr(space, "start", 0)).astype(leaf.dtype)
+    if leaf.dtype.kind != "f":
+        return rng.integers(space.low, space.high, shape, leaf.dtype, endpoint=True)
+    below, above = np.isfinite(space.low), np.isfinite(space.high)
+    low, high = np.where(below, space.low, 0.0), np.where(above, space.high, 0.0)
+    fraction, tail = rng.random(shape), rng.exponential(size=shape)
+    between = low * (1 - fraction) + high * fraction
+    drawn = np.select([below & above, below, above], [between, low + tail, high - tail], rng.normal(size=shape))
+    return np.clip(drawn, space.low, space.high).astype(leaf.dtype)  # type: ignore[no-any-return]
+
+
+class CallableActor(Actor):
+    """Calls `function(obs)` on the columns that must act, adding `mask=` if the function names such a parameter."""
+
+    def __init__(self, buffers: StepBuffers, function: Callable[..., Any]) -> None:
+        super().__init__(buffers)
+        self._function, self._group = function, buffers.group
+        self._wants_mask = False
+        with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+            self._wants_mask = "mask" in inspect.signature(function).parameters
+        self._fitters = [(leaf, _fitter(leaf)) for leaf in buffers.group.action.dense]
+        self._forms = {leaf.name: (leaf.shape, leaf.dtype) for leaf in buffers.group.action.dense}
+        space = buffers.group.action.space
+        self._looks_like_extras = (
+            isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)
+        )
+
+    def begin(self, steps: int) -> None:
+        self._steps = steps
+        self._chosen = {
+            name: np.zeros((steps, self.columns, *shape), dtype) for name, (shape, dtype) in self._forms.items()
+        }
+
+    def act(self, t: int) -> dict[str, Array]:
+        rows = self.buffers.ready().nonzero()[0] if self._group.multi_agent else slice(None)
+        count = len(self.buffers.reward[rows])
+        if count:
+            inputs = self.buffers.pack({name: cells[rows].copy() for name, cells in self.buffers.inputs.items()})
+            obs = self._group.obs.join(inputs)
+            result = self._function(obs, mask=inputs.get(MASK)) if self._wants_mask else self._function(obs)
+            actions, extras = result if self._has_extras(result) else (result, {})
+            try:
+                for leaf, fit in self._fitters:
+                    self._chosen[leaf.name][t, rows] = fit(leaf.convert(leaf.pick(actions), (count,)))
+            except ContractError as error:
+                raise UsageError(f"The policy, given {count} observations, returned a wrong {error}.") from None
+            for key, value in extras.items():
+                self._keep(EXTRA + key, np.asarray(value), count)[t, rows] = value
+        return {leaf.name: self._chosen[leaf.name][t].copy() for leaf, _ in self._fitters}
+
+    def finish(self) -> dict[str, Array]:
+        return self._chosen
+
+    def _has_extras(self, result: Any) -> bool:
+        is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+        return is_pair and (not self._looks_like_extras or isinstance(result[0], tuple))
+
+    def _keep(self, name: str, value: Array, count: int) -> Array:
+        """The array that records an extra, made on first sight and widened if its values need it."""
+        if value.shape[:1] != (count,):
+            raise UsageError(
+                f"The policy's {name} must have a row for each of {count} observations, not shape {value.shape}."
+            )
+        if name not in self._chosen:
+            self._chosen[name] = np.zeros((self._steps, self.columns, *value.shape[1:]), value.dtype)
+        kept = self._chosen[name] = self._chosen[name].astype(np.result_type(self._chosen[name], value), copy=False)
+        self._forms[name] = kept.shape[2:], kept.dtype
+        return kept
+
+
+def _fitter(leaf: Dense) -> Callable[[Array], Array]:
+    """Keeps actions inside their space: a `Box` is clipped, and a choice that does not exist is refused."""
+    (low, high), is_box = bounds(leaf), isinstance(leaf.space, spaces.Box)
+
+    def fit(actions: Array) -> Array:
+        fitted: Array = np.minimum(np.maximum(actions, low), high)
+        wrong = np.isnan(actions) if is_box else fitted != actions
+        if np.count_nonzero(wrong):
+            raise ContractError(f"{leaf.name}: {actions[wrong][0]} is not in {leaf.space}")
+        return fitted
+
+    return fit

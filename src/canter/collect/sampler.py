@@ -1,0 +1,218 @@
+"""`RolloutSampler`: what `Collector`, `Trainer` and the doctor get their batches from."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from time import perf_counter
+from typing import Literal, TypeAlias
+
+from canter.collect.batch_builder import BatchBuilder
+from canter.collect.episodes import episode_ends
+from canter.collect.policy_actor import Binder, bind_numpy
+from canter.collect.rollout import Acting, ActorSpec
+from canter.collect.runners import InProcessRunner, LockstepRunner, Runner, WorkerRunner
+from canter.collect.weights import Lineup, PolicySet
+from canter.data.batch import Batch
+from canter.data.group import DEFAULT_POLICY, RANDOM_POLICY
+from canter.data.ragged import Array
+from canter.data.spaces import same_form
+from canter.data.timings import Timings
+from canter.envs.batch import EnvDescription
+from canter.envs.buffers import BatchConfig
+from canter.envs.build import Factory
+from canter.errors import UsageError, require_choice
+from canter.machine import require_memory
+from canter.nets.head import require_dense_actions
+from canter.nets.model import Model
+from canter.workers.backend import InProcessBackend
+from canter.workers.pool import WorkerPool, Workers
+from canter.workers.worker import Worker
+
+Place: TypeAlias = Literal["workers", "caller"]
+
+_HEAVY_MULTIPLICATIONS = 2_000_000
+
+
+class RolloutSampler:
+    """Runs rollouts on a pool, and gives a batch for every group of agents. Call `set_actors` first.
+
+    Attributes:
+        place: Where the actors act.
+    """
+
+    def __init__(self, pool: WorkerPool, seed: int, copy: bool = True) -> None:
+        self.pool, self.groups, self._seed, self._copy = pool, pool.layout.groups, seed, copy
+        self._copy |= self.groups[0].multi_agent  # Their trajectories may be kept while more steps are taken.
+        self._policies = PolicySet(self.groups)
+        self._builder = BatchBuilder(self.groups, pool.spans, self._policies.names)
+        self._timings, self._seconds, self._runners = Timings(), 0.0, 0
+        # True during a call, and so also after one that raised: then nobody knows how far each env has got.
+        self._unfinished, self._report_open_episodes = False, True
+
+    def set_actors(self, acting: Sequence[Acting], act_in: Place | None, caller_binder: Binder = bind_numpy) -> None:
+        """Sets what acts for each group. A model then needs `set_weights` and `set_lineups`."""
+        self.place = _choose_place(acting, act_in, self.pool)
+        if self._runners:
+            self.wait_until_idle()
+            if not self._unfinished:
+                self._runner.drop_unread()
+        self._policies.clear()
+        for group, own in enumerate(acting):  # New lists, since earlier batches hold the old.
+            self._policies.names[group] = [
+                DEFAULT_POLICY if callable(own) else RANDOM_POLICY,
+                *self._policies.names[group][1:],
+            ]
+        self._spec = ActorSpec(acting, (), binder=caller_binder if self.place == "caller" else bind_numpy)
+        self._start_runner()
+
+    def set_weights(self, weights: Sequence[Mapping[str, Array]], removed: Iterable[tuple[int, str]] = ()) -> None:
+        """Sends each group's flat weights, by policy name, to act from the next rollout on."""
+        self._policies.set_weights(weights, removed)
+
+    def set_lineups(self, lineups: Sequence[Lineup]) -> None:
+        """Sets who plays in each env, from its next reset."""
+        self._policies.set_lineups(lineups)
+
+    @property
+    def policy_ids(self) -> list[dict[str, int]]:
+        """For each group, the id under which batches record each policy."""
+        return self._policies.ids
+
+    def sample(self, steps: int) -> list[Batch]:
+        start, builder = self._begin(), self._builder
+        while steps > builder.most_steps:
+            builder.add(self._runner.run(builder.most_steps))
+            steps -= builder.most_steps
+        return self._end(start, builder.build(self._runner.run(steps)))
+
+    def sample_episodes(self, episodes: int) -> list[Batch]:
+        """Goes one step at a time, so that no env runs past the step at which enough have ended."""
+        start = self._begin()
+        while True:
+            trajectories = self._runner.run(1)
+            episodes -= int(episode_ends(trajectories[0], self.pool.num_envs).sum())
+            if episodes <= 0:
+                return self._end(start, self._builder.build(trajectories))
+            self._builder.add(trajectories)
+
+    def stream(self, steps: int) -> Iterator[list[Batch]]:
+        """Batches of one worker's envs each, from whichever is ready first."""
+        while True:
+            self.require_workers_act("stream")
+            start = self._begin()
+            if isinstance(self._runner, WorkerRunner):
+                worker, trajectories = self._runner.run_first(steps)
+                yield self._end(start, self._builder.build(trajectories, range(worker, worker + 1)))
+            else:
+                yield self._end(start, self._builder.build(self._runner.run(steps)))
+
+    def require_workers_act(self, feature: str) -> None:
+        if self.place == "caller":
+            raise UsageError(f"{feature} needs acting in the workers: None or a canter.Policy, and act_in='workers'.")
+
+    def require_room(self, steps: int, setting: str) -> None:
+        """Refuses a rollout that cannot fit, even if only one agent of each env acts at a time."""
+        row = min(group.row_bytes for group in self.groups)
+        size = 2 * row * steps * self.pool.num_envs  # It is recorded, and then joined.
+        require_memory(size, f"{steps:,} steps of {self.pool.num_envs:,} envs", f"Lower {setting} or num_envs.")
+
+    def wait_until_idle(self) -> None:
+        """Waits for the rollouts that a stream has left under way, so that the workers can serve other requests."""
+        if not self._unfinished:
+            self._unfinished = True
+            self._runner.wait_until_idle()
+            self._unfinished = False
+
+    def discard_episodes(self) -> None:
+        """Has the next call start new episodes, and never report those that are now open."""
+        self._unfinished, self._report_open_episodes = True, False
+
+    @property
+    def timings(self) -> Timings:
+        self._timings.add(self._runner.take_timings())
+        return Timings(self._timings.seconds | {"waiting": max(self._seconds - self._timings.total, 0.0)})
+
+    def _start_runner(self) -> None:
+        if self._runners:
+            self._timings.add(self._runner.take_timings())
+        self._runners += 1
+        pool, spec = self.pool, self._spec._replace(entropy=(self._seed, 1 + self._runners, 0))
+        self._runner: Runner
+        if isinstance(pool.backend, InProcessBackend):
+            self._runner = InProcessRunner(pool.backend.worker.env_batch, spec, self._policies)
+        elif self.place == "caller":
+            self._runner = LockstepRunner(pool, spec, self._policies, self._builder)
+        else:
+            self._runner = WorkerRunner(pool, spec, self._policies, self._builder, self._copy)
+
+    def _begin(self) -> float:
+        start = perf_counter()
+        if self.pool.closed:
+            raise UsageError("These envs have been closed.")
+        if self._unfinished:
+            requests = self.pool.by_worker(dict.fromkeys(range(self.pool.num_envs), (None, None)))
+            self.pool.ask({worker: (Worker.reset, own) for worker, own in requests.items()})
+            self._builder.start_again(self._report_open_episodes)
+            self._report_open_episodes = True
+            self._start_runner()
+        self._unfinished = True
+        return start
+
+    def _end(self, start: float, batches: list[Batch]) -> list[Batch]:
+        self._unfinished = False
+        self._seconds += perf_counter() - start
+        return batches
+
+
+def open_pool(
+    factories: Sequence[Factory],
+    seeds: Sequence[int],
+    *,
+    workers: Workers,
+    masks: bool,
+    info_keys: Sequence[str] = (),
+    timeout: float | None = None,
+    restarts: int = 0,
+) -> WorkerPool:
+    """Envs that have been reset with `seeds`, ready for rollouts."""
+    if isinstance(info_keys, str):
+        raise UsageError(f"info_keys must be a list of keys, as in [{info_keys!r}].")
+    config = BatchConfig(info_keys=tuple(info_keys), masks=masks, heartbeat=timeout is not None)
+    return WorkerPool(
+        factories, config, workers=workers, seeds=seeds, timeout=timeout, restarts=restarts, check=_require_alike
+    )
+
+
+def _require_alike(descriptions: list[EnvDescription]) -> None:
+    first = descriptions[0].groups
+    for group in first:
+        require_dense_actions(group.action)
+    for index, (groups, _, _) in enumerate(descriptions):
+        if [group.agents for group in groups] != [group.agents for group in first]:
+            raise UsageError(f"env {index} has other agents than env 0, or groups them by other spaces.")
+        for ours, theirs in zip(first, groups, strict=True):
+            if not same_form(ours.obs.space, theirs.obs.space):
+                raise UsageError(f"env {index} observes {theirs.obs.space}, but env 0 observes {ours.obs.space}.")
+            if ours.action.space != theirs.action.space:
+                raise UsageError(
+                    f"env {index} takes actions {theirs.action.space}, but env 0 takes {ours.action.space}."
+                )
+            if ours.mask_source != theirs.mask_source:
+                raise UsageError(f"env {index} and env 0 differ in whether they give an action mask. Pass masks=False.")
+
+
+def _choose_place(acting: Sequence[Acting], act_in: Place | None, pool: WorkerPool) -> Place:
+    """`act_in` if it is given. Otherwise the workers, unless a function acts or a network is too heavy for them.
+
+    The rule looks only at sizes, never at a clock, so that a run repeats.
+    """
+    require_choice("act_in", act_in, (None, "workers", "caller"))
+    has_function = any(map(callable, acting))
+    if has_function and act_in == "workers":
+        raise UsageError("Only None or a canter.Policy can act in the workers. Any other callable acts in the caller.")
+    if not pool.shares_memory:
+        if has_function or act_in == "caller":
+            raise UsageError(
+                "Workers on Ray must act by themselves: use None or a canter.Policy, and not act_in='caller'."
+            )
+        return "workers"
+    is_heavy = any(isinstance(own, Model) and own.multiplications > _HEAVY_MULTIPLICATIONS for own in acting)
+    return act_in or ("caller" if has_function or is_heavy else "workers")

@@ -1,0 +1,272 @@
+"""`EnvBatch`: the envs of one worker, stepped together, whichever API they speak."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canter.data.group import Group
+from canter.data.ragged import Array
+from canter.envs.buffers import BatchConfig, StepBuffers
+from canter.envs.global_random import seeded_globals
+from canter.envs.observation_writer import find_mask, observation_writer
+from canter.envs.step_timer import Step, StepTimer
+from canter.errors import ContractError
+
+Actions = Sequence[Mapping[str, Array]]
+"""For each group, each action leaf `[N, ...]`."""
+
+STEP_SECONDS, RESET_SECONDS, CALLS, CURRENT_ENV = range(4)
+COUNTERS = 8
+"""An env batch's counters are one row of floats, a cache line long, that another process may read at any time."""
+
+
+class EnvDescription(NamedTuple):
+    """What the caller needs to know of one env."""
+
+    groups: list[Group]
+    metadata: dict[str, Any]
+    render_mode: str | None
+
+
+def name_env_in(error: Exception, env: int, doing: str) -> None:
+    """Makes an exception say which env it came from, and leaves its type alone."""
+    if isinstance(error, ContractError):
+        error.args = (f"env {env}, {doing}: {error}",)
+    else:
+        error.add_note(f"Raised by env {env}, in {doing}.")
+
+
+class EnvBatch(ABC):
+    """Envs `indices` of a pool, stepped in turn into buffers, and reset when their episodes end.
+
+    Buffers can be laid out only once the spaces and masks are known, so an env batch starts in two
+    stages: `describe`, then `attach`.
+    """
+
+    def __init__(self, envs: list[Any], indices: range, config: BatchConfig, *, own_process: bool) -> None:
+        self.envs, self.indices, self.config = envs, indices, config
+        self.group_buffers: list[StepBuffers] = []
+        self._own_process = own_process
+        self._counters: Any = np.zeros(COUNTERS).data
+        self._first_resets: list[Any] = []
+        self._unused_seed: int | None = None
+        self.timer, self._began = StepTimer(envs), 0.0
+        self.steps: list[Step] = [self._counted(env.step, at) for at, env in enumerate(envs)]
+        """Each env's `step`. A timeout or an autoreset mode replaces an entry, so the loop tests for neither."""
+
+    def describe(self, seeds: Sequence[int] | None) -> list[EnvDescription]:
+        """With `seeds` the envs are reset now, since only a first info shows whether masks come with it."""
+        descriptions = []
+        with self._seeding(seeds[0] if seeds else None):
+            for at, env in enumerate(self.envs):
+                with self.visiting(at, "reset"):
+                    groups = self._groups(env)
+                    if seeds:
+                        self._first_resets.append(self._reset(env, seeds[at], None))
+                    for group in groups if seeds and self.config.masks else ():
+                        group.mask_source = find_mask(group, env, self._infos(env, self._first_resets[at]))
+                metadata = dict(getattr(env, "metadata", {}))
+                descriptions.append(EnvDescription(groups, metadata, getattr(env, "render_mode", None)))
+        return descriptions
+
+    def attach(self, group_buffers: list[StepBuffers], counters: Array) -> None:
+        self.group_buffers, self._counters = group_buffers, counters.data
+        self._observe = [observation_writer(buffers, self.config, self.envs, final=False) for buffers in group_buffers]
+        self._observe_final = [
+            observation_writer(buffers, self.config, self.envs, final=True) for buffers in group_buffers
+        ]
+        self._prepare()
+        self._clear()
+        for at, result in enumerate(self._first_resets):
+            with self.visiting(at, "reset"):
+                self._open(at, result)
+        self._first_resets.clear()
+
+    def reset(self, requests: Mapping[int, tuple[int | None, Any]], *, seed_globals: bool = True) -> None:
+        """Resets the envs that `requests` names by their place in the env batch, each with a seed and options."""
+        self._clear()
+        with self._seeding(next((seed for seed, _ in requests.values() if seed is not None and seed_globals), None)):
+            for at, (seed, options) in requests.items():
+                self.timer.began[at] = self.timer.steps
+                with self.visiting(at, "reset"):
+                    self._open(at, self._reset(self.envs[at], seed, _own_copy(options)))
+
+    def step(self, actions: Any, are_split: bool = False) -> None:
+        """Steps every env once. What came of it is in the buffers.
+
+        `actions` are `Actions` or, if they `are_split`, an iterable of what each env's `step` takes.
+        """
+        each = actions if are_split else self._split(actions)
+        timer = self.timer
+        timer.steps += 1
+        self._began = start = perf_counter()
+        if start < timer.due:
+            self._step(self.steps, each)
+        else:
+            self._step_timed(each)
+        seconds = perf_counter() - self._began
+        self._counters[STEP_SECONDS] += seconds
+        if seconds > timer.stall_above:
+            timer.note_stall(seconds)
+
+    def _step_timed(self, actions: Any) -> None:
+        if not self.timer.is_warm() and self._unused_seed is None:
+            self._step(self.steps, actions)
+            return
+        seed, self._unused_seed, shares = self._unused_seed, None, self._shares_acting()
+        with seeded_globals(seed, borrowed=True):
+            self._step(self.timer.wrap(self.steps), actions)
+        self.timer.note(shares)
+
+    @property
+    def seconds(self) -> float:
+        """The time spent so far in `step`."""
+        return sum(self.env_seconds())
+
+    def env_seconds(self) -> tuple[float, float]:
+        """The time spent so far in the envs' `step` and in their `reset`."""
+        return self._counters[STEP_SECONDS], self._counters[RESET_SECONDS]
+
+    def heartbeat(self) -> tuple[float, int]:
+        """How many calls of an env have been counted, and which env the latest was of."""
+        return self._counters[CALLS], int(self._counters[CURRENT_ENV])
+
+    def visit(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]], doing: str) -> list[Any]:
+        """`function(env, *arguments[place])` for each place named."""
+        results = []
+        for at, own in arguments.items():
+            with self.visiting(at, doing):
+                results.append(function(self.envs[at], *(map(_own_copy, own) if len(arguments) > 1 else own)))
+        return results
+
+    @contextmanager
+    def visiting(self, at: int, doing: str) -> Iterator[None]:
+        self._count_call(at)
+        try:
+            yield
+        except Exception as error:
+            name_env_in(error, self.indices[at], doing)
+            raise
+
+    def close(self) -> None:
+        envs, self.envs = self.envs, []
+        for env in envs:
+            env.close()
+
+    def _autoreset(self, at: int) -> None:
+        """Resets an env in the course of a step."""
+        timer, env, start = self.timer, self.envs[at], perf_counter()
+        self._count_call(at)
+        tracer = timer.tracer if timer.tracer and timer.tracer.wants("reset") else None
+        self._open(at, tracer.run(env, self._reset, env, None, None) if tracer else self._reset(env, None, None))
+        timer.began[at] = timer.steps
+        timer.resets += 1
+        seconds = perf_counter() - start
+        self._counters[RESET_SECONDS] += seconds
+        self._began += seconds  # So that it does not count as stepping too.
+
+    def _shares_acting(self) -> list[float]:
+        """For each env, the share of its agents that act in the next step."""
+        return [1.0] * len(self.envs)
+
+    def _clear(self) -> None:
+        for buffers in self.group_buffers:
+            buffers.ended = []
+            buffers.terminated.fill(False)
+            buffers.truncated.fill(False)
+
+    def _seeding(self, seed: int | None) -> Any:
+        # In the user's process, an env may first touch the global generators in `step`: offer it the seed again there.
+        if seed is not None and not self._own_process:
+            self._unused_seed, self.timer.due = seed + 1, 0.0
+        return seeded_globals(seed, borrowed=not self._own_process)
+
+    def _count_call(self, at: int) -> None:
+        self._counters[CALLS] += 1
+        self._counters[CURRENT_ENV] = self.indices[at]
+
+    def _counted(self, step: Step, at: int) -> Step:
+        def counted(action: Any) -> Any:
+            self._count_call(at)
+            return step(action)
+
+        return counted if self.config.heartbeat else step
+
+    @abstractmethod
+    def _groups(self, env: Any) -> list[Group]:
+        """The env's agents, grouped by their spaces."""
+
+    @abstractmethod
+    def _reset(self, env: Any, seed: int | None, options: Any) -> Any:
+        """Resets one env, and returns what `_open` and `_infos` need."""
+
+    @abstractmethod
+    def _infos(self, env: Any, result: Any) -> list[Any]:
+        """The infos that a reset gave."""
+
+    @abstractmethod
+    def _prepare(self) -> None:
+        """Looks up, once the buffers exist, whatever `_step` would otherwise look up every time."""
+
+    @abstractmethod
+    def _open(self, at: int, result: Any) -> None:
+        """Writes the start of an episode into the buffers."""
+
+    @abstractmethod
+    def _split(self, actions: Actions) -> Any:
+        """An iterable of what each env's `step` takes."""
+
+    @abstractmethod
+    def _step(self, steps: list[Step], actions: Any) -> None:
+        """The loop over the envs."""
+
+
+def _own_copy(value: Any) -> Any:
+    """An env may change what it is given, and the other envs must not see that."""
+    try:
+        return copy.deepcopy(value)
+    except TypeError:  # A lock or a connection, which only `workers=0` lets through, is meant to be shared.
+        return value
+
+
+def call_reset(env: Any, seed: int | None, options: Any) -> Any:
+    """`env.reset`, given only the arguments that are not None."""
+    arguments = {name: value for name, value in (("seed", seed), ("options", options)) if value is not None}
+    try:
+        return env.reset(**arguments)
+    except TypeError as error:
+        for name in ("seed", "options"):
+            if f"got an unexpected keyword argument '{name}'" in str(error):
+                raise ContractError(
+                    f"reset takes no {name}: define it as reset(self, seed=None, options=None)"
+                ) from error
+        raise
+
+
+def require_flag(name: str, flag: Any) -> None:
+    if np.size(flag) != 1:
+        raise ContractError(f"{name}: expected True or False, got {flag!r}") from None
+
+
+def as_reward(reward: Any) -> float:
+    """A reward that is not a plain number, such as an array of shape `(1,)`."""
+    array = np.asarray(reward)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ContractError(f"reward: expected one number, got {reward!r}")
+    return float(array.item())
+
+
+def unpack(result: Any, *names: str) -> Any:
+    """`result`, if it has one part for each name."""
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        came = f"{len(result)} values" if isinstance(result, tuple | list) else f"one {type(result).__name__}"
+        raise ContractError(
+            f"expected ({', '.join(names)}), got {came}. "
+            "An env written for the old Gym API needs porting: see Gymnasium's migration guide"
+        )
+    return result

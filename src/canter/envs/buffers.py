@@ -1,0 +1,110 @@
+"""The arrays that envs step into, and the options that shape them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from canter.data.group import INFO, MASK, STATUS, Group, mask_size
+from canter.data.layout import Leaf, Sets
+from canter.data.ragged import Array, Field
+from canter.envs.info_table import Allocate, InfoTable
+
+READY, OPENING = 1, 2
+"""Bits of the `STATUS` input: the agent must act now; its env has just been reset."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchConfig:
+    """What an env batch does beside stepping, decided before its first step.
+
+    Attributes:
+        infos: Keep every info whole, as a vector env must.
+        info_keys: Keep only these keys of each info, as the `INFO` input.
+        masks: Look for an action mask, and keep it as the `MASK` input.
+        heartbeat: Count every call of an env, so that another process can tell a hang from slow work.
+    """
+
+    autoreset: AutoresetMode = AutoresetMode.SAME_STEP
+    infos: bool = False
+    info_keys: tuple[str, ...] = ()
+    masks: bool = False
+    heartbeat: bool = False
+
+
+class StepBuffers:
+    """The present state of one group's columns, for envs `envs` out of `num_envs`.
+
+    Every process allocates the arrays of all envs in the same order, so over one shared buffer
+    they all agree on where each is. Arrays of objects cannot be shared; `export` carries them.
+
+    Attributes:
+        inputs: `[N, ...]` cells: each observation leaf, and the mask, info and status if kept.
+        finals: The same, as they were at the end of an episode. Valid for the columns in `ended`.
+        action: `[N, ...]`, each dense action leaf, for a caller in another process to fill.
+        ended: The columns whose episode ended on the last step.
+    """
+
+    def __init__(
+        self, group: Group, config: BatchConfig, num_envs: int, envs: range, allocate: Allocate = np.zeros
+    ) -> None:
+        self.group, self.envs = group, envs
+        size, columns = num_envs * len(group.agents), group.columns(envs)
+
+        def cells(shape: tuple[int, ...], dtype: Any) -> Array:
+            array = np.empty((size, *shape), object) if dtype == np.dtype(object) else allocate((size, *shape), dtype)
+            return array[columns]
+
+        forms: dict[str, tuple[tuple[int, ...], Any]] = {
+            leaf.name: (leaf.shape, leaf.dtype) for leaf in group.obs.leaves
+        }
+        if group.mask_source:
+            forms[MASK] = ((mask_size(group.action) or 0,), bool)
+        if config.info_keys:
+            forms[INFO] = ((), object)
+        if group.multi_agent:
+            forms[STATUS] = ((), np.uint8)
+        self.inputs = {name: cells(*form) for name, form in forms.items()}
+        self.finals = {name: cells(*form) for name, form in forms.items()}
+        self.action = {leaf.name: cells(leaf.shape, leaf.dtype) for leaf in group.action.dense}
+        self.reward, self.terminated, self.truncated = cells((), np.float64), cells((), bool), cells((), bool)
+        self.ended: list[int] = []
+        self.tables = [InfoTable(size, columns, allocate) for _ in ("infos", "final infos") if config.infos]
+        self._sets = [leaf for leaf in group.obs.leaves if isinstance(leaf, Sets)]
+        leaves = {leaf.name: leaf for leaf in group.obs.leaves} | {INFO: Leaf(INFO, (), None)}
+        self._objects = [leaves[name] for name, array in self.inputs.items() if array.dtype == object]
+
+    def pack(self, cells: dict[str, Array]) -> dict[str, Field]:
+        """Cells of any leading shape as fields."""
+        return cells | {leaf.name: leaf.pack(cells[leaf.name]) for leaf in self._sets} if self._sets else cells
+
+    def ready(self) -> Array:
+        """`[N]`: whether each column must act now."""
+        return self.inputs[STATUS] & READY > 0 if self.group.multi_agent else np.ones(len(self.reward), bool)
+
+    def find_ended(self) -> None:
+        """Sets `ended` from the flags, which another process has written."""
+        if 1 in self.terminated.tobytes() or 1 in self.truncated.tobytes():
+            self.ended = (self.terminated | self.truncated).nonzero()[0].tolist()
+        else:
+            self.ended = []
+
+    def export(self) -> tuple[Any, ...] | None:
+        """What another process needs beside the shared arrays to read these buffers, if anything."""
+        infos = [table.export() for table in self.tables]
+        if not (self._objects or any(infos)):
+            return None
+        inputs = [leaf.pack(self.inputs[leaf.name]) for leaf in self._objects]
+        finals = [leaf.pack(self.finals[leaf.name][self.ended]) for leaf in self._objects]
+        return inputs, finals, self.ended, infos
+
+    def absorb(self, exported: tuple[Any, ...], envs: range) -> None:
+        inputs, finals, ended, infos = exported
+        columns = self.group.columns(envs)
+        for leaf, current, final in zip(self._objects, inputs, finals, strict=True):
+            self.inputs[leaf.name][columns] = leaf.unpack(current)
+            self.finals[leaf.name][columns][ended] = leaf.unpack(final)
+        for table, unshared in zip(self.tables, infos, strict=True):
+            if unshared:
+                table.absorb(unshared, columns.start)

@@ -1,0 +1,112 @@
+"""Builds the one function that stores what an env shows: its observation, mask and info."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from canter.data.group import INFO, MASK, MASK_KEY, Group, MaskSource, flat_mask, mask_size
+from canter.envs.buffers import BatchConfig, StepBuffers
+from canter.errors import ContractError
+
+ObservationWriter = Callable[[int, Any, Any], None]
+"""Takes a column, an observation and an info."""
+
+_MASK_METHOD = "action_masks"
+_IMMUTABLE = (float, int, str, np.number, np.bool_)
+
+
+def find_mask(group: Group, env: Any, first_infos: Iterable[Any]) -> MaskSource | None:
+    """Where an env that has just been reset keeps its action mask."""
+    if mask_size(group.action) is None:
+        return None
+    if isinstance(group.obs.space, spaces.Dict) and MASK_KEY in group.obs.space.spaces:
+        return "observation"
+    if any(isinstance(info, dict) and MASK_KEY in info for info in first_infos):
+        return "info"
+    return "method" if not group.multi_agent and env.has_wrapper_attr(_MASK_METHOD) else None
+
+
+def observation_writer(
+    buffers: StepBuffers, config: BatchConfig, envs: Sequence[Any], *, final: bool
+) -> ObservationWriter:
+    """Writes into the buffers' inputs or, for the last observation of an episode, into their finals."""
+    cells = buffers.finals if final else buffers.inputs
+    write_obs = buffers.group.obs.writer(cells)
+    if config.infos:
+        write_info, is_filled = buffers.tables[final].write, buffers.tables[final].form_numbers
+
+        def observe_with_info(column: int, obs: Any, info: Any) -> None:
+            write_obs(column, obs)
+            if info or is_filled[column]:
+                write_info(column, info)
+
+        return observe_with_info
+
+    extras = []
+    if MASK in cells:
+        extras.append(_mask_writer(buffers, envs, final))
+    if INFO in cells:
+        extras.append(_info_writer(cells[INFO], config.info_keys))
+
+    def observe(column: int, obs: Any, info: Any) -> None:
+        write_obs(column, obs)
+        for extra in extras:
+            extra(column, obs, info)
+
+    return observe if extras else write_obs
+
+
+def _info_writer(cells: Any, keys: tuple[str, ...]) -> ObservationWriter:
+    def observe(column: int, obs: Any, info: Any) -> None:
+        kept = [(key, info[key]) for key in keys if key in _as_dict(info)]
+        cells[column] = {key: value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value) for key, value in kept}
+
+    return observe
+
+
+def _as_dict(info: Any) -> Any:
+    if type(info) is not dict and not isinstance(info, Mapping | None):
+        raise ContractError(f"info: expected a dict, got {type(info).__name__}")
+    return info or {}
+
+
+def _mask_method(env: Any) -> Callable[[], Any]:
+    """An array or a property is read afresh each time, since the env may replace it."""
+    found = env.get_wrapper_attr(_MASK_METHOD)
+    return found if callable(found) else partial(env.get_wrapper_attr, _MASK_METHOD)
+
+
+def _mask_writer(buffers: StepBuffers, envs: Sequence[Any], final: bool) -> ObservationWriter:
+    masks = (buffers.finals if final else buffers.inputs)[MASK]
+    source, shape, keys = buffers.group.mask_source, masks.shape[1:], buffers.group.action.space
+    methods = [_mask_method(env) for env in envs if source == "method"]
+    # In a PettingZoo env, agents that have never been given a mask are free to take any action.
+    needs_mask = [not buffers.group.multi_agent] * len(masks)
+
+    def observe(column: int, obs: Any, info: Any) -> None:
+        if final and buffers.terminated[column]:
+            mask = None  # Nothing follows, and many envs cannot give a mask here.
+        elif methods:
+            mask = methods[column]()
+        else:
+            mask = (obs if source == "observation" else _as_dict(info)).get(MASK_KEY)
+        if mask is None and (final or not needs_mask[column]):
+            masks[column] = True
+            return
+        needs_mask[column] = True
+        if type(mask) is not np.ndarray or mask.shape != shape:
+            if mask is None:
+                raise ContractError(f"{MASK_KEY} is missing from the {source}, though it was there before")
+            mask = flat_mask(mask, keys)
+            if mask.shape != shape:
+                raise ContractError(
+                    f"{MASK_KEY}: expected {shape[0]} entries, one per choice, got {len(mask)}. "
+                    "If it is not an action mask, pass masks=False"
+                )
+        masks[column] = mask
+
+    return observe

@@ -1,0 +1,64 @@
+"""The JAX device: choosing it, acting on it, and the cache of what has been compiled for it."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from canter.data.layout import Sets
+from canter.errors import UsageError
+from canter.learn.jax_ops import JAX
+from canter.nets.features import Inputs
+from canter.nets.model import Forward, Model
+from canter.nets.ops import NUMPY, Params
+
+_MOST_CACHE_BYTES = 1 << 27
+
+
+def find_device(name: str | None) -> Any:
+    """JAX's default device, which is a GPU if it has one, or that named: `"cpu"`, `"gpu"`, `"gpu:1"`."""
+    if name is None:
+        return jax.devices()[0]
+    platform, _, index = str(name).partition(":")
+    try:
+        return jax.devices(platform)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError):
+        known = ", ".join(f"{device.platform}:{device.id}" for device in jax.devices())
+        hint = ' For an NVIDIA GPU: pip install "jax[cuda13]"' if platform in ("gpu", "cuda") else ""
+        raise UsageError(f"JAX has no device {name!r}. It has {known}.{hint}") from None
+
+
+def keep_compiled_updates(folder: Path) -> None:
+    """Turns on JAX's cache on disk for this whole process, unless the user has set it up already."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        update: Callable[[str, object], None] = jax.config.update
+        update("jax_compilation_cache_dir", str(folder))
+        update("jax_compilation_cache_max_size", _MOST_CACHE_BYTES)
+        update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def device_binder(device: Any) -> Callable[[Model, Params], Forward]:
+    """Binds parameters as `Model.bind` does, but to a compiled function, moving them to `device` once."""
+
+    @cache
+    def compiled(model: Model) -> Any:
+        return jax.jit(lambda params, inputs: model.bind(JAX, params)(inputs))
+
+    def bind(model: Model, params: Params) -> Forward:
+        if any(isinstance(leaf, Sets) for leaf in model.obs.leaves):  # Their sizes would compile anew on every step.
+            return model.bind(NUMPY, params)
+        forward, there = compiled(model), jax.device_put(jax.tree.map(np.copy, params), device)
+
+        def act(inputs: Inputs) -> Any:
+            # Rows are padded to a power of two, since in a turn-based game their number keeps changing.
+            rows = len(next(iter(inputs.values())))
+            index = np.arange(1 << (rows - 1).bit_length()).clip(max=rows - 1)
+            results = forward(there, {name: field[index] for name, field in inputs.items()})
+            return jax.tree.map(lambda array: np.asarray(array)[:rows], results)
+
+        return act
+
+    return bind

@@ -1,0 +1,104 @@
+"""The networks that learning adds to a model: critics, and memory run over sequences."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from canter.data.group import MASK, MEMORY
+from canter.data.ragged import Field
+from canter.learn.jax_ops import JAX
+from canter.nets.distributions import EXPLORATION
+from canter.nets.layers import MLP
+from canter.nets.model import Model
+from canter.nets.ops import Params, Tensor
+
+
+class ActorCritic:
+    """A model with a value critic beside its actor. The two share the encoder and nothing else."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._critic = MLP("critic", model.core_size, model.network, 1)
+
+    def init(self, rng: np.random.Generator) -> Params:
+        return self._model.init(rng) | self._critic.init(rng)
+
+    def __call__(self, params: Params, inputs: Mapping[str, Field], starts: Tensor) -> tuple[Tensor, Tensor]:
+        """The head's outputs `[L * S, outputs]` and the values `[L * S]` of S sequences of L rows, time-major.
+
+        Where `starts` `[L, S]` is set, and at the first step, memory takes the state that acting
+        recorded. At the start of an episode that is empty.
+        """
+        model = self._model
+        for_actor = for_critic = model.features.bind(JAX, params)(inputs)
+        if model.lstms:
+            for_actor, for_critic = self._remember(params, for_actor, inputs[MEMORY], starts)
+        out = model.actor.bind(JAX, params)(for_actor)
+        value = self._critic.bind(JAX, params)(for_critic)[:, 0]
+        return model.head.mask(jnp, out, inputs[MASK]) if MASK in inputs else out, value
+
+    def _remember(self, params: Params, features: Tensor, recorded: Tensor, starts: Tensor) -> list[Tensor]:
+        units, outputs = self._model.network.memory, []
+        for lstm, own in zip(self._model.lstms, jnp.split(recorded.reshape(*starts.shape, -1), 2, -1), strict=True):
+            project, step = lstm.bind(JAX, params)
+            # Working the gates out again for the gradient is quicker than storing each at every step.
+            step = jax.checkpoint(step, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
+
+            def advance(state: Tensor, row: tuple[Tensor, ...], step: Any = step) -> tuple[Tensor, Tensor]:
+                projected, start, recorded_state = row
+                state = step(projected, jnp.where(start[:, None], recorded_state, state))
+                return state, state[:, :units]
+
+            rows = project(features).reshape(*starts.shape, -1), starts, own
+            outputs.append(jax.lax.scan(advance, own[0], rows)[1].reshape(-1, units))
+        return outputs
+
+
+class Actor:
+    """A model as an off-policy loss calls it."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def init(self, rng: np.random.Generator) -> Params:
+        return {name: array for name, array in self._model.init(rng).items() if name != EXPLORATION}
+
+    def bind(self, params: Params) -> Any:
+        forward, [distribution] = self._model.bind(JAX, params), self._model.head.distributions
+        return lambda obs, *normal: distribution.for_loss(jnp, forward(obs)[0], *normal)
+
+
+class Critics:
+    """Action-value networks with one encoder, which is not the actor's."""
+
+    def __init__(self, model: Model, count: int) -> None:
+        self._features = model.new_features("critic/encoder")
+        inputs = self._features.size + model.head.width
+        self._mlps = [MLP(f"critic/{number}", inputs, model.network, 1) for number in range(count)]
+
+    def init(self, rng: np.random.Generator) -> Params:
+        layers: list[Any] = [self._features, *self._mlps]
+        return {name: array for layer in layers for name, array in layer.init(rng).items()}
+
+    def bind(self, params: Params) -> Any:
+        def values(obs: Mapping[str, Field], action: Tensor) -> Tensor:
+            x = jnp.concatenate([self._features.bind(JAX, params)(obs), action], -1)
+            return jnp.stack([mlp.bind(JAX, params)(x)[:, 0] for mlp in self._mlps])
+
+        return values
+
+
+class Coefficient:
+    """A positive number that starts at 1."""
+
+    def __init__(self, name: str) -> None:
+        self._key = f"log_{name}"
+
+    def init(self, rng: np.random.Generator) -> Params:
+        return {self._key: np.zeros(1, np.float32)}
+
+    def bind(self, params: Params) -> Any:
+        return jnp.exp(params[self._key][0])

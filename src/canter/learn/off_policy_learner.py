@@ -1,0 +1,293 @@
+"""Runs an off-policy algorithm: fills a replay, draws a round's minibatches, and steps each network on each."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from canter.data.group import MASK
+from canter.data.layout import Dense
+from canter.data.ragged import Array, Field
+from canter.errors import UsageError, require_choice, require_count
+from canter.learn.algorithm import with_settings
+from canter.learn.compiled import State
+from canter.learn.experience import Experience
+from canter.learn.jax_ops import Lines
+from canter.learn.learner import Report, TrainState, as_vector, require_room_for_minibatch, scheduled, split_loss
+from canter.learn.networks import Actor, Coefficient, Critics
+from canter.learn.off_policy import OffPolicyAlgorithm, Trainable, Transitions
+from canter.learn.optimizer import SOUND, Optimizer, Step
+from canter.learn.replay import Replay
+from canter.machine import require_memory
+from canter.nets.distributions import EXPLORATION
+from canter.nets.model import Model
+from canter.nets.ops import Params, Tensor
+from canter.nets.packing import Packing
+from canter.nets.readers import split_statistics
+
+_CHUNK_BYTES = 1 << 25
+_MOST_UPDATES_PER_CHUNK = 256
+_BYTES_PER_SET = 1024  # A guess, used only to size chunks.
+_TARGET = "target"
+"""In a state, the flat parameters of all target networks, end to end."""
+
+
+class Job(NamedTuple):
+    """U minibatches of B transitions, of n steps at most."""
+
+    inputs: dict[str, Field]
+    ends: Lines  # [2 * U, B]: where the transitions start, then where they end.
+    between: Lines  # [U, B * (n - 1)] if a loss reads them, and otherwise [U, 0].
+    rows: dict[str, Tensor]  # [U, ...]: actions, rewards, discounts and noise.
+    statistics: Tensor  # [1, n]
+    settings: dict[str, Tensor]
+
+
+def n_step_return(rewards: Tensor, steps: Tensor, terminated: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """The discounted sum `[K]` of `rewards` `[K, n]`, and the discount `[K]` on the value of where they end.
+
+    That is gamma to the power of the `steps` really taken. A time limit keeps it; termination makes it 0.
+    """
+    return rewards @ gamma ** np.arange(rewards.shape[1]), np.where(terminated, 0.0, gamma**steps)
+
+
+class OffPolicyLearner:
+    """Implements `Learner`."""
+
+    def __init__(self, algorithm: OffPolicyAlgorithm, model: Model, masked: bool) -> None:
+        self._algorithm, self._model, self._name = algorithm, model, type(algorithm).__name__
+        size, self._is_discrete = algorithm.minibatch_size, algorithm.policy_kind == "greedy"
+        if not (self._is_discrete or model.head.distributions[0].bounded.all()):
+            raise UsageError(
+                f"{self._name} needs bounds on every action, and this env's are {model.action.space}. "
+                "Set some, or use PPO."
+            )
+        self._leaves = [*model.obs.leaves, *[Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool))] * masked]
+        dense = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self._leaves)
+        self._transition_bytes = dense + 4 * model.head.width + 13
+        require_room_for_minibatch(model, size)
+        require_memory(32 * size * algorithm.n_steps, "The rewards of a minibatch", "Lower n_steps.")
+        self._build(self._checked(algorithm.networks()))
+        self._find_needs()
+        drawn = (2 + self._passed) * (dense + _BYTES_PER_SET * sum(leaf.dtype == object for leaf in self._leaves))
+        self._chunk = max(1, min(_CHUNK_BYTES // ((drawn + 4 * algorithm.n_steps) * size), _MOST_UPDATES_PER_CHUNK))
+
+    def _checked(self, specs: Any) -> dict[str, Trainable]:
+        if not (isinstance(specs, dict) and all(isinstance(spec, Trainable) for spec in specs.values())):
+            raise UsageError(f"{self._name}.networks must return a dict of canter.Trainable, not {specs!r}.")
+        for name, spec in specs.items():
+            require_choice(
+                f"The kind of {name!r}", spec.kind, ("actor", "coefficient", *["critics"] * (not self._is_discrete))
+            )
+            require_count(f"The count of {name!r}", spec.count)
+            require_count(f"The every of {name!r}", spec.every)
+        if [spec.kind for spec in specs.values()].count("actor") != 1 or _TARGET in specs:
+            raise UsageError(f"{self._name}.networks must have just one actor, and nothing called {_TARGET!r}.")
+        if next(iter(specs.values())).every != 1:
+            raise UsageError(f"The first of {self._name}.networks must learn on every step, since it counts them.")
+        return specs
+
+    def _build(self, specs: dict[str, Trainable]) -> None:
+        self._specs, self._actor = specs, next(name for name, spec in specs.items() if spec.kind == "actor")
+        self._networks: dict[str, Actor | Critics | Coefficient] = {self._actor: Actor(self._model)}
+        for name, spec in specs.items():
+            if spec.kind != "actor":
+                self._networks[name] = Critics(self._model, spec.count) if spec.kind == "critics" else Coefficient(name)
+        examples, statistics = self._new_params(np.random.default_rng(0))
+        self._optimizers = {name: Optimizer(name if len(specs) > 1 else "params", examples[name]) for name in specs}
+        self.optimizers = {self._loss_name(name): optimizer for name, optimizer in self._optimizers.items()}
+        targeted = {name: np.empty(self._optimizers[name].packing.size) for name in specs if specs[name].has_target}
+        self._targets, self._statistics = Packing(targeted), Packing(statistics)
+        self._example = self._train_state(examples, statistics, np.random.default_rng(0))
+
+    def _find_needs(self) -> None:
+        """Traces the losses on made-up rows, to learn what they log and read. That shows most mistakes too."""
+        size, passed = self._algorithm.minibatch_size, self._algorithm.n_steps - 1
+        self._noises = self._passed = 0
+        self._metrics_of: dict[str, list[str]] = {}
+
+        def normal(shape: tuple[int, ...]) -> Tensor:
+            self._noises += math.prod(shape)
+            return jnp.zeros(shape)
+
+        def trace(arrays: State, statistics: Params, table: dict[str, Field], settings: Params) -> None:
+            def obs(rows: int) -> dict[str, Field]:
+                return Lines(jnp.zeros((1, rows), int), 1, dict.fromkeys(table, range(rows))).take(table, 0)
+
+            def between() -> tuple[dict[str, Field], Tensor]:
+                self._passed = passed
+                return obs(size * passed), jnp.zeros((size, passed))
+
+            action = jnp.zeros(size, int) if self._is_discrete else jnp.zeros((size, self._model.head.width))
+            same = dict.fromkeys(("obs", "next_obs"), obs(size)) | dict.fromkeys(
+                ("reward", "discount"), jnp.zeros(size)
+            )
+            batch = Transitions(action=action, normal=normal, metrics={}, _between=between, **same)  # type: ignore[arg-type]
+            for name, spec in with_settings(self._algorithm, settings).networks().items():
+                _, metrics = self._loss(name, spec, arrays, statistics, batch, self._optimizers[name].params(arrays))
+                self._metrics_of[name] = list(metrics)
+                batch.metrics.update(metrics)
+
+        example, table = self._example, self._model.features.made_up_inputs()
+        jax.eval_shape(trace, example.arrays, example.statistics, table, scheduled(self._algorithm, 0.0))
+        self.metrics = [metric for own in self._metrics_of.values() for metric in own]
+        del self._example
+
+    def _new_params(self, rng: np.random.Generator) -> tuple[dict[str, Params], Params]:
+        """Each network's parameters, and the statistics that they share."""
+        parts = {name: split_statistics(network.init(rng)) for name, network in self._networks.items()}
+        return {name: params for name, (params, _) in parts.items()}, parts[self._actor][1]
+
+    def _train_state(self, params: Mapping[str, Params], statistics: Params, rng: np.random.Generator) -> TrainState:
+        arrays = {key: array for name, own in self._optimizers.items() for key, array in own.init(params[name]).items()}
+        flat = [arrays[self._optimizers[name].name] for name in self._targets.shapes]
+        # One target shares its network's array, which matters with a thousand policies.
+        target = flat[0] if len(flat) == 1 else np.concatenate([np.zeros(0, np.float32), *flat])
+        return TrainState(arrays | {_TARGET: target}, statistics, rng)
+
+    def init(self, rng: np.random.Generator) -> TrainState:
+        return self._train_state(*self._new_params(rng), rng)
+
+    def acting_params(self, state: TrainState, progress: float) -> Params:
+        [distribution], is_warm = self._model.head.distributions, state.transitions >= self._algorithm.warmup_steps
+        exploration = distribution.exploration(self._algorithm.exploration(progress), is_warm)
+        return self._optimizers[self._actor].params(state.arrays) | {EXPLORATION: exploration}
+
+    def needs_acting_statistics(self, state: TrainState) -> bool:
+        return False
+
+    def new_replay(self) -> Replay:
+        return Replay(self._leaves, self._model.head.width, self._algorithm.buffer_size)
+
+    def require_room(self, learning: Sequence[TrainState]) -> None:
+        """Refuses replays that could not all fit once full. What they hold already is not among the free memory."""
+        size, each = self._algorithm.buffer_size, self._transition_bytes
+        policies = f" for each of {len(learning)} policies" * (len(learning) > 1)
+        unfilled = sum(size - len(state.replay or ()) for state in learning)
+        require_memory(
+            unfilled * each, "Replay", "Lower buffer_size.", f" ({size:,} transitions of {each:,} bytes{policies})"
+        )
+
+    def jobs(
+        self, state: TrainState, experience: Experience, scale_rewards: Callable[[Array], Array], progress: float
+    ) -> Iterator[Job]:
+        algorithm, size = self._algorithm, self._algorithm.minibatch_size
+        if state.replay is None:
+            state.replay = self.new_replay()
+        state.replay.add(experience)
+        self._copy_targets(state, experience.rows)
+        is_warm = state.transitions >= algorithm.warmup_steps
+        updates = algorithm.updates or math.ceil(experience.rows / 2) if is_warm else 0
+        for first in range(0, updates, self._chunk):
+            count = min(self._chunk, updates - first)
+            drawn = state.replay.draw(state.rng, count * size, algorithm.n_steps, between=self._passed > 0)
+            if MASK in drawn.inputs:  # At a time limit an env may offer no action, though the episode has a future.
+                drawn.inputs[MASK][~drawn.inputs[MASK].any(-1)] = True
+            reward, discount = n_step_return(
+                scale_rewards(drawn.rewards), drawn.steps, drawn.terminated, algorithm.gamma
+            )
+            ahead = np.arange(1, 1 + self._passed)
+            rows = {
+                "action": drawn.sample[:, 0].astype(np.int32) if self._is_discrete else drawn.sample,
+                "reward": reward,
+                "discount": discount,
+                "between": algorithm.gamma**ahead * (ahead < drawn.steps[:, None]),
+            }
+            rows = {name: array.reshape(count, size, *array.shape[1:]) for name, array in rows.items()}
+            rows["noise"] = state.rng.standard_normal((count, self._noises), np.float32)
+            ends, between = np.split(np.arange((2 + self._passed) * count * size, dtype=np.int32), [2 * count * size])
+            lines = Lines.of(drawn.inputs, ends.reshape(-1, size)), Lines.of(drawn.inputs, between.reshape(count, -1))
+            statistics = self._statistics.pack(state.statistics)[None]
+            yield Job(drawn.inputs, *lines, rows, statistics, scheduled(algorithm, progress))
+
+    def _copy_targets(self, state: TrainState, new_transitions: int) -> None:
+        for name, spec in self._specs.items():
+            if spec.target_interval and state.transitions % spec.target_interval < new_transitions:
+                targets = self._targets.unpack(state.arrays[_TARGET]) | {
+                    name: state.arrays[self._optimizers[name].name]
+                }
+                state.arrays = state.arrays | {_TARGET: self._targets.pack(targets)}
+
+    def update(self, arrays: State, job: Job) -> tuple[State, Report]:
+        algorithm, statistics = with_settings(self._algorithm, job.settings), self._statistics.unpack(job.statistics[0])
+        specs, count = algorithm.networks(), job.between.number
+        counter = next(iter(self._optimizers.values()))
+
+        def step(number: Tensor, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            arrays, totals, times, faults = carry
+            batch, steps = self._minibatch(job, number), counter.steps_taken(arrays) + 1
+            for at, (name, spec) in enumerate(specs.items()):
+                rate = algorithm.learning_rate if spec.learning_rate is None else spec.learning_rate
+                loss = partial(self._loss, name, spec, arrays, statistics, batch)
+                learn = partial(self._optimizers[name].step, loss, arrays, rate, spec.max_grad_norm)
+                skipped = Step(arrays, dict.fromkeys(self._metrics_of[name], np.float32(0)), SOUND)
+                is_due = spec.every == 1 or steps % spec.every == 0
+                arrays, metrics, fault = _when(is_due, learn, skipped)
+                batch.metrics.update(metrics)
+                totals = totals | {name: totals[name] + as_vector(metrics, self._metrics_of[name])}
+                times = times | {name: times[name] + is_due}
+                faults = faults.at[at].set(jnp.where((faults == SOUND).all(), fault, faults[at]))
+            every = math.lcm(*(spec.every for spec in specs.values()))
+            moved = _when(
+                every == 1 or steps % every == 0, partial(self._moved_targets, arrays, specs), arrays[_TARGET]
+            )
+            return arrays | {_TARGET: moved}, totals, times, faults
+
+        totals = {name: jnp.zeros(len(own)) for name, own in self._metrics_of.items()}
+        start = arrays, totals, dict.fromkeys(specs, 0), jnp.full(len(specs), SOUND)
+        arrays, totals, times, faults = jax.lax.fori_loop(0, count, step, start)
+        return arrays, Report(jnp.concatenate([totals[name] / times[name] for name in specs]), count, faults)
+
+    def _minibatch(self, job: Job, number: Tensor) -> Transitions:
+        rows, used = {name: array[number] for name, array in job.rows.items()}, 0
+
+        def normal(shape: tuple[int, ...]) -> Tensor:
+            nonlocal used
+            used += math.prod(shape)
+            return rows["noise"][used - math.prod(shape) : used].reshape(shape)
+
+        # Taken now, since a network that learns only on some steps is traced apart from the others.
+        between = job.between.take(job.inputs, number), rows["between"]
+        return Transitions(
+            obs=job.ends.take(job.inputs, number),
+            action=rows["action"],
+            reward=rows["reward"],
+            discount=rows["discount"],
+            next_obs=job.ends.take(job.inputs, job.between.number + number),
+            normal=normal,
+            metrics={},
+            _between=lambda: between,
+        )
+
+    def _loss(
+        self, name: str, spec: Trainable, arrays: State, statistics: Params, batch: Transitions, params: Params
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss of network `name`, as a function of its `params`."""
+        online = {other: optimizer.params(arrays) for other, optimizer in self._optimizers.items()} | {name: params}
+        flat = self._targets.unpack(arrays[_TARGET])
+        target = {other: self._optimizers[other].packing.unpack(own) for other, own in flat.items()}
+        nets, nets.target = (
+            SimpleNamespace(**{other: self._networks[other].bind(own | statistics) for other, own in each.items()})
+            for each in (online, target)
+        )
+        return split_loss(spec.loss(nets, batch), self._loss_name(name), len(batch.reward))
+
+    def _moved_targets(self, arrays: State, specs: Mapping[str, Trainable]) -> Tensor:
+        targets = self._targets.unpack(arrays[_TARGET])
+        for name in targets:
+            if (tau := specs[name].tau) is not None:
+                targets[name] += tau * (arrays[self._optimizers[name].name] - targets[name])
+        return self._targets.pack(targets, jnp)
+
+    def _loss_name(self, name: str) -> str:
+        return f"{self._name}'s loss for {name!r}"
+
+
+def _when(condition: Tensor, compute: Callable[[], Any], otherwise: Any) -> Any:
+    return compute() if condition is True else jax.lax.cond(condition, compute, lambda: otherwise)

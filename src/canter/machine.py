@@ -1,0 +1,68 @@
+"""How many cores and how much memory this process may really use."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from canter.errors import UsageError
+
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_ALWAYS_FITS = 1 << 26  # Reading the limits takes longer than allocating less than this.
+_MEMORY_FILES = [  # The limit, the use, and the entry of memory.stat for file cache that can be dropped: v2, then v1.
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+]
+
+
+def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The cores in the affinity mask, or fewer if a container's quota pays for fewer."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _groups("cpu", cgroups, membership):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroups v2, then v1.
+            with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+                quota, period = (int(word) for file in files for word in (group / file).read_text().split())
+                cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    return cores
+
+
+def free_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The bytes that the machine has free, or fewer if a container's limit is nearer."""
+    free: int = psutil.virtual_memory().available
+    for group in _groups("memory", cgroups, membership):
+        for limit, use, cache in _MEMORY_FILES:
+            with contextlib.suppress(OSError, ValueError):
+                room = int((group / limit).read_text()) - int((group / use).read_text())
+                stat = (group / "memory.stat").read_text().splitlines() if (group / "memory.stat").exists() else []
+                free = min(free, room + sum(int(line.split()[1]) for line in stat if line.startswith(f"{cache} ")))
+    return free
+
+
+def require_memory(size: int, what: str, advice: str, detail: str = "") -> None:
+    """Refuses to go on if `what` needs `size` more bytes than are free."""
+    if size > _ALWAYS_FITS and size > (free := free_memory()):
+        raise UsageError(
+            f"{what} would need {size / 1e9:,.1f} GB{detail}, and {free / 1e9:,.1f} GB of memory are free. {advice}"
+        )
+
+
+def _groups(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
+    """The folders of this process's control groups and of all those above them, since each may set a limit."""
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (cgroups / (controllers and controller) / part for part in (own, *own.parents))
+
+
+def move_to_own_core(worker: int, workers: int) -> None:
+    """With a worker for every core, the scheduler may leave two on one and the caller alone on another.
+
+    To it that looks even. This moves the worker, then lifts the pin so that no child of an env inherits it.
+    """
+    if hasattr(os, "sched_setaffinity") and len(allowed := sorted(os.sched_getaffinity(0))) == workers:
+        os.sched_setaffinity(0, [allowed[worker]])
+        os.sched_setaffinity(0, allowed)

@@ -1,0 +1,119 @@
+"""One self-contained HTML page about a run."""
+
+import math
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from canter.data.ragged import Array
+from canter.errors import UsageError
+from canter.report import charts
+from canter.store.checkpoint import write_atomically
+from canter.store.folder import FINDINGS, METRICS, POLICY_METRICS, from_text, read_json, read_run, read_table
+
+_MOST_POLICIES = 8
+_NOT_THE_LEARNERS = ("steps", "agent_steps", "episodes", "seconds", "steps_per_second", "mean_return", "eval_return")
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 900px; margin: 2em auto; padding: 0 1em }
+h1 { margin-bottom: 0; overflow-wrap: anywhere } h2 { margin: 1.6em 0 .3em; font-size: 1.15em }
+h3 { margin: .6em 0 0; font-size: 1em } svg { width: 100%; height: auto } .lead { color: #555; margin-top: .2em }
+.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(400px, 100%), 1fr)); gap: 0 1.5em }
+.finding { border-left: 4px solid #d9822b; background: #fdf6ee; padding: .5em 1em; margin: .7em 0 }
+.finding p { margin: .2em 0 } code, td { overflow-wrap: anywhere } td:first-child { color: #666; padding-right: 1.5em }
+"""
+
+
+def write_report(folder: Path) -> Path:
+    run = read_run(folder)
+    try:
+        name = run["algorithm"]["name"]
+        title = f"{name[1:] if name.startswith(':') else name.upper()} on {run['env']['name'] or folder.resolve().name}"
+        body = "\n".join(_sections(folder, run))
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UsageError(
+            f"The files in {folder} are not as canter wrote them ({type(error).__name__}: {error})."
+        ) from error
+    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
+    page = f'<!doctype html>\n<html lang="en">{head}<style>{_STYLE}</style>\n<h1>{escape(title)}</h1>\n{body}</html>\n'
+    write_atomically(folder / "report.html", lambda partial: partial.write_text(page, "utf-8"))
+    return folder / "report.html"
+
+
+def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
+    columns = _columns(read_table(folder / METRICS))
+    yield f'<p class="lead">{_lead(columns, run["total_steps"])}</p><h2>Findings</h2>'
+    findings = read_json(folder / FINDINGS) if (folder / FINDINGS).exists() else []
+    yield from map(_finding, findings) if findings else ["<p>None.</p>"]
+    if columns:
+        yield from _charts(columns, read_table(folder / POLICY_METRICS))
+    tables = {
+        "Algorithm": run["algorithm"]["settings"],
+        "Run": run["settings"] | run["machine"],
+        "Network": run["network"],
+        "Env": {"name": run["env"]["name"] or "a callable"} | run["env"]["kwargs"],
+        "Versions": run["versions"],
+    }
+    yield '<h2>Settings</h2><div class="grid">'
+    for heading, table in tables.items():
+        rows = "".join(f"<tr><td>{escape(key)}</td><td>{escape(str(value))}</td></tr>" for key, value in table.items())
+        yield f"<div><h3>{heading}</h3><table>{rows}</table></div>"
+    yield "</div>"
+
+
+def _charts(columns: Mapping[str, Array], policy_rows: list[dict[str, str]]) -> Iterator[str]:
+    steps = columns["steps"]
+    returns = {"training, last 100 episodes": columns["mean_return"], "evaluation": columns["eval_return"]}
+    series = {label: (steps, values) for label, values in returns.items() if np.isfinite(values).any()}
+    yield "<h2>Return</h2>" + (charts.lines(series, wide=True) if series else "<p>No episode has ended yet.</p>")
+    if by_policy := _policy_returns(policy_rows):
+        ranked = sorted(by_policy, key=lambda name: -by_policy[name][1][-1])
+        shown = [ranked[round(at)] for at in np.linspace(0, len(ranked) - 1, min(len(ranked), _MOST_POLICIES))]
+        some = f" ({len(shown)} of {len(ranked):,}, from best to worst)" if len(shown) < len(ranked) else ""
+        yield f"<h2>Return by policy{some}</h2>" + charts.lines({name: by_policy[name] for name in shown}, wide=True)
+    yield "<h2>Steps per second</h2>" + charts.lines(
+        {"": (steps, columns["steps_per_second"])}, wide=True, from_zero=True
+    )
+    phases = {
+        name[5:].replace("_", " "): own for name, own in columns.items() if name.startswith("time/") and own.sum()
+    }
+    yield "<h2>Where the time went</h2>" + charts.shares(steps, phases)
+    yield '<h2>Learning</h2><div class="grid">'
+    for name, values in columns.items():
+        if name not in _NOT_THE_LEARNERS and not name.startswith("time/") and np.isfinite(values).any():
+            yield f"<div><h3>{escape(name.replace('_', ' '))}</h3>{charts.lines({'': (steps, values)})}</div>"
+    yield "</div>"
+
+
+def _lead(columns: Mapping[str, Array], total_steps: int) -> str:
+    if not columns:
+        return "The first round has not ended yet."
+    steps, seconds, latest = (columns[name][-1] for name in ("steps", "seconds", "mean_return"))
+    planned = f" of {total_steps:,}" if steps < total_steps else ""
+    earned = "" if math.isnan(latest) else f" Mean return of the last episodes: {latest:.4g}."
+    return (
+        f"{steps:,.0f}{planned} steps in {timedelta(seconds=round(seconds))}, {steps / seconds:,.0f} a second.{earned}"
+    )
+
+
+def _finding(finding: Mapping[str, Any]) -> str:
+    where = f" at <code>{escape(finding['where'])}</code>" if finding["where"] else ""
+    return (
+        f'<div class="finding"><p><b>{escape(finding["kind"])}</b>{where}, after {finding["steps"]:,} steps</p>'
+        f"<p>{escape(finding['message'])}</p><p>{escape(finding['advice'])}</p></div>"
+    )
+
+
+def _columns(rows: list[dict[str, str]]) -> dict[str, Array]:
+    return {name: np.array([float(row[name] or "nan") for row in rows]) for name in (rows[0] if rows else ())}
+
+
+def _policy_returns(rows: list[dict[str, str]]) -> dict[str, tuple[Array, Array]]:
+    points: dict[str, list[tuple[float, float]]] = {}
+    for row in rows:
+        if row["mean_return"]:
+            points.setdefault(from_text(row["policy"]), []).append((float(row["steps"]), float(row["mean_return"])))
+    return {name: (np.array(own)[:, 0], np.array(own)[:, 1]) for name, own in points.items()}

@@ -1,0 +1,159 @@
+"""What a run is made of, and building its envs and policies from that."""
+
+import dataclasses
+import importlib.metadata
+import logging
+import math
+import platform
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from gymnasium import spaces
+
+from canter.collect.sampler import RolloutSampler, open_pool
+from canter.data.group import Agent, Group
+from canter.data.timings import Timings
+from canter.envs.build import Factory
+from canter.envs.lookup import EnvLike, factories
+from canter.errors import UsageError
+from canter.learn.algorithm import Algorithm, warn_of_undeclared_settings
+from canter.learn.catalogue import describe_algorithm, require_algorithm
+from canter.learn.device import device_binder, find_device
+from canter.learn.population import Population
+from canter.nets.images import image_axes
+from canter.nets.model import Model
+from canter.nets.network import Network
+from canter.store.env_record import describe_env
+from canter.store.policies import describe_network
+from canter.train.evaluation import Evaluator
+from canter.train.policies import Matchmaker, PolicyMap, default_lineup
+from canter.train.settings import Purpose, Settings, derive_seeds
+from canter.workers.pool import WorkerPool, Workers
+
+log = logging.getLogger("canter")
+
+_MASK_PLACES = {"observation": "observation", "info": "info", "method": "action_masks() method"}
+_MANY_PIXELS = 128 * 128
+_LARGE_IMAGE = (
+    "%s is an image of %d×%d. Every pixel costs time, and 84×84 is usually enough: "
+    "shrink it with ResizeObservation or, in an Atari game, set atari=True (--atari)."
+)
+
+
+@dataclass(kw_only=True)
+class RunSpec:
+    """The arguments of `Trainer`, checked."""
+
+    env: EnvLike
+    env_kwargs: dict[str, Any]
+    eval_env: EnvLike | None
+    algorithm: Algorithm
+    network: Network
+    settings: Settings
+    workers: Workers
+    device: str | None
+    matchmaker: Matchmaker | None
+    policy_for: Callable[[Agent], str] | None = None
+
+    def __post_init__(self) -> None:
+        require_algorithm(self.algorithm)
+        warn_of_undeclared_settings(self.algorithm)
+        if not isinstance(self.network, Network):
+            raise UsageError(f"network must be a canter.Network(), not {self.network!r}.")
+        self.jax_device, num_envs, default = (
+            find_device(self.device),
+            self.settings.num_envs,
+            self.algorithm.default_num_envs,
+        )
+        self.factories = factories(self.env, num_envs, self.env_kwargs, atari=self.settings.atari, default=default)
+        self.settings = dataclasses.replace(self.settings, num_envs=len(self.factories))
+        if self.settings.overlap and self.settings.act_in == "caller":
+            raise UsageError("overlap needs acting in the workers, so it cannot go with act_in='caller'.")
+        self.envs_described: dict[str, Any] = {
+            "env": describe_env(self.env, self.env_kwargs),
+            "eval_env": None if self.eval_env is None else describe_env(self.eval_env, {}),
+        }
+
+    def open_envs(self, steps: int) -> WorkerPool:
+        """`steps` is how far the run has come, so that it does not play its first episodes again."""
+        settings = self.settings
+        seeds = derive_seeds(settings.seed, Purpose.ENVS, len(self.factories), steps)
+        supervision: dict[str, Any] = {"timeout": settings.timeout, "restarts": settings.restarts}
+        return open_pool(self.factories, seeds, workers=self.workers, masks=settings.masks, **supervision)
+
+    def build_policies(
+        self, groups: Sequence[Group], timings: Timings, stored_options: Sequence[Mapping[str, Any]] = ()
+    ) -> PolicyMap:
+        """A population for each group, with no policy in it yet. A stored run keeps the options that it began with."""
+        populations = [
+            Population(
+                self.algorithm,
+                self._model(group, stored_options[at] if at < len(stored_options) else None),
+                group,
+                len(self.factories),
+                seed=self.settings.seed,
+                clip_rewards=self.settings.atari,
+                device=self.jax_device,
+                timings=timings,
+            )
+            for at, group in enumerate(groups)
+        ]
+        return PolicyMap(groups, populations, default_lineup(groups, self.policy_for))
+
+    def build_sampler(self, pool: WorkerPool, policies: PolicyMap, steps: int) -> RolloutSampler:
+        sampler = RolloutSampler(pool, derive_seeds(self.settings.seed, Purpose.ACTING, 1, steps)[0])
+        sampler.require_room(self.algorithm.rollout_steps, "rollout_steps")
+        models = [population.model for population in policies.populations]
+        act_in = "workers" if self.settings.overlap else self.settings.act_in
+        sampler.set_actors(models, act_in, device_binder(self.jax_device))
+        size = f"{max(model.multiplications for model in models):,}"
+        log.info(
+            "Acting in the %s: an action takes about %s multiplications. act_in overrides this.", sampler.place, size
+        )
+        return sampler
+
+    def build_evaluator(self, pool: WorkerPool, env: EnvLike | None = None) -> Evaluator:
+        """For `env`, or else `eval_env`, or else the training env, which alone gets `env_kwargs`."""
+        env = self.eval_env if env is None else env
+        made: list[Factory] = self.factories if env is None else factories(env, None, None, atari=self.settings.atari)
+        return Evaluator(made, self.settings, 0 if self.workers == 0 else len(pool.spans) if pool.shares_memory else 1)
+
+    def describe(self, pool: WorkerPool) -> dict[str, Any]:
+        """Every setting, so that the run means the same after defaults have changed."""
+        return self.envs_described | {
+            "algorithm": describe_algorithm(self.algorithm),
+            "network": describe_network(self.network),
+            "settings": dataclasses.asdict(self.settings),
+            "machine": {"workers": 0 if self.workers == 0 else len(pool.spans), "device": self.jax_device.platform},
+            "versions": _versions(),
+        }
+
+    def _model(self, group: Group, stored: Mapping[str, Any] | None) -> Model:
+        settings, algorithm = self.settings, self.algorithm
+        algorithm.check(group.action.space, self.network)
+        normalize = stored["normalize"] if stored else settings.normalize
+        if normalize is None:
+            has_box = any(isinstance(leaf.space, spaces.Box) for leaf in group.action.leaves)
+            normalize = algorithm.policy_kind == "stochastic" and has_box
+        options: dict[str, Any] = {
+            "kind": algorithm.policy_kind,
+            "obs_keys": settings.obs_keys,
+            "masks": settings.masks,
+        }
+        model = Model(group.obs.space, group.action.space, self.network, normalize=normalize, **options)
+        if group.mask_source:
+            log.info(
+                "Using the action mask in the env's %s. masks=False turns it off.", _MASK_PLACES[group.mask_source]
+            )
+        for leaf in model.obs.leaves:
+            if math.prod(sides := [leaf.shape[axis] for axis in image_axes(leaf) or ()]) > _MANY_PIXELS:
+                log.info(_LARGE_IMAGE, leaf.name, *sides)
+        return model
+
+
+@cache
+def _versions() -> dict[str, str]:
+    packages = ("canter", "gymnasium", "jax", "numpy", "optax")
+    return {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}

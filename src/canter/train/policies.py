@@ -1,0 +1,175 @@
+"""A run's policies: which there are, which agents play them, and how each fares."""
+
+import string
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from canter.collect.weights import Lineup
+from canter.data.batch import Batch, Episode
+from canter.data.group import DEFAULT_POLICY, RANDOM_POLICY, Agent, Group
+from canter.data.ragged import Array
+from canter.errors import UsageError
+from canter.learn.learner import TrainState
+from canter.learn.population import Metrics, Population
+from canter.nets.policy import Policy
+from canter.store.policies import choose_policy
+from canter.train.evaluation import returns_by_policy
+from canter.train.progress import mean
+
+Matchmaker: TypeAlias = Callable[[list[Agent], np.random.Generator], Lineup]
+
+
+def default_lineup(groups: Sequence[Group], policy_for: Callable[[Agent], str] | None) -> dict[Agent, str]:
+    """By default the agents of a group share a policy, named as they are less their numbers."""
+    if policy_for:
+        return {agent: policy_for(agent) for group in groups for agent in group.agents}
+    names = [str(group.agents[0]).rstrip(string.digits + "_-") for group in groups]
+    if len(set(filter(None, names))) < len(names):
+        names = [str(group.agents[0]) for group in groups]
+    return {
+        agent: name if len(groups) > 1 else DEFAULT_POLICY
+        for group, name in zip(groups, names, strict=True)
+        for agent in group.agents
+    }
+
+
+class PolicyMap(Mapping[str, Policy]):
+    """The policies of a run by name. A look-up gives a copy of one as it now is.
+
+    Attributes:
+        populations: For each group of agents, the policies that they can play.
+        usual: Each agent's policy, where no matchmaker or lineup says otherwise.
+        progress: How far the schedules have run, from 0 to 1.
+    """
+
+    def __init__(self, groups: Sequence[Group], populations: Sequence[Population], usual: dict[Agent, str]) -> None:
+        self.groups, self.populations, self.usual = groups, populations, usual
+        self.group_of: dict[str, int] = {}
+        self.recent_returns: dict[str, deque[float]] = {}
+        self.progress = 0.0
+        self._group_of_agent = {agent: number for number, group in enumerate(groups) for agent in group.agents}
+        self._changed: dict[str, None] = {}
+        self._removed: list[tuple[int, str]] = []
+
+    def add_usual(self) -> None:
+        for agent, name in self.usual.items():
+            if not isinstance(name, str) or name not in self.group_of:
+                self.add(name, agent=agent)
+            self._require_fit(agent, name)
+        self.require_room()
+
+    def add(self, name: str, copy_of: str | None = None, frozen: bool = False, agent: Agent | None = None) -> None:
+        if not isinstance(name, str) or name in ("", RANDOM_POLICY):
+            raise UsageError(f"A policy's name must be a string other than '' and 'random', not {name!r}.")
+        if name in self.group_of:
+            raise UsageError(f"There is already a policy {name!r}.")
+        if copy_of is not None:
+            group = self.group_of[self.known(copy_of)]
+        elif agent is not None or len(self.groups) == 1:
+            group = 0 if agent is None else self._group(agent)
+        else:
+            raise UsageError("This env's agents differ in their spaces, so say whose the policy is for with agent=.")
+        self.populations[group].add(name, copy_of)
+        self.group_of[name], self.recent_returns[name], self._changed[name] = group, deque(maxlen=100), None
+        if frozen:
+            source = None if copy_of is None else self.state(copy_of).frozen_at
+            self.state(name).frozen_at = self.progress if source is None else source
+
+    def freeze(self, name: str, frozen: bool) -> None:
+        state = self.state(name)
+        if frozen != state.frozen:
+            state.frozen_at, self._changed[name] = self.progress if frozen else None, None
+            state.note_gap()
+
+    def remove(self, name: str) -> None:
+        group = self.group_of.pop(self.known(name))
+        del self.populations[group].states[name], self.recent_returns[name]
+        self._changed.pop(name, None)
+        self._removed.append((group, name))
+
+    def state(self, name: str) -> TrainState:
+        return self.populations[self.group_of[self.known(name)]].states[name]
+
+    def known(self, name: str | None) -> str:
+        """`name` if it is a policy's; given None, the only policy that learns."""
+        if name is not None and name in self.group_of:
+            return name
+        return choose_policy(name, list(self), (name for name in self if not self.state(name).frozen))
+
+    def require_room(self) -> None:
+        for population in self.populations:
+            population.require_room()
+
+    def weights(self, name: str) -> Array:
+        return self.populations[self.group_of[name]].weights(name, self.progress)
+
+    def take_changes(self, everything: bool) -> tuple[list[dict[str, Array]], list[tuple[int, str]]]:
+        """Each group's weights that have changed since the last call, or all of them, and the policies removed."""
+        weights: list[dict[str, Array]] = [{} for _ in self.groups]
+        for name in self if everything else self._changed:
+            weights[self.group_of[name]][name] = self.weights(name)
+        removed, self._changed, self._removed = self._removed, {}, []
+        return weights, removed
+
+    def lineup(self, chosen: Lineup) -> Lineup:
+        """A policy for every agent: the one chosen, or else its usual one."""
+        if not isinstance(chosen, Mapping):
+            raise UsageError(f"A lineup is a dict from agents to policy names, not {chosen!r}.")
+        lineup = {**self.usual, **{agent: None if name == RANDOM_POLICY else name for agent, name in chosen.items()}}
+        for agent, name in lineup.items():
+            self._require_fit(agent, name)
+        return lineup
+
+    def learn(self, batches: Sequence[Batch], ids: Sequence[Mapping[str, int]]) -> dict[str, Metrics]:
+        """The metrics of each policy that had something to learn from."""
+        metrics: dict[str, Metrics] = {}
+        try:
+            for population, batch, own in zip(self.populations, batches, ids, strict=True):
+                metrics |= population.learn(batch, own, self.progress)
+        except BaseException:
+            self._changed = dict.fromkeys(self)  # Some may have learnt before the error.
+            raise
+        self._changed |= dict.fromkeys(metrics)
+        return metrics
+
+    def with_returns(self, metrics: Mapping[str, Metrics], episodes: Sequence[Episode]) -> dict[str, Metrics]:
+        """Takes in a round's episodes. Gives the metrics of each policy that played, with its mean return."""
+        recent, ended = self.recent_returns, returns_by_policy(episodes)
+        for name in ended.keys() & recent.keys():
+            recent[name].extend(ended[name])
+        played = [name for name in recent if name in metrics or name in ended]
+        return {name: {"mean_return": mean(recent[name]), **metrics.get(name, {})} for name in played}
+
+    def note_gap(self) -> None:
+        """Some steps have been taken and not learnt from."""
+        for name in self:
+            self.state(name).note_gap()
+
+    def _group(self, agent: Agent) -> int:
+        if agent not in self._group_of_agent:
+            raise UsageError(f"The env has no agent {agent!r}. Its agents are {list(self.usual)[:8]}.")
+        return self._group_of_agent[agent]
+
+    def _require_fit(self, agent: Agent, name: str | None) -> None:
+        group = self._group(agent)
+        if name is not None and self.group_of[self.known(name)] != group:
+            raise UsageError(f"Agent {agent!r} cannot play policy {name!r}, which is for agents with other spaces.")
+
+    def __getitem__(self, name: str) -> Policy:
+        model = self.populations[self.group_of[name]].model
+        return Policy.of(model, model.packing.unpack(self.weights(name)))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.group_of
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.group_of)
+
+    def __len__(self) -> int:
+        return len(self.group_of)
+
+    def __repr__(self) -> str:
+        return f"Policies({list(self)})"

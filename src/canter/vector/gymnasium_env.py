@@ -1,0 +1,270 @@
+"""A drop-in replacement for Gymnasium's `AsyncVectorEnv`."""
+
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_differing_spaces, batch_space, concatenate, create_empty_array
+
+from canter.data.infos import batch_infos
+from canter.data.layout import Dense, Leaf, Space
+from canter.data.ragged import Array
+from canter.envs import attributes
+from canter.envs.batch import EnvDescription
+from canter.envs.lookup import EnvLike, factories
+from canter.errors import UsageError, require_choice, require_count
+from canter.machine import usable_cores
+from canter.vector.core import VectorCore
+
+Infos = dict[str, Any]
+
+
+class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
+    """Takes `AsyncVectorEnv`'s arguments and keeps its contract. `docs/vector-envs.md` lists the differences.
+
+    Args:
+        workers: By default one per usable core, and at most one per env. 0 runs the envs in this process.
+        timeout: Seconds after which one call of an env counts as hung.
+        restarts: How many times in all a dead or hung worker is rebuilt.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: None = None,
+        observation_mode: str | tuple[Space, Space] = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        *,
+        workers: int | None = None,
+        timeout: float | None = None,
+        restarts: int = 0,
+    ) -> None:
+        if worker is not None:
+            raise UsageError("canter runs its own workers, so worker= cannot be set. For their number, set workers=.")
+        is_pair = isinstance(observation_mode, tuple) and [isinstance(s, gymnasium.Space) for s in observation_mode]
+        if observation_mode not in ("same", "different") and is_pair != [True, True]:
+            raise UsageError(
+                f"observation_mode must be 'same', 'different' or a pair of spaces, not {observation_mode!r}."
+            )
+        if max_concurrency is not None:  # A worker steps one env at a time.
+            require_count("max_concurrency", max_concurrency)
+            workers = min(usable_cores() if workers is None else workers, max_concurrency)
+        self.env_fns, self.copy, self.observation_mode = list(env_fns), copy, observation_mode
+        self.shared_memory, self.context, self.daemon, self.max_concurrency = (
+            shared_memory,
+            context,
+            daemon,
+            max_concurrency,
+        )
+        if not isinstance(autoreset_mode, AutoresetMode):
+            require_choice("autoreset_mode", autoreset_mode, [mode.value for mode in AutoresetMode])
+        self.num_envs, self.autoreset_mode = len(self.env_fns), AutoresetMode(autoreset_mode)
+        self._core = VectorCore(
+            self.env_fns, self.autoreset_mode, self._take_spaces, workers=workers, timeout=timeout, restarts=restarts
+        )
+        self.action_space = self._core.batched_action_space
+        self._buffers, self._same_step = self._core.buffers, self.autoreset_mode is AutoresetMode.SAME_STEP
+        self._pending: str | None = None
+
+    def _take_spaces(self, descriptions: list[EnvDescription]) -> None:
+        observed = [description.groups[0].obs.space for description in descriptions]
+        self.metadata = descriptions[0].metadata | {"autoreset_mode": self.autoreset_mode}
+        self.render_mode = descriptions[0].render_mode
+        self.single_observation_space, self.single_action_space = observed[0], descriptions[0].groups[0].action.space
+        if isinstance(self.observation_mode, tuple):
+            self.observation_space, self.single_observation_space = self.observation_mode
+        for index, (space, description) in enumerate(zip(observed, descriptions, strict=True)):
+            ours, actions = self.single_observation_space, description.groups[0].action.space
+            if not (
+                _equal(space, ours) if self.observation_mode == "same" else is_space_dtype_shape_equiv(space, ours)
+            ):
+                hint = " If only their bounds differ, pass observation_mode='different'." * (
+                    self.observation_mode == "same"
+                )
+                raise RuntimeError(f"The observation space of env {index} is {space}, not {ours}.{hint}")
+            if not _equal(actions, self.single_action_space):
+                raise RuntimeError(f"The action space of env {index} is {actions}, not {self.single_action_space}.")
+        if self.observation_mode == "same":
+            self.observation_space = batch_space(observed[0], self.num_envs)
+        elif self.observation_mode == "different":
+            self.observation_space = batch_differing_spaces(observed)
+
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: Infos | None = None
+    ) -> tuple[Any, Infos]:
+        self.reset_async(seed=seed, options=options)
+        return self.reset_wait()
+
+    def reset_async(self, seed: int | Sequence[int | None] | None = None, options: Infos | None = None) -> None:
+        self._require_idle("reset_async")
+        if seed is None or isinstance(seed, int | np.integer):
+            seed = [None if seed is None else int(seed) + env for env in range(self.num_envs)]
+        if len(seed) != self.num_envs:
+            raise UsageError(f"A list of seeds must have one for each of {self.num_envs} envs, not {len(seed)}.")
+        self._reset_envs = list(range(self.num_envs))
+        if options is not None and "reset_mask" in options:
+            # Taken out of the caller's dict, as Gymnasium does: its wrappers rely on that.
+            self._reset_envs = _chosen(options.pop("reset_mask"), self.num_envs)
+        self._core.reset_async({env: (seed[env], options) for env in self._reset_envs})
+        self._pending = "reset"
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
+        with self._waiting("reset", timeout) as deadline:
+            self._core.reset_wait(deadline)
+        return self._observations(), batch_infos(
+            ((e, self._core.infos.read(e)) for e in self._reset_envs), self.num_envs
+        )
+
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Infos]:
+        if self._pending or self.closed:
+            self._require_idle("step")
+        self._core.step_async(actions)
+        self._core.step_wait()
+        return self._stepped()
+
+    def step_async(self, actions: Any) -> None:
+        self._require_idle("step_async")
+        self._core.step_async(actions)
+        self._pending = "step"
+
+    def step_wait(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos]:
+        with self._waiting("step", timeout) as deadline:
+            self._core.step_wait(deadline)
+        return self._stepped()
+
+    def _stepped(self) -> tuple[Any, Array, Array, Array, Infos]:
+        core, buffers = self._core, self._buffers
+        infos = core.infos.batch()
+        if buffers.ended and self._same_step:
+            final_obs = np.empty(self.num_envs, object)
+            for env in buffers.ended:
+                final_obs[env] = core.final_obs(env)
+            ended = buffers.terminated | buffers.truncated
+            final_info = core.final_infos.batch(buffers.ended)
+            infos |= {
+                "final_obs": final_obs,
+                "_final_obs": ended,
+                "final_info": final_info,
+                "_final_info": ended.copy(),
+            }
+        return self._observations(), buffers.reward.copy(), buffers.terminated.copy(), buffers.truncated.copy(), infos
+
+    def _observations(self) -> Any:
+        layout, cells = self._buffers.group.obs, self._buffers.inputs
+        return layout.join({leaf.name: self._batched(leaf, cells[leaf.name]) for leaf in layout.leaves})
+
+    def _batched(self, leaf: Leaf, cells: Array) -> Any:
+        if type(leaf) is Dense:
+            return cells.copy() if self.copy else cells
+        values = [None if cell is None else leaf.value(cell) for cell in cells]
+        out: Any = create_empty_array(leaf.space, len(values))
+        return concatenate(leaf.space, values, out)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method of every env, or reads an attribute, looking through its wrappers."""
+        self.call_async(name, *args, **kwargs)
+        return self.call_wait()
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._require_idle("call_async")
+        if name in ("reset", "step", "close"):
+            raise UsageError(f"call cannot be used for {name}: use the vector env's own {name}.")
+        arguments = dict.fromkeys(range(self.num_envs), (name, args, kwargs))
+        self._calls = self._core.pool.visits(attributes.call, arguments, f"call({name!r})")
+        self._core.pool.send_all(self._calls)
+        self._pending = "call"
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        with self._waiting("call", timeout) as deadline:
+            replies = self._core.pool.receive_all(self._calls, deadline)
+        return tuple(result for results in replies.values() for result in results)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or tuple has a value for each env. Anything else is set on all."""
+        self._require_idle("set_attr")
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise UsageError(f"A list of values must have one for each of {self.num_envs} envs, not {len(values)}.")
+        self._core.pool.configure(attributes.put, name, dict(enumerate(values)))
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Closing never hangs, so `timeout` and `terminate` are accepted and not needed."""
+        self._core.pool.close()
+
+    def __enter__(self) -> "VectorEnv":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise ClosedEnvironmentError("This vector env has been closed.")
+
+    def _require_idle(self, doing: str) -> None:
+        self._require_open()
+        if self._pending:
+            raise AlreadyPendingCallError(f"{doing} cannot come before {self._pending}_wait.", self._pending)
+
+    @contextmanager
+    def _waiting(self, name: str, timeout: float | None) -> Iterator[float | None]:
+        self._require_open()
+        if self._pending != name:
+            raise NoAsyncCallError(f"{name}_wait needs a {name}_async before it.", name)
+        self._pending = None
+        try:
+            yield None if timeout is None else time.monotonic() + timeout
+        except multiprocessing.TimeoutError as error:
+            error.args = error.args or (f"{name}_wait has timed out after {timeout} s.",)
+            raise
+
+
+def make_vec(
+    env: EnvLike, num_envs: int | None = None, *, env_kwargs: Infos | None = None, **options: Any
+) -> VectorEnv:
+    """A `VectorEnv` of `num_envs` copies of a named env. `options` are `VectorEnv`'s own."""
+    return VectorEnv(factories(env, num_envs, env_kwargs), **options)
+
+
+def _equal(one: Space, other: Space) -> bool:
+    """Copies of a custom space that has no `__eq__` are never equal, and ours have come from other processes."""
+    if isinstance(one, gymnasium.spaces.Dict) and isinstance(other, gymnasium.spaces.Dict):
+        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one.keys())  # noqa: SIM118
+    if isinstance(one, gymnasium.spaces.Tuple) and isinstance(other, gymnasium.spaces.Tuple):
+        return len(one) == len(other) and all(map(_equal, one.spaces, other.spaces))
+    return type(one) is type(other) if type(one).__eq__ is object.__eq__ else one == other
+
+
+def _chosen(mask: Any, num_envs: int) -> list[int]:
+    if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
+        raise TypeError(f"options['reset_mask'] must be a NumPy array of bools, not {mask!r}.")
+    if mask.shape != (num_envs,) or not mask.any():
+        raise UsageError(f"options['reset_mask'] must have shape ({num_envs},) and at least one True, not be {mask}.")
+    return mask.nonzero()[0].tolist()

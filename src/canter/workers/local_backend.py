@@ -1,0 +1,196 @@
+"""Workers as processes on this machine."""
+
+import multiprocessing
+import os
+import resource
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import psutil
+
+from canter.data.ragged import Array
+from canter.envs.batch import CALLS, COUNTERS, CURRENT_ENV
+from canter.envs.build import Factory
+from canter.errors import UsageError
+from canter.machine import usable_cores
+from canter.workers.backend import WorkerLost
+from canter.workers.channel import MESSAGE, NOTHING, PING, STEP, wait_for_any
+from canter.workers.pickling import PickledFactories
+from canter.workers.process import Process
+from canter.workers.process_main import TablePlace
+from canter.workers.shared_memory import Allocator, aligned, anonymous_file, map_file
+from canter.workers.worker import Worker
+
+_CHECK_SECONDS = 0.1
+_FILES_PER_WORKER, _SPARE_FILES = 3, 32
+
+
+class LocalBackend:
+    """Implements `Backend`. A worker is hung if its count of env calls stands still for `timeout` seconds."""
+
+    def __init__(self, factories: Sequence[Factory], workers: int, timeout: float | None) -> None:
+        _make_room_for_files(workers)
+        pickled = PickledFactories(factories)
+        self._pickles, self._registrations = pickled.pickles, pickled.registrations
+        self._shared, self._tables, self._lifeline, _ = self._files = [anonymous_file(), anonymous_file(), *os.pipe()]
+        self._places = _store_tables(self._tables, pickled.tables)
+        self._size, self._timeout, self._owner = workers, timeout, os.getpid()
+        self.processes: dict[int, Process] = {}
+        self._counters = np.zeros((workers, COUNTERS))
+        self._stepping, self._spins = [False] * workers, workers <= usable_cores()
+        self._sent_at = [0.0] * workers
+        self._last_progress: dict[int, tuple[float, float]] = {}
+        self._building: set[int] = set()
+        _living.add(self)
+
+    def pickled_factories(self, envs: range) -> Any:
+        return self._pickles[envs.start : envs.stop], self._places, self._registrations
+
+    def map_shared(self, size: int) -> Any:
+        shared = map_file(self._shared, size)
+        self._counters = Allocator(shared)((self._size, COUNTERS), np.float64)
+        return shared
+
+    def start(self, worker: int) -> None:
+        if worker in self.processes:
+            self.processes[worker].kill()
+        self.processes[worker] = Process(worker, self._size, self._shared, self._tables, self._lifeline)
+
+    def send(self, worker: int, function: Callable[..., Any], *args: Any) -> None:
+        process = self.processes[worker]
+        if process.busy:
+            self._drain(worker)
+        # Imports and simulators can take long to start, so `timeout` does not cover that.
+        (self._building.add if function is Worker.build else self._building.discard)(worker)
+        self._stepping[worker], self._sent_at[worker] = False, time.monotonic()
+        self._last_progress.pop(worker, None)
+        process.send(function, args)
+
+    def send_step(self, worker: int) -> None:
+        process = self.processes[worker]
+        if process.busy:
+            self._drain(worker)
+        self._stepping[worker] = True
+        if self._last_progress:
+            self._last_progress.pop(worker, None)
+        process.signal(STEP)
+
+    def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
+        worker = among[0]
+        process = self.processes[worker]
+        is_brief = self._stepping[worker] and deadline is None
+        if not (is_brief and ((self._spins and process.channel.spin()) or process.channel.wait(_CHECK_SECONDS))):
+            worker = self._wait(among, deadline)
+            process = self.processes[worker]
+        byte = process.channel.receive()
+        if byte == NOTHING:
+            process.busy = False
+            return worker, None
+        if byte != MESSAGE:
+            raise WorkerLost(worker, process.cause_of_death())
+        process.busy = False
+        return worker, process.read_message(copy)
+
+    def _wait(self, among: Sequence[int], deadline: float | None) -> int:
+        """Sleeps until one of `among` has something to read, and checks on all the workers meanwhile."""
+        channels = [self.processes[worker].channel for worker in among]
+        while True:
+            patience = _CHECK_SECONDS if deadline is None else min(_CHECK_SECONDS, deadline - time.monotonic())
+            ready = [among[at] for at in wait_for_any(channels, patience)]
+            if not ready or len(among) > 1:
+                self._check()
+            if ready:
+                return min(ready, key=self._sent_at.__getitem__)  # So that none starves.
+            if deadline is not None and time.monotonic() >= deadline:
+                raise multiprocessing.TimeoutError
+
+    def _check(self) -> None:
+        now = time.monotonic()
+        for worker, process in self.processes.items():
+            if not process.busy:
+                continue
+            # A process that the env forked can hold the pipe open, so its end-of-file is not enough.
+            if not process.is_alive():
+                raise WorkerLost(worker, process.cause_of_death())
+            if self._timeout is None or worker in self._building or process.channel.wait(0):
+                continue
+            calls = self._counters[worker, CALLS]
+            seen, since = self._last_progress.get(worker, (None, now))
+            if calls != seen:
+                self._last_progress[worker] = calls, now
+            elif now - since > self._timeout:
+                env = int(self._counters[worker, CURRENT_ENV])
+                raise WorkerLost(
+                    worker, f"hung in env {env} for more than timeout={self._timeout} s{process.current_stack()}"
+                )
+
+    def _drain(self, worker: int) -> None:
+        """Drops an unread reply. Ctrl-C may have left it unclear whether one is still to come, so ask for an echo."""
+        process = self.processes[worker]
+        process.signal(PING)
+        while True:
+            byte = process.channel.receive() if self._wait([worker], None) == worker else b""
+            if not byte:
+                raise WorkerLost(worker, process.cause_of_death())
+            if byte == PING and not process.channel.wait(0.01):  # An interrupted drain leaves an echo of its own.
+                process.busy = False
+                return
+
+    def close(self) -> None:
+        processes, self.processes = list(self.processes.values()), {}
+        if os.getpid() != self._owner:
+            return
+        try:
+            for process in processes:
+                process.begin_closing()
+            for process in processes:
+                process.finish_closing()
+        finally:
+            for process in processes:
+                process.kill()
+            self.close_files()
+
+    def close_files(self) -> None:
+        for process in self.processes.values():
+            process.close_files()
+        while self._files:
+            os.close(self._files.pop())
+
+
+_living: weakref.WeakSet[LocalBackend] = weakref.WeakSet()
+
+
+def _disown_after_fork() -> None:
+    """A forked copy of the caller, such as a data loader, must not hold a lifeline open."""
+    for processes in _living:
+        processes.close_files()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)
+
+
+def _make_room_for_files(workers: int) -> None:
+    """Raises the soft limit on open files, if that many workers would pass it."""
+    needed = psutil.Process().num_fds() + _FILES_PER_WORKER * workers + _SPARE_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        raise UsageError(f"{workers} workers need {needed} open files, and ulimit -n allows {hard}. Use fewer workers.")
+    if 0 <= soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+
+
+def _store_tables(descriptor: int, tables: list[Array]) -> list[TablePlace]:
+    if not tables:
+        return []
+    file = map_file(descriptor, sum(aligned(table.nbytes) for table in tables))
+    places: list[TablePlace] = []
+    offset = 0
+    for table in tables:
+        order: Literal["C", "F"] = "F" if table.flags.f_contiguous else "C"
+        np.ndarray(table.shape, table.dtype, file, offset, order=order)[...] = table
+        places.append((offset, table.shape, table.dtype, order))
+        offset += aligned(table.nbytes)
+    return places

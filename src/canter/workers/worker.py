@@ -1,0 +1,137 @@
+"""What lives in a worker, and the requests that any worker serves."""
+
+import pickle
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from canter.data.group import Group
+from canter.data.ragged import Array
+from canter.envs.batch import COUNTERS, EnvBatch, EnvDescription
+from canter.envs.buffers import BatchConfig, StepBuffers
+from canter.envs.build import Factory, build_env_batch
+from canter.workers.shared_memory import Allocator
+
+
+class SharedLayout(NamedTuple):
+    """Everything that decides where each shared array lies."""
+
+    groups: list[Group]
+    config: BatchConfig
+    num_envs: int
+    workers: int
+
+    def lay_out(self, envs: range, allocate: Allocator) -> tuple[Array, list[StepBuffers]]:
+        """All workers' counters, and the buffers of `envs`."""
+        counters = allocate((self.workers, COUNTERS), np.float64)
+        return counters, [StepBuffers(group, self.config, self.num_envs, envs, allocate) for group in self.groups]
+
+    @property
+    def size(self) -> int:
+        allocate = Allocator()
+        self.lay_out(range(self.num_envs), allocate)
+        return allocate.size
+
+
+class Worker:
+    """A worker's state. A request is a function of the worker and some arguments.
+
+    Args:
+        unpickle: Turns what the backend sent for these envs into their factories.
+        map_shared: Gives the pool's shared buffer, given its size.
+        own_process: False if the worker runs inside the user's process.
+
+    Attributes:
+        kept: Whatever higher layers keep here between requests.
+    """
+
+    env_batch: EnvBatch
+
+    def __init__(
+        self,
+        unpickle: Callable[[Any], Sequence[Factory]],
+        map_shared: Callable[[int], Any],
+        *,
+        own_process: bool = True,
+    ) -> None:
+        self._unpickle_factories, self._map_shared, self._own_process = unpickle, map_shared, own_process
+        self.kept: dict[str, Any] = {}
+
+    def build(
+        self, pickled: Any, envs: range, config: BatchConfig, seeds: Sequence[int] | None
+    ) -> list[EnvDescription]:
+        self.env_batch, descriptions = build_env_batch(
+            self._unpickle_factories(pickled), envs, config, seeds, own_process=self._own_process
+        )
+        return descriptions
+
+    def attach(self, layout: SharedLayout, worker: int) -> None:
+        counters, group_buffers = layout.lay_out(self.env_batch.indices, Allocator(self._map_shared(layout.size)))
+        self.env_batch.attach(group_buffers, counters[worker])
+
+    def step(self) -> list[Any] | None:
+        """Steps with the actions that the caller has put in the buffers."""
+        env_batch = self.env_batch
+        # Copies, since an env may keep its action and the caller will overwrite these.
+        env_batch.step(
+            [{name: cells.copy() for name, cells in buffers.action.items()} for buffers in env_batch.group_buffers]
+        )
+        return self.export()
+
+    def step_each(self, actions: list[Any]) -> list[Any] | None:
+        self.env_batch.step(actions, are_split=True)
+        return self.export()
+
+    def reset(self, requests: Mapping[int, tuple[int | None, Any]]) -> list[Any] | None:
+        self.env_batch.reset(requests)
+        return self.export()
+
+    def visit(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]], doing: str) -> list[Any]:
+        return self.env_batch.visit(function, arguments, doing)
+
+    def export(self) -> list[Any] | None:
+        exported = [buffers.export() for buffers in self.env_batch.group_buffers]
+        return exported if any(exported) else None
+
+    def export_all(self) -> list[Any] | None:
+        """As `export`, for a caller that may have missed earlier replies."""
+        for buffers in self.env_batch.group_buffers:
+            for table in buffers.tables:
+                table.export_again()
+        return self.export()
+
+    def close(self) -> None:
+        if hasattr(self, "env_batch"):
+            self.env_batch.close()
+
+
+class Failure:
+    """An exception on its way from a worker to the caller. It arrives with its type, even if it does not pickle."""
+
+    def __init__(self, error: Exception) -> None:
+        notes = [*getattr(error, "__notes__", ())]
+        error.__notes__ = []
+        self.notes = [*notes, "In the worker:\n" + "".join(traceback.format_exception(error)).rstrip()]
+        self.kind = type(error) if _pickles(type(error)) else RuntimeError
+        self.error = error if _pickles(error) else None
+        self.args = error.args if _pickles(error.args) else (str(error),)
+        self.attributes = {name: value for name, value in vars(error).items() if _pickles(value)}
+
+    def rebuilt(self) -> Exception:
+        error = self.error
+        if error is None:  # Most often a class whose `__init__` takes other arguments than it passes on.
+            error = self.kind.__new__(self.kind)
+            vars(error).update(self.attributes)
+        error.args, error.__notes__ = self.args, self.notes
+        return error
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        pickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return False
+    return True
