@@ -11,7 +11,20 @@ from benchmarks import (
     starting,
     stepping,
     training,
+    units,
 )
 
-MODULES = stepping, collecting, training, starting, observations, populations, diagnosis, scaling, footprint, learning
+MODULES = (
+    stepping,
+    collecting,
+    training,
+    starting,
+    observations,
+    populations,
+    diagnosis,
+    scaling,
+    footprint,
+    learning,
+    units,
+)
 WORKLOADS = {name: workload for module in MODULES for name, workload in module.WORKLOADS.items()}

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import canter
-from canter.learn import moments
+from canter.learn.normalizer import discounted_sums, merged
 from canter.learn.off_policy import Transitions
 from canter.learn.off_policy_learner import n_step_return
 from canter.learn.on_policy import Minibatch, Rollout
@@ -183,12 +183,12 @@ def test_each_epoch_holds_every_row_once_in_whole_sequences(rows, length, width)
 
 def test_running_moments_equal_those_of_all_the_rows():
     rows = np.random.default_rng(0).normal(1e4, 3, (50, 2))
-    running = moments.updated(moments.updated(None, rows[:7]), rows[7:])
+    running = merged(merged(None, rows[:7]), rows[7:])
     np.testing.assert_allclose(running, [[50, 50], rows.mean(0), rows.var(0)])
 
 
 def test_discounted_sums_carry_across_batches_and_restart_with_each_episode():
     with canter.Collector(toys.Counter) as collector:
         carried = np.zeros(1)
-        sums = [moments.discounted_sums(collector.collect(steps), 0.5, carried).ravel().tolist() for steps in (2, 1, 2)]
+        sums = [discounted_sums(collector.collect(steps), 0.5, carried).ravel().tolist() for steps in (2, 1, 2)]
     assert sums == [[1, 2.5], [4.25], [1, 2.5]]

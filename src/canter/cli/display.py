@@ -8,16 +8,20 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Self
 
-from rich.console import Console, Group, RenderableType
+import numpy as np
+from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from canter.data.ragged import Array
+from canter.diagnose.findings import Finding
 from canter.train.progress import Progress
 
 _SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.25, 5.0
 _POLICIES_AT_EACH_END = 3
+_CURVE_WIDTH = 40
 
 
 def describe_shares(shares: Mapping[str, float]) -> str:
@@ -35,10 +39,15 @@ class Display(logging.Handler):
         self._shown = -math.inf
         self._history: deque[tuple[float, int]] = deque(maxlen=8)
         self._evaluated = math.nan
+        self._returns: list[tuple[int, float]] = []
+        self._findings: list[Finding] = []
 
     def show(self, trainer: object, progress: Progress) -> None:
         if progress.evaluation:
             self._evaluated = progress.evaluation.mean
+        self._findings += progress.findings
+        if not math.isnan(progress.mean_return):
+            self._note_return(progress.steps, progress.mean_return)
         pause = _SECONDS_BETWEEN_FRAMES if self._live else _SECONDS_BETWEEN_LINES
         if time.monotonic() - self._shown < pause and progress.steps < progress.target_steps:
             return
@@ -54,15 +63,55 @@ class Display(logging.Handler):
             "steps": f"{progress.steps:,} / {progress.target_steps:,}",
             "speed": f"{speed:,.0f} steps/s",
             "return": _number(progress.mean_return)
+            + self._trend()
             + ("" if math.isnan(self._evaluated) else f" (evaluated {_number(self._evaluated)})"),
             "left": str(left),
             "time": describe_shares(progress.time_shares),
         }
         if self._live:
             self._live.start()
-            self._live.update(_panel(progress, figures | _policies(progress)), refresh=True)
+            self._live.update(self._panel(progress, figures), refresh=True)
         else:
             print(" | ".join(f"{label} {text}" for label, text in figures.items()), flush=True)
+
+    def _note_return(self, steps: int, value: float) -> None:
+        """Keeps points that span the whole run, thinning them as it goes on."""
+        if len(self._returns) > 2 and steps - self._returns[-2][0] < (steps - self._returns[0][0]) / (4 * _CURVE_WIDTH):
+            self._returns.pop()
+        self._returns.append((steps, value))
+
+    def _curve(self, points: int) -> Array:
+        steps, values = np.array(self._returns).T
+        return np.interp(np.linspace(steps[0], steps[-1], points), steps, values)
+
+    def _trend(self) -> str:
+        """How the return has moved in the last quarter of the steps, against all that it has spanned."""
+        if len(self._returns) < 4:
+            return ""
+        curve = self._curve(_CURVE_WIDTH)
+        change = curve[-1] - curve[-_CURVE_WIDTH // 4]
+        is_flat = abs(change) <= max(0.05 * np.ptp(curve), 0.05 * abs(curve[-1]))
+        return ", flat" if is_flat else ", rising" if change > 0 else ", falling"
+
+    def _panel(self, progress: Progress, figures: Mapping[str, str]) -> RenderableType:
+        """Learning comes first: the return, its curve and any finding. Speed follows."""
+        table = Table.grid(padding=(0, 2))
+        table.add_row(Text("return", "dim"), Text(figures["return"], "bold"))
+        if len(self._returns) > 1:
+            curve, bars = self._curve(_CURVE_WIDTH), "_.-=^" if self._console.options.ascii_only else "▁▂▃▄▅▆▇█"
+            heights = ((curve - curve.min()) / (np.ptp(curve) or 1) * (len(bars) - 1)).round().astype(int)
+            table.add_row(
+                "", Text(f"{''.join(bars[h] for h in heights)}  {_number(curve.min())} to {_number(curve.max())}")
+            )
+        for label, text in _policies(progress).items():
+            table.add_row(Text(label, "dim"), Text(text))
+        for finding in self._findings:
+            table.add_row(Text("finding", "dim"), Text(f"{finding.heading}: {finding.advice}", "yellow"))
+        table.add_row()
+        table.add_row("", ProgressBar(progress.target_steps, progress.steps, width=_CURVE_WIDTH))
+        for label in ("steps", "left", "speed", "time"):
+            table.add_row(Text(label, "dim"), Text(figures[label]))
+        return table
 
     def emit(self, record: logging.LogRecord) -> None:
         self._console.print(
@@ -82,13 +131,6 @@ class Display(logging.Handler):
     def __exit__(self, *exception: object) -> None:
         logging.getLogger("canter").removeHandler(self)
         self.close()
-
-
-def _panel(progress: Progress, figures: Mapping[str, str]) -> RenderableType:
-    table = Table.grid(padding=(0, 2))
-    for label, text in figures.items():
-        table.add_row(Text(label, "dim"), Text(text))
-    return Group(ProgressBar(progress.target_steps, progress.steps, width=60), Text(), table)
 
 
 def _policies(progress: Progress) -> dict[str, str]:

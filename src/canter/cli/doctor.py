@@ -11,7 +11,7 @@ from canter.diagnose.doctor import doctor
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
-    """Drive an env with random actions, and say how fast it is and what slows it. Exits with 1 if it finds anything."""
+    """Drive an env with random actions, and say what slows it or hinders learning. Exits with 1 on a finding."""
 
     env: str = field(metadata=POSITIONAL)
     """A registered id, module:thing or file.py:thing."""

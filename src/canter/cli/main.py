@@ -23,7 +23,7 @@ from canter.errors import ContractError, UsageError, WorkerError, suggest
 _COMMANDS = {
     "train": ("train", "Train an agent."),
     "eval": ("evaluate", "Evaluate a stored run, and film it."),
-    "doctor": ("doctor", "Say how fast an env is, and what slows it."),
+    "doctor": ("doctor", "Say how fast an env is, and what slows it or stops it from being learnt."),
     "report": ("report", "Write an HTML page about a run."),
 }
 _INTERRUPTED = 130

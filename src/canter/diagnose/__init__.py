@@ -1,1 +1,1 @@
-"""Why a run is slow: findings from timings, and the doctor."""
+"""Why a run is slow or does not learn: findings from its timings and its data, and the doctor."""

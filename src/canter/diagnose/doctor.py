@@ -11,12 +11,14 @@ import numpy as np
 
 from canter.collect.rollout import ActorSpec, RolloutLoop
 from canter.collect.sampler import RolloutSampler, open_pool
-from canter.data.group import REWARD, STATUS, TERMINATED, TRUNCATED
+from canter.data.group import REWARD, STATUS, TERMINATED, TRUNCATED, Group
+from canter.data.layout import Dense, Sets
 from canter.data.ragged import arrays_of
 from canter.data.trajectory import Trajectory
 from canter.diagnose.env_checks import workers_to_fill_cores
 from canter.diagnose.findings import Finding, duration
 from canter.diagnose.monitor import Monitor
+from canter.diagnose.task_checks import Variety, indexes_a_set
 from canter.diagnose.worker_stats import WorkerStats
 from canter.envs.buffers import READY
 from canter.envs.lookup import EnvLike, factories
@@ -25,6 +27,7 @@ from canter.machine import usable_cores
 from canter.workers.worker import Worker
 
 _LOOKS = 20
+_MOST_STEPS_REPLAYED, _LEAST_STEPS_IDLE = 1000, 400
 _ROLLOUT_BYTES = 4e6
 _BLOCK_SECONDS = 300e-6  # An env batch whose step takes this long spends about a twentieth of its time on acting.
 
@@ -78,24 +81,35 @@ def doctor(
     try:
         sampler = RolloutSampler(pool, seed=0)
         sampler.set_actors([None] * len(sampler.groups), "workers")
-        _drive(sampler, monitor, seconds, findings)
-        reset_seconds, difference = pool.ask({0: (_replay_a_seed, seconds / 20)})[0]
+        about_learning = _drive(sampler, monitor, seconds, findings)
+        reset_seconds, difference, idle_steps = pool.ask({0: (_replay_a_seed, seconds / 20)})[0]
     except ContractError as error:
         return Diagnosis(findings=[*findings, _broken(error)])
     finally:
         pool.close()
-    if difference:
+    if difference and not any(finding.kind == "stateful_wrapper" for finding in about_learning):
         advice = "Call super().reset(seed=seed), draw only from self.np_random, and set all state in reset."
         findings.append(Finding("contract", f"The same seed and actions gave a different {difference}.", advice))
+    if idle_steps:
+        message = f"Two sets of random actions gave the same observations and rewards for {idle_steps:,} steps."
+        about_learning.append(Finding("actions_ignored", message, "Have step use its action, and show its effect."))
+    if not any(finding.kind == "contract" for finding in findings):  # What an env breaks, it may seem not to vary.
+        findings += about_learning
     return _diagnosis([own[-1] for own in monitor.history], reset_seconds, findings)
 
 
-def _drive(sampler: RolloutSampler, monitor: Monitor, seconds: float, findings: list[Finding]) -> None:
+def _drive(sampler: RolloutSampler, monitor: Monitor, seconds: float, findings: list[Finding]) -> list[Finding]:
+    """Adds to `findings` as it goes, so that an error loses none. Returns those about learning."""
+    leaves = [
+        [leaf for leaf in group.obs.leaves if isinstance(leaf, Dense | Sets)] or group.obs.leaves
+        for group in sampler.groups
+    ]
+    variety, about_learning = Variety(leaves), monitor.look_at_wrappers()
     start = looked = perf_counter()
     steps, looks = 1, 0
     # A suspicion needs one more look to be confirmed, which may take a little past the time.
     while (now := perf_counter()) - start < seconds * (1.2 if monitor.has_suspicions else 1) or looks < 2:
-        batches = sampler.sample(steps)
+        variety.add(batches := sampler.sample(steps), steps * sampler.pool.num_envs)
         spent, size = perf_counter() - now, sum(batch.nbytes for batch in batches)
         steps = max(1, int(steps * min(4, seconds / _LOOKS / 2 / spent, _ROLLOUT_BYTES / size)))
         if perf_counter() - looked > seconds / _LOOKS:
@@ -104,6 +118,8 @@ def _drive(sampler: RolloutSampler, monitor: Monitor, seconds: float, findings: 
         else:
             findings += monitor.look_at_data(batches)
     findings += monitor.awaiting_line
+    sets = [finding for pair in zip(batches, leaves, strict=True) for finding in indexes_a_set(*pair)]
+    return [*about_learning, *variety.findings(), *sets[:1]]
 
 
 def _diagnosis(latest: list[WorkerStats], reset_seconds: float, findings: list[Finding]) -> Diagnosis:
@@ -128,28 +144,39 @@ def _broken(error: ContractError) -> Finding:
     return Finding("contract", f"{str(error).rstrip('.')}.", "canter cannot run this env until that is mended.")
 
 
-def _replay_a_seed(worker: Worker, seconds: float) -> tuple[float, str | None]:
-    """Runs in a worker. Gives the time of a reset, and what differed between two runs from one seed."""
-    env_batch, runs, reset_seconds = worker.env_batch, [], 0.0
-    steps = max(1, min(200, int(seconds * env_batch.timer.steps / env_batch.seconds)))
-    for _ in range(2):
+def _replay_a_seed(worker: Worker, seconds: float) -> tuple[float, str | None, int]:
+    """Runs in a worker: twice from one seed with the same actions, and then with others.
+
+    Returns the time of a reset, what differed though the actions were the same, and the steps in which other actions
+    changed nothing, or 0 if they did.
+    """
+    envs = worker.env_batch
+    steps = max(1, min(_MOST_STEPS_REPLAYED, int(seconds * envs.timer.steps / envs.seconds)))
+    runs = []
+    for action_seed in (0, 0, 1):
         start = perf_counter()
-        env_batch.reset({at: (at, None) for at in range(len(env_batch.envs))}, seed_globals=False)
-        reset_seconds = (perf_counter() - start) / len(env_batch.envs)
-        runs.append(RolloutLoop(env_batch, ActorSpec([None] * len(env_batch.group_buffers), (0,))).run(steps))
-    for buffers, first, second in zip(env_batch.group_buffers, *runs, strict=True):
-        # Before its first turn, an agent's column still holds what came before the reset.
-        shown = (
-            first.inputs[STATUS] & READY > 0
-            if buffers.group.multi_agent
-            else np.ones((steps + 1, len(buffers.reward)), bool)
-        )
-        if name := _difference(first, second, [leaf.name for leaf in buffers.group.obs.leaves], shown):
-            return reset_seconds, name
-    return reset_seconds, None
+        envs.reset({at: (at, None) for at in range(len(envs.envs))}, seed_globals=False)
+        reset_seconds = (perf_counter() - start) / len(envs.envs)
+        runs.append(RolloutLoop(envs, ActorSpec([None] * len(envs.group_buffers), (action_seed,))).run(steps))
+    groups = list(zip((buffers.group for buffers in envs.group_buffers), *runs, strict=True))
+    unrepeated = next(filter(None, (_difference(group, first, again) for group, first, again, _ in groups)), None)
+    has_effect = any(_difference(group, first, other) for group, first, _, other in groups)
+    had_choice = any(
+        not np.array_equal(first.outputs[leaf.name], other.outputs[leaf.name])
+        for group, first, _, other in groups
+        for leaf in group.action.leaves
+    )
+    # Some envs ignore their first actions, as Atari games do while they start.
+    is_idle = had_choice and not has_effect and not unrepeated and steps >= _LEAST_STEPS_IDLE
+    return reset_seconds, unrepeated, steps * is_idle
 
 
-def _difference(first: Trajectory, second: Trajectory, observed: list[str], shown: Any) -> str | None:
+def _difference(group: Group, first: Trajectory, second: Trajectory) -> str | None:
+    # Before its first turn, an agent's column still holds what came before the reset.
+    shown = (
+        first.inputs[STATUS] & READY > 0 if group.multi_agent else np.ones((first.steps + 1, first.done.shape[1]), bool)
+    )
+    observed = [leaf.name for leaf in group.obs.leaves]
     pairs = {name: (first.inputs[name][shown], second.inputs[name][shown]) for name in observed}
     pairs |= {name: (first.outputs[name], second.outputs[name]) for name in (REWARD, TERMINATED, TRUNCATED)}
     for name, pair in pairs.items():

@@ -1,4 +1,4 @@
-"""What canter has to say about a slow or faulty run."""
+"""What canter has to say about a run that is slow, is faulty or does not learn."""
 
 from dataclasses import dataclass
 

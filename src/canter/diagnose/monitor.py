@@ -10,6 +10,7 @@ from canter.diagnose import env_checks
 from canter.diagnose.data_checks import check_batch
 from canter.diagnose.env_checks import Suspicion
 from canter.diagnose.findings import Finding
+from canter.diagnose.task_checks import wrapper_findings
 from canter.diagnose.worker_stats import WorkerStats, read_stats, start_profile, thread_pools
 from canter.workers.backend import InProcessBackend
 from canter.workers.pool import WorkerPool
@@ -45,13 +46,20 @@ class Monitor:
         self.history: list[list[WorkerStats]] = [[] for _ in pool.spans]
         self.awaiting_line: list[Finding] = []
         self._suspected: dict[str, Suspicion] = {}
+        self._has_seen_wrappers = False
 
     def after_round(self, batches: Sequence[Batch], timings: Timings, compiles: int) -> list[Finding]:
         """What is new, given a round of training and the compiles so far."""
         self._timings.add(timings.seconds)
         if monotonic() < self._next_look:
+            return self.look_at_wrappers()
+        return self.look_at_wrappers() + self.look(batches) + self.only_new(_check_training(self._timings, compiles))
+
+    def look_at_wrappers(self) -> list[Finding]:
+        if self._has_seen_wrappers:
             return []
-        return self.look(batches) + self._new(_check_training(self._timings, compiles))
+        self._has_seen_wrappers, requests = True, dict.fromkeys(range(len(self.history)), (wrapper_findings,))
+        return self.only_new(finding for found in self._pool.ask(requests).values() for finding in found)
 
     def look(self, batches: Sequence[Batch]) -> list[Finding]:
         """What is new about the envs. The workers must be idle."""
@@ -76,10 +84,10 @@ class Monitor:
         # Looking never takes more than a hundredth of the time.
         pause = _SECONDS_BETWEEN_LOOKS / (4 if self._suspected else 1)
         self._next_look = start + max(pause, 100 * (monotonic() - start))
-        return self.look_at_data(batches) + self._new(found)
+        return self.look_at_data(batches) + self.only_new(found)
 
     def look_at_data(self, batches: Sequence[Batch]) -> list[Finding]:
-        return self._new(finding for batch in batches for finding in check_batch(batch))
+        return self.only_new(finding for batch in batches for finding in check_batch(batch))
 
     @property
     def has_suspicions(self) -> bool:
@@ -104,7 +112,8 @@ class Monitor:
         message = f"{finding.message} {line.share:.0%} of {what} {f'`{line.text}`' if line.text else 'that line'}."
         return dataclasses.replace(finding, message=message, where=line.where)
 
-    def _new(self, findings: Iterable[Finding]) -> list[Finding]:
+    def only_new(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Those of a kind that has not been reported before."""
         new = []
         for finding in findings:
             # There are many ways to break the contract, and each has its own advice.

@@ -56,7 +56,9 @@ def device_binder(device: Any) -> Callable[[Model, Params], Forward]:
             # Rows are padded to a power of two, since in a turn-based game their number keeps changing.
             rows = len(next(iter(inputs.values())))
             index = np.arange(1 << (rows - 1).bit_length()).clip(max=rows - 1)
-            results = forward(there, {name: field[index] for name, field in inputs.items()})
+            results = forward(
+                there, model.features.shifted(params, {name: field[index] for name, field in inputs.items()})
+            )
             return jax.tree.map(lambda array: np.asarray(array)[:rows], results)
 
         return act

@@ -60,7 +60,8 @@ class DQN(OffPolicyAlgorithm):
 
     def loss(self, nets: Any, batch: Transitions) -> Loss:
         value = _value_of(batch.action, nets.q(batch.obs))
-        loss = optax.huber_loss(value, self.target(nets, batch)).mean()
+        # Huber's loss guards against rewards of unknown scale, at the price of undervaluing rare large ones.
+        loss = (optax.l2_loss if batch.normalized else optax.huber_loss)(value, self.target(nets, batch)).mean()
         return loss, {"loss": loss, "q": value}
 
 

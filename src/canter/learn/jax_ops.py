@@ -27,6 +27,10 @@ class JaxOps(Ops):
     def relu(self, x: Tensor) -> Tensor:
         return jax.nn.relu(x)
 
+    def shift(self, x: Tensor, origin: Tensor) -> Tensor:
+        """JAX has only 32 bits, so `Features.shifted` has done this on the host."""
+        return x
+
     def multiplier(self, w: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         return jnp.matmul
 

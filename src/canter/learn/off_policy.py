@@ -32,6 +32,8 @@ class Transitions:
     """Draws new standard normal numbers of a shape, from the run's seed."""
     metrics: dict[str, Tensor]
     """What the earlier losses of this gradient step have logged."""
+    normalized: bool = False
+    """Whether rewards have been brought to a standard scale, and not clipped, as they are by default."""
     _between: Callable[[], tuple[Inputs, Tensor]]
 
     @cached_property

@@ -125,10 +125,9 @@ class OffPolicyLearner:
                 return obs(size * passed), jnp.zeros((size, passed))
 
             action = jnp.zeros(size, int) if self._is_discrete else jnp.zeros((size, self._model.head.width))
-            same = dict.fromkeys(("obs", "next_obs"), obs(size)) | dict.fromkeys(
-                ("reward", "discount"), jnp.zeros(size)
-            )
-            batch = Transitions(action=action, normal=normal, metrics={}, _between=between, **same)  # type: ignore[arg-type]
+            same: dict[str, Any] = {"obs": obs(size), "next_obs": obs(size), "normalized": self._model.scale_free}
+            same |= dict.fromkeys(("reward", "discount"), jnp.zeros(size))
+            batch = Transitions(action=action, normal=normal, metrics={}, _between=between, **same)
             for name, spec in with_settings(self._algorithm, settings).networks().items():
                 _, metrics = self._loss(name, spec, arrays, statistics, batch, self._optimizers[name].params(arrays))
                 self._metrics_of[name] = list(metrics)
@@ -204,7 +203,13 @@ class OffPolicyLearner:
             ends, between = np.split(np.arange((2 + self._passed) * count * size, dtype=np.int32), [2 * count * size])
             lines = Lines.of(drawn.inputs, ends.reshape(-1, size)), Lines.of(drawn.inputs, between.reshape(count, -1))
             statistics = self._statistics.pack(state.statistics)[None]
-            yield Job(drawn.inputs, *lines, rows, statistics, scheduled(algorithm, progress))
+            yield Job(
+                self._model.features.shifted(state.statistics, drawn.inputs),
+                *lines,
+                rows,
+                statistics,
+                scheduled(algorithm, progress),
+            )
 
     def _copy_targets(self, state: TrainState, new_transitions: int) -> None:
         for name, spec in self._specs.items():
@@ -262,6 +267,7 @@ class OffPolicyLearner:
             next_obs=job.ends.take(job.inputs, job.between.number + number),
             normal=normal,
             metrics={},
+            normalized=self._model.scale_free,
             _between=lambda: between,
         )
 

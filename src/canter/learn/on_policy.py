@@ -17,6 +17,8 @@ from canter.nets.ops import Params, Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class _Rows:
+    normalized: bool = False
+    """Whether rewards have been brought to a standard scale, and not clipped, as they are by default."""
     _weight: Tensor  # [rows]: adds up to 1, and is 0 on the rows that only fill the arrays out to a compiled size.
 
     def mean(self, x: Tensor) -> Tensor:

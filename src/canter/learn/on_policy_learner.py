@@ -20,13 +20,12 @@ from canter.learn.networks import ActorCritic
 from canter.learn.on_policy import Minibatch, OnPolicyAlgorithm, Rollout
 from canter.learn.optimizer import SOUND, Optimizer
 from canter.machine import require_memory
-from canter.nets.model import Model
+from canter.nets.model import LAST_LAYER, Model
 from canter.nets.ops import Params, Tensor
 from canter.nets.packing import Packing
 from canter.nets.readers import split_statistics
 
 _ROWS_PER_SWEEP = 128
-_LAST_LAYER = "actor/out/w"
 
 
 class Job(NamedTuple):
@@ -45,6 +44,7 @@ class OnPolicyLearner:
 
     def __init__(self, algorithm: OnPolicyAlgorithm, model: Model, columns: int) -> None:
         self._algorithm, self._head, self._name = algorithm, model.head, type(algorithm).__name__
+        self._features, self._normalized = model.features, model.scale_free
         rows = min(algorithm.minibatch_size, algorithm.rollout_steps * columns)
         require_room_for_minibatch(model, rows)
         order_bytes = 32 * algorithm.epochs * algorithm.rollout_steps * columns
@@ -60,7 +60,9 @@ class OnPolicyLearner:
     def _find_metrics(self, params: Params, x: Tensor, settings: Mapping[str, Tensor]) -> None:
         """Traces the algorithm on made-up rows, which also shows most mistakes before any time is spent."""
         algorithm, flags = with_settings(self._algorithm, settings), x > 0
-        numbers = dict.fromkeys(("value", "old_log_prob", "_weight"), x)
+        numbers: dict[str, Any] = dict.fromkeys(("value", "old_log_prob", "_weight"), x) | {
+            "normalized": self._normalized
+        }
         rollout = Rollout(reward=x, terminated=flags, linked=flags, next_value=x, _log_prob=lambda: x, **numbers)
         targets, summary = self._targets(algorithm, rollout)
         batch = Minibatch(log_prob=x, entropy=x, targets=targets, params=params, **numbers)
@@ -70,14 +72,14 @@ class OnPolicyLearner:
     def init(self, rng: np.random.Generator) -> TrainState:
         params, statistics = split_statistics(self._networks.init(rng))
         if statistics:  # The first policy then ignores its observations, so it does not matter how they were scaled.
-            params[_LAST_LAYER] = np.zeros_like(params[_LAST_LAYER])
+            params[LAST_LAYER] = np.zeros_like(params[LAST_LAYER])
         return TrainState(self._optimizer.init(params), statistics, rng)
 
     def acting_params(self, state: TrainState, progress: float) -> Params:
         return self._optimizer.params(state.arrays)
 
     def needs_acting_statistics(self, state: TrainState) -> bool:
-        return bool(self._optimizer.params(state.arrays)[_LAST_LAYER].any())
+        return bool(self._optimizer.params(state.arrays)[LAST_LAYER].any())
 
     def new_replay(self) -> None:
         return None
@@ -88,7 +90,7 @@ class OnPolicyLearner:
     def jobs(
         self, state: TrainState, experience: Experience, scale_rewards: Callable[[Array], Array], progress: float
     ) -> Iterator[Job]:
-        inputs, outputs = experience.inputs, experience.outputs
+        inputs, outputs = self._features.shifted(state.statistics, experience.inputs), experience.outputs
         rows = {name: outputs[name] for name in (TERMINATED, SAMPLE, LOG_PROB)}
         rows |= {REWARD: scale_rewards(outputs[REWARD]), "next": experience.next, "linked": experience.linked}
         sweeps = _in_order(int(experience.next.max()) + 1, _ROWS_PER_SWEEP)
@@ -116,6 +118,7 @@ class OnPolicyLearner:
                 old_log_prob=old_log_prob,
                 targets={name: own.astype(targets[name].dtype) for name, own in zip(targets, columns, strict=True)},
                 params=params,
+                normalized=self._normalized,
                 _weight=real.ravel() / real.sum(),
             )
             return split_loss(algorithm.loss(batch), f"{self._name}.loss", len(value), batch.mean)
@@ -165,6 +168,7 @@ class OnPolicyLearner:
             next_value=values[rows["next"]],
             old_log_prob=rows[LOG_PROB],
             _log_prob=lambda: jnp.take(sweep(log_prob), places, mode="clip"),
+            normalized=self._normalized,
             _weight=real / real.sum(),
         )
 

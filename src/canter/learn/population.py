@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from canter.data.batch import Batch
-from canter.data.group import MASK, MEMORY, REWARD, Group
+from canter.data.group import MASK, MEMORY, Group
 from canter.data.ragged import Array
 from canter.data.timings import Timings
-from canter.learn import moments
 from canter.learn.algorithm import Algorithm
 from canter.learn.compiled import Compiled, State
-from canter.learn.experience import Experience, divide
+from canter.learn.experience import divide
 from canter.learn.learner import Learner, Report, TrainState
+from canter.learn.normalizer import Moments, Normalizer
 from canter.learn.off_policy import OffPolicyAlgorithm
 from canter.learn.off_policy_learner import OffPolicyLearner
 from canter.learn.on_policy import OnPolicyAlgorithm
@@ -25,8 +25,6 @@ from canter.learn.optimizer import BAD_GRADIENT, SOUND
 from canter.nets.model import Model
 
 _JOBS_AT_ONCE = 64
-_RETURNS = "returns"
-"""The moments that scale rewards."""
 
 Metrics = dict[str, float]
 
@@ -51,7 +49,7 @@ class Population:
         device: Any,
         timings: Timings,
     ) -> None:
-        self.model, self._gamma, self._seed, self._clip_rewards = model, algorithm.gamma, seed, clip_rewards
+        self.model, self._seed = model, seed
         columns = num_envs * len(group.agents)
         self.learner: Learner
         if isinstance(algorithm, OnPolicyAlgorithm):
@@ -63,7 +61,8 @@ class Population:
         self.compiled = Compiled(self.learner.update, device, timings, work=work)
         self.states: dict[str, TrainState] = {}
         self._inputs = {leaf.name for leaf in model.obs.leaves} | {MASK, MEMORY}
-        self._discounted = np.zeros(columns)
+        by_return = isinstance(algorithm, OnPolicyAlgorithm)
+        self.normalizer = Normalizer(model, algorithm.gamma, columns, by_return=by_return, clip_rewards=clip_rewards)
 
     def add(self, name: str, copy_of: str | None = None) -> None:
         """A copy shares its source's arrays, which no update changes in place. It starts with an empty replay."""
@@ -86,18 +85,15 @@ class Population:
 
     def learn(self, batch: Batch, ids: Mapping[str, int], progress: float) -> dict[str, Metrics]:
         """Updates each policy that acted in `batch` and is not frozen. Returns their metrics: none in a warm-up."""
-        more = {REWARD: np.clip(batch.reward, -1, 1)} if self._clip_rewards else {}
-        if self.model.options["normalize"] and not self._clip_rewards:
-            more[_RETURNS] = moments.discounted_sums(batch, self._gamma, self._discounted)
         queues, updated_moments = {}, {}
         names = {ids[name]: name for name, state in self.states.items() if name in ids and not state.frozen}
-        for policy_id, experience in divide(batch, self._inputs, names, more):
+        for policy_id, experience in divide(batch, self._inputs, names, self.normalizer.more_outputs(batch)):
             state = self.states[name := names[policy_id]]
-            updated_moments[name] = updated = self._moments_after(name, state, experience)
+            updated_moments[name] = updated = self.normalizer.updated(state.moments, experience)
             if not self.learner.needs_acting_statistics(state):
                 self._set_moments(state, updated)
             state.transitions += experience.rows
-            scale_rewards = partial(moments.scaled_rewards, updated.get(_RETURNS))
+            scale_rewards = partial(self.normalizer.scaled_rewards, updated)
             queues[name] = self.learner.jobs(state, experience, scale_rewards, progress)
         reports = self._run(queues)
         for name, updated in updated_moments.items():
@@ -119,26 +115,9 @@ class Population:
                 reports[name].append(report)
         return reports
 
-    def _moments_after(self, name: str, state: TrainState, experience: Experience) -> dict[str, Array]:
-        observed = {field: rows[: experience.rows] for field, rows in experience.inputs.items()}
-        samples = dict(self.model.features.samples(observed))
-        if _RETURNS in experience.outputs:
-            samples[_RETURNS] = experience.outputs[_RETURNS][:, None]
-        updated = {key: moments.updated(state.moments.get(key), rows) for key, rows in samples.items() if len(rows)}
-        for key, own in updated.items():
-            if not (abs(own[1]) + np.sqrt(own[2]) < np.finfo(np.float32).max).all():
-                field = key.rpartition("/")[2]
-                raise FloatingPointError(
-                    f"The {field} of policy {name!r} is too large for a 32-bit float. Scale it down."
-                )
-        return state.moments | updated
-
-    def _set_moments(self, state: TrainState, updated: dict[str, Array]) -> None:
-        if updated is not state.moments:
-            state.moments, state.statistics = updated, dict(state.statistics)
-            for key in updated.keys() - {_RETURNS}:
-                state.statistics[f"{key}/mean"] = updated[key][1].astype(np.float32)
-                state.statistics[f"{key}/scale"] = moments.inverse_deviation(updated[key]).astype(np.float32)
+    def _set_moments(self, state: TrainState, moments: Moments) -> None:
+        if moments is not state.moments:
+            state.moments, state.statistics = moments, self.normalizer.statistics(moments, state.statistics)
 
     def _require_finite(self, name: str, arrays: State, report: Report) -> None:
         if all(np.isfinite(arrays[optimizer.name]).all() for optimizer in self.learner.optimizers.values()):

@@ -47,7 +47,8 @@ class PPO(OnPolicyAlgorithm):
         """Equations 11 and 12."""
         advantage = rollout.advantages(self.gamma, self.gae_lambda)
         value = advantage + rollout.value
-        targets = {"advantage": advantage, "value": value}
+        # Standardised one minibatch at a time, a rare large reward would count for no more than a common small one.
+        targets = {"advantage": rollout.standardize(advantage) if rollout.normalized else advantage, "value": value}
         if self.target_kl is not None:  # It limits this update's own movement, which overlap would otherwise add to.
             targets["first_log_prob"] = rollout.log_prob
         return targets | {"explained_variance": 1 - rollout.variance(advantage) / (rollout.variance(value) + 1e-8)}
@@ -55,7 +56,7 @@ class PPO(OnPolicyAlgorithm):
     def policy_loss(self, batch: Minibatch) -> Tensor:
         """`[B]`: the clipped objective of equation 7, negated."""
         ratio = jnp.exp(batch.log_prob - batch.old_log_prob)
-        advantage = batch.standardize(batch.targets["advantage"])
+        advantage = batch.targets["advantage"] if batch.normalized else batch.standardize(batch.targets["advantage"])
         return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - self.clip_range, 1 + self.clip_range) * advantage)
 
     def value_loss(self, batch: Minibatch) -> Tensor:

@@ -20,7 +20,7 @@ ILLEGAL = -1e9
 
 _ONE = np.ones((), np.float32)
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-_LARGEST_REAL_BOUND = 1e6  # Envs write huge numbers to mean "no bound".
+_LARGEST_REAL_BOUND, _WIDEST_REAL_RANGE = 1e6, 1e9  # Envs write huge numbers to mean "no bound".
 
 
 class Distribution(ABC):
@@ -147,16 +147,24 @@ class Bernoulli(Stochastic):
 
 
 class Continuous(Distribution):
-    """Samples for a `Box`, in units where its bounds, if it has both, are -1 and 1. The env gets them clipped."""
+    """Samples for a `Box`, in units where its bounds, if it has both, are -1 and 1. The env gets them clipped.
 
-    def __init__(self, leaf: Leaf) -> None:
+    Where it is `scale_free`, bounds count however far they are from 0, and a range with one bound starts from that.
+    """
+
+    def __init__(self, leaf: Leaf, scale_free: bool) -> None:
         super().__init__(leaf)
         self.noises = 2 * self.width
         self._low, self._high = leaf.space.low.reshape(1, -1), leaf.space.high.reshape(1, -1)
         low, high = self._low.astype(np.float64), self._high.astype(np.float64)
-        self.bounded = np.maximum(abs(low), abs(high)) <= _LARGEST_REAL_BOUND
-        low, high = np.where(self.bounded, low, -1.0), np.where(self.bounded, high, 1.0)
-        self._centre, self._radius = np.float32((high + low) / 2), np.float32((high - low) / 2)
+        if scale_free:
+            self.bounded, start = high / 2 - low / 2 < _WIDEST_REAL_RANGE / 2, np.clip(0.0, low, high)
+        else:
+            self.bounded, start = np.maximum(abs(low), abs(high)) <= _LARGEST_REAL_BOUND, 0.0
+        low, high = np.where(self.bounded, low, start), np.where(self.bounded, high, start)
+        precision = np.float32 if np.can_cast(leaf.dtype, np.float32) or not scale_free else np.float64
+        self._centre = ((high + low) / 2).astype(precision)
+        self._radius = np.where(self.bounded, (high - low) / 2, 1.0).astype(precision)
         self._rescaled = bool(self._centre.any() or (self._radius != 1).any())
         self._plain = leaf.dtype == np.float32 and len(leaf.shape) == 1
 
@@ -182,8 +190,8 @@ class Continuous(Distribution):
 class Gaussian(Continuous, Stochastic):
     """The network gives the mean. The constant is the log of the standard deviation."""
 
-    def __init__(self, leaf: Leaf) -> None:
-        super().__init__(leaf)
+    def __init__(self, leaf: Leaf, scale_free: bool) -> None:
+        super().__init__(leaf, scale_free)
         self.outputs = self.width
         self.constant = (f"actor/log_std/{leaf.name}", np.zeros(self.width, np.float32))
 
@@ -208,8 +216,8 @@ asks for, and `for_loss(xp, out, ...)` gives what a loss gets from the actor.
 class SquashedGaussian(Continuous):
     """The tanh of a Gaussian, whose mean and log standard deviation both come from the network."""
 
-    def __init__(self, leaf: Leaf) -> None:
-        super().__init__(leaf)
+    def __init__(self, leaf: Leaf, scale_free: bool) -> None:
+        super().__init__(leaf, scale_free)
         self.outputs = 2 * self.width
         self.constant = (EXPLORATION, np.ones(1, np.float32))
 
@@ -235,8 +243,8 @@ class SquashedGaussian(Continuous):
 class NoisyTanh(Continuous):
     """The tanh of the network's output, with Gaussian noise whose deviation is the constant's second number."""
 
-    def __init__(self, leaf: Leaf) -> None:
-        super().__init__(leaf)
+    def __init__(self, leaf: Leaf, scale_free: bool) -> None:
+        super().__init__(leaf, scale_free)
         self.outputs = self.width
         self.constant = (EXPLORATION, np.array([1, 0], np.float32))
 

@@ -12,7 +12,7 @@ from canter.data.spaces import plain_key
 from canter.errors import UsageError, suggest
 from canter.nets.network import Encoder
 from canter.nets.ops import NUMPY, Ops, Params, Tensor
-from canter.nets.readers import reader, split_statistics
+from canter.nets.readers import Scaling, reader, split_statistics
 
 Inputs = Mapping[str, Field]
 """Fields `[B, ...]` by name."""
@@ -42,10 +42,11 @@ class Features:
         sole_reader: The default encoder's reader, if there is just one field.
     """
 
-    def __init__(self, name: str, layout: Layout, encoder: Encoder | None, normalize: bool) -> None:
+    def __init__(self, name: str, layout: Layout, encoder: Encoder | None, scaling: Scaling) -> None:
         _require_readable(layout)
         self._prefix, self._layout, self._encoder = f"{name}/", layout, encoder
-        self._readers = [reader(leaf, normalize, name) for leaf in layout.leaves]
+        assert encoder is None or scaling != "scale_free"  # It gets images and whole numbers as they are.
+        self._readers = [reader(leaf, scaling, name) for leaf in layout.leaves]
         self.size = sum(reader.size for reader in self._readers) if encoder is None else self._encoder_size()
         self.sole_reader = self._readers[0] if encoder is None and len(self._readers) == 1 else None
         self.stackable = encoder is None and all(reader.stackable for reader in self._readers)
@@ -65,6 +66,10 @@ class Features:
         """Each statistic's name, and the rows `[n, size]` that it should follow."""
         for one in self._readers:
             yield from one.samples(inputs[one.leaf.name])
+
+    def shifted(self, statistics: Params, inputs: Inputs) -> dict[str, Field]:
+        """The inputs as JAX must be given them. See `Ops.shift`."""
+        return {**inputs, **{one.leaf.name: one.shifted(statistics, inputs[one.leaf.name]) for one in self._readers}}
 
     def bind(self, ops: Ops, params: Params) -> Callable[[Inputs], Tensor]:
         if self._encoder is not None:

@@ -18,6 +18,9 @@ from canter.nets.layers import LSTM, MLP
 from canter.nets.network import Network
 from canter.nets.ops import Ops, Params, Tensor
 from canter.nets.packing import Packing
+from canter.nets.readers import Scaling
+
+LAST_LAYER = "actor/out/w"
 
 Forward = Callable[[Inputs], tuple[Tensor, Tensor | None]]
 """From inputs to the head's outputs, masked, and the memory after this step."""
@@ -32,6 +35,7 @@ class Model:
     Args:
         obs_keys: The fields of a `Dict` observation to read. By default all but its action mask.
         masks: Whether an `action_mask` in the observation is a mask, and not a feature.
+        scale_free: Whether to normalise in the way that makes the env's units irrelevant, for rewards and actions too.
     """
 
     def __init__(
@@ -44,9 +48,11 @@ class Model:
         normalize: bool = False,
         obs_keys: Sequence[str] | None = None,
         masks: bool = True,
+        scale_free: bool = False,
     ) -> None:
         self.observation_space, self.network = observation_space, network
         self.options: dict[str, Any] = {"kind": kind, "normalize": normalize, "obs_keys": obs_keys, "masks": masks}
+        self.options["scale_free"] = self.scale_free = scale_free
         self.action = Layout(action_space, "action")
         keys = list(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else []
         self.mask_in_obs = masks and MASK_KEY in keys and mask_size(self.action) is not None
@@ -55,7 +61,7 @@ class Model:
         self._obs_keys = obs_keys
         self.obs = Layout(select(observation_space, obs_keys), "obs")
         self.features = self.new_features("encoder")
-        self.head = Head(self.action, kind)
+        self.head = Head(self.action, kind, scale_free)
         self.lstms = [
             LSTM(f"{name}/lstm", self.features.size, network) for name in ("actor", "critic") if network.memory
         ]
@@ -68,7 +74,8 @@ class Model:
         self.actor = MLP("actor", self.core_size, network, self.head.outputs, output_gain=0.01)
 
     def new_features(self, name: str) -> Features:
-        return Features(name, self.obs, self.network.encoder, self.options["normalize"])
+        scaling: Scaling = "scale_free" if self.scale_free else "standard" if self.options["normalize"] else "off"
+        return Features(name, self.obs, self.network.encoder, scaling)
 
     def init(self, rng: np.random.Generator) -> Params:
         layers: list[Any] = [self.features, *self.lstms, self.actor]

@@ -27,6 +27,10 @@ class Ops:
     def relu(self, x: Tensor) -> Tensor:
         return np.maximum(x, _ZERO)
 
+    def shift(self, x: Tensor, origin: Tensor) -> Tensor:
+        """`x - origin`, for an `x` with more digits than a 32-bit float has."""
+        return x - origin.astype(np.float64)
+
     def multiplier(self, w: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
         """What computes `x @ w` fastest. On a few rows, `dot` saves a third of the time of `matmul`."""
         return np.ndarray.dot if w.ndim == 2 else np.matmul

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -13,7 +14,7 @@ from canter.errors import UsageError
 from canter.nets.images import CNN, image_axes
 from canter.nets.layers import MLP, Function
 from canter.nets.network import Network
-from canter.nets.ops import Ops, Params, Tensor
+from canter.nets.ops import NUMPY, Ops, Params, Tensor
 
 STATISTICS = "statistics/"
 """The prefix of parameters that come from running moments, not from gradients."""
@@ -27,8 +28,15 @@ _MOST_CHOICES = 1_000_000
 _PIXELS_SAMPLED = 1 << 18
 
 
+Scaling = Literal["off", "standard", "scale_free"]
+"""How numbers are read. The last two both standardise, but only `scale_free` does so in any units.
+
+`standard` is what runs stored in format 1 have, and it loses fields whose spread is tiny.
+"""
+
+
 class Numbers:
-    """A `Box` or `MultiBinary`, flattened, and standardised if `normalize`.
+    """A `Box` or `MultiBinary`, flattened, and standardised unless `scaling` is off.
 
     Attributes:
         size: The number of features.
@@ -39,10 +47,12 @@ class Numbers:
     multiplications = 0
     stackable = True
 
-    def __init__(self, leaf: Leaf, normalize: bool) -> None:
+    def __init__(self, leaf: Leaf, scaling: Scaling) -> None:
         self.leaf, self.size = leaf, math.prod(leaf.shape)
         # Raw bytes would saturate any network.
-        self._scaled = isinstance(leaf.space, spaces.Box) and (normalize or leaf.dtype == np.uint8)
+        self._scaled = isinstance(leaf.space, spaces.Box) and (scaling != "off" or leaf.dtype == np.uint8)
+        # A timestamp's spread is below the last digit of a 32-bit float, so most of its mean is taken off beforehand.
+        self._has_origin = self._scaled and scaling == "scale_free" and not np.can_cast(leaf.dtype, np.float32)
         self._key = STATISTICS + leaf.name
 
     def init(self, rng: np.random.Generator) -> Params:
@@ -52,6 +62,12 @@ class Numbers:
         """For each statistic of this leaf, its name and the rows `[n, size]` of `field` that it should follow."""
         if self._scaled:
             yield self._key, field.reshape(len(field), self.size)
+
+    def shifted(self, statistics: Params, field: Field) -> Field:
+        """The field less its origin, if it has one."""
+        if (origin := self.origin(statistics)) is None:
+            return field
+        return NUMPY.shift(field, origin.reshape(self.leaf.shape if origin.size > 1 else ())).astype(np.float32)
 
     def bind(self, ops: Ops, params: Params) -> Function:
         to_float, axes, size = self.to_float(ops, params), len(self.leaf.shape), self.size
@@ -65,25 +81,34 @@ class Numbers:
         """The mean and scale, if the leaf is standardised."""
         return (params[f"{self._key}/mean"], params[f"{self._key}/scale"]) if self._scaled else None
 
+    def origin(self, params: Params) -> Tensor | None:
+        return params[f"{self._key}/origin"] if self._has_origin else None
+
     def to_float(self, ops: Ops, params: Params) -> Function:
         xp, statistics = ops.xp, self.statistics(params)
         if statistics is None:
             return lambda x: xp.asarray(x, np.float32)
-        mean, scale = statistics
-        return lambda x: xp.minimum(xp.maximum((xp.asarray(x, np.float32) - mean) * scale, _LOWEST), _HIGHEST)
+        (mean, scale), origin = statistics, self.origin(params)
+
+        def standardise(x: Tensor) -> Tensor:
+            x = xp.asarray(x if origin is None else ops.shift(x, origin), np.float32)
+            return xp.minimum(xp.maximum((x - mean) * scale, _LOWEST), _HIGHEST)
+
+        return standardise
 
     def _first_statistics(self, size: int) -> Params:
         if not self._scaled:
             return {}
         scale = 1 / 255 if self.leaf.dtype == np.uint8 else 1.0
-        return {f"{self._key}/mean": np.zeros(size, np.float32), f"{self._key}/scale": np.full(size, scale, np.float32)}
+        first = {"mean": 0.0, "scale": scale} | ({"origin": 0.0} if self._has_origin else {})
+        return {f"{self._key}/{part}": np.full(size, value, np.float32) for part, value in first.items()}
 
 
 class Choices(Numbers):
     """A `Discrete` or `MultiDiscrete`, one-hot."""
 
     def __init__(self, leaf: Leaf, counts: Array) -> None:
-        super().__init__(leaf, normalize=False)
+        super().__init__(leaf, "off")
         self.size = int(counts.sum())
         if self.size > _MOST_CHOICES:
             raise UsageError(
@@ -109,8 +134,8 @@ class Image(Numbers):
 
     stackable = False
 
-    def __init__(self, leaf: Leaf, axes: tuple[int, int], name: str) -> None:
-        super().__init__(leaf, normalize=True)
+    def __init__(self, leaf: Leaf, axes: tuple[int, int], scaling: Scaling, name: str) -> None:
+        super().__init__(leaf, "standard" if scaling == "off" else scaling)
         self._cnn = CNN(f"{name}/{leaf.name}", leaf.shape, axes)
         self.size, self.multiplications = self._cnn.size, self._cnn.multiplications
 
@@ -132,10 +157,10 @@ class Pooled(Numbers):
 
     stackable = False
 
-    def __init__(self, leaf: Sets, normalize: bool, name: str) -> None:
-        super().__init__(leaf, normalize=False)
+    def __init__(self, leaf: Sets, scaling: Scaling, name: str) -> None:
+        super().__init__(leaf, "off")
         self._element = leaf.element
-        self._parts = [_flat_reader(part, normalize) for part in leaf.element.leaves]
+        self._parts = [_flat_reader(part, scaling) for part in leaf.element.leaves]
         self._mlp = MLP(f"{name}/{leaf.name}", sum(part.size for part in self._parts), _ELEMENT_NETWORK)
         self.size = 2 * _ELEMENT_NETWORK.hidden[-1] + 1
 
@@ -145,6 +170,10 @@ class Pooled(Numbers):
     def samples(self, field: Ragged) -> Iterator[tuple[str, Array]]:
         for part in self._parts:
             yield from part.samples(part.leaf.pick(field.values))
+
+    def shifted(self, statistics: Params, field: Ragged) -> Ragged:
+        values = {part.leaf.name: part.shifted(statistics, part.leaf.pick(field.values)) for part in self._parts}
+        return Ragged(self._element.join(values), field.offsets, stacked=field.stacked)
 
     def bind(self, ops: Ops, params: Params) -> Function:
         xp, mlp = ops.xp, self._mlp.bind(ops, params)
@@ -163,16 +192,16 @@ class Pooled(Numbers):
         return Ragged(self._element.join(values), field.offsets, stacked=field.stacked)
 
 
-def reader(leaf: Leaf, normalize: bool, name: str) -> Numbers:
+def reader(leaf: Leaf, scaling: Scaling, name: str) -> Numbers:
     if isinstance(leaf, Sets):
-        return Pooled(leaf, normalize, name)
+        return Pooled(leaf, scaling, name)
     axes = image_axes(leaf)
-    return Image(leaf, axes, name) if axes else _flat_reader(leaf, normalize)
+    return Image(leaf, axes, scaling, name) if axes else _flat_reader(leaf, scaling)
 
 
-def _flat_reader(leaf: Leaf, normalize: bool) -> Numbers:
+def _flat_reader(leaf: Leaf, scaling: Scaling) -> Numbers:
     counts = None if isinstance(leaf.space, spaces.MultiBinary) else choice_counts(leaf)
-    return Numbers(leaf, normalize) if counts is None else Choices(leaf, counts)
+    return Numbers(leaf, scaling) if counts is None else Choices(leaf, counts)
 
 
 def split_statistics(params: Params) -> tuple[Params, Params]:

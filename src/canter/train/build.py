@@ -133,16 +133,17 @@ class RunSpec:
     def _model(self, group: Group, stored: Mapping[str, Any] | None) -> Model:
         settings, algorithm = self.settings, self.algorithm
         algorithm.check(group.action.space, self.network)
-        normalize = stored["normalize"] if stored else settings.normalize
-        if normalize is None:
+        normalize, has_encoder = settings.normalize, self.network.encoder is not None
+        if normalize is None:  # An encoder of the user's may count on the env's own units.
             has_box = any(isinstance(leaf.space, spaces.Box) for leaf in group.action.leaves)
-            normalize = algorithm.policy_kind == "stochastic" and has_box
+            normalize = not has_encoder or (algorithm.policy_kind == "stochastic" and has_box)
+        scaling = stored or {"normalize": normalize, "scale_free": bool(normalize) and not has_encoder}
         options: dict[str, Any] = {
             "kind": algorithm.policy_kind,
             "obs_keys": settings.obs_keys,
             "masks": settings.masks,
         }
-        model = Model(group.obs.space, group.action.space, self.network, normalize=normalize, **options)
+        model = Model(group.obs.space, group.action.space, self.network, **scaling, **options)
         if group.mask_source:
             log.info(
                 "Using the action mask in the env's %s. masks=False turns it off.", _MASK_PLACES[group.mask_source]

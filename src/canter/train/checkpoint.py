@@ -66,7 +66,9 @@ def identity(checkpoint: Checkpoint) -> tuple[str, list[dict[str, Any]]]:
     """The run's id, and the options of each group's model."""
     with checkpoint.reading():
         options = [group["model"]["options"] for group in checkpoint.header["groups"]]
-        return checkpoint.header["run_id"], [{"normalize": own["normalize"]} for own in options]
+        return checkpoint.header["run_id"], [
+            {"normalize": own["normalize"], "scale_free": own.get("scale_free", False)} for own in options
+        ]
 
 
 def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:

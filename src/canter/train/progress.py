@@ -91,8 +91,12 @@ class Counters:
         return min(self.steps / self.total_steps, 1.0) if self.total_steps else 0.0
 
     @property
+    def recent_returns(self) -> list[float]:
+        return [value for value, _ in self.recent]
+
+    @property
     def mean_return(self) -> float:
-        return mean(value for value, _ in self.recent)
+        return mean(self.recent_returns)
 
     @property
     def mean_length(self) -> float:

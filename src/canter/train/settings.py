@@ -19,7 +19,7 @@ class Settings:
     seed: int = 0
     """The same seed and workers give the same run."""
     normalize: bool | None = None
-    """Standardise observations and scale rewards by running statistics. By default on for PPO with Box actions."""
+    """Standardise observations and scale rewards by running statistics. By default on, without your own encoder."""
     overlap: bool = False
     """Collect the next rollout, with weights one round old, while the learner updates."""
     eval_every: int | None = None

@@ -16,12 +16,14 @@ from canter.data.batch import Batch
 from canter.data.group import Agent
 from canter.data.timings import Timings
 from canter.diagnose.findings import Finding
+from canter.diagnose.learning_checks import LearningMonitor
 from canter.diagnose.monitor import Monitor
 from canter.envs.lookup import EnvLike, as_kwargs
 from canter.errors import ContractError, UsageError, require_count, whole
 from canter.learn.algorithm import Algorithm
 from canter.learn.population import Metrics
 from canter.learn.ppo import PPO
+from canter.nets.model import LAST_LAYER
 from canter.nets.network import Network
 from canter.nets.policy import Policy
 from canter.store.checkpoint import BEST, LATEST, Checkpoint, PathLike
@@ -132,7 +134,10 @@ class Trainer:
             self._policies = policies = spec.build_policies(self._pool.layout.groups, self._timings, options)
             checkpoint.restore(policies, stored) if stored else policies.add_usual()
             policies.progress = counters.progress
-            self._monitor = Monitor()
+            models, self._monitor = [population.model for population in policies.populations], Monitor()
+            self._learning_monitor = LearningMonitor(
+                models, spec.algorithm.gamma, clips_rewards=spec.settings.atari, is_new=not counters.steps
+            )
             self._attach(self._pool)
             if spec.eval_env is not None:  # So that one that does not fit is refused now, and not after training.
                 self._open_evaluator().fit(
@@ -221,11 +226,12 @@ class Trainer:
                     episodes=batches[0].episodes,
                     mean_return=counters.mean_return,
                     mean_length=counters.mean_length,
-                    metrics=mean_over_policies(metrics),
+                    metrics=(means := mean_over_policies(metrics)),
                     by_policy=self._policies.with_returns(metrics, batches[0].episodes),
                     time_shares=timings.since(first).shares,
                     evaluation=evaluation,
-                    findings=self._monitor.after_round(batches, timings.since(before), compiles),
+                    findings=self._monitor.only_new(self._check_learning(batches, means, list(metrics), evaluation))
+                    + self._monitor.after_round(batches, timings.since(before), compiles),
                 )
                 for finding in progress.findings:
                     log.warning("%s", finding)
@@ -275,6 +281,19 @@ class Trainer:
             self._counters.count(self._round_steps, batches)
             self._policies.progress = self._counters.progress
         return metrics
+
+    def _check_learning(
+        self, batches: list[Batch], metrics: Metrics, learnt: list[str], evaluation: Evaluation | None
+    ) -> Iterator[Finding]:
+        monitor, policies, returns = self._learning_monitor, self._policies, self._counters.recent_returns
+        if monitor.add_round(batches, self._round_steps, metrics, returns) and learnt:
+            population, state = policies.populations[policies.group_of[learnt[0]]], policies.state(learnt[0])
+            weights = population.learner.acting_params(state, 1.0)[LAST_LAYER].ravel()
+            yield from monitor.check(
+                batches, metrics, returns, weights, population.normalizer.reward_scale(state.moments)
+            )
+        if evaluation:
+            yield from monitor.check_evaluation(evaluation.returns, returns)
 
     def _require_finite(self, batches: list[Batch]) -> None:
         for batch, population in zip(batches, self._policies.populations, strict=True):

@@ -1,0 +1,142 @@
+"""Each finding about learning is raised by a broken env or setting, and its advice mends the run."""
+
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces, wrappers
+
+import canter
+
+OF_SPEED = ("slow_learner", "straggler", "repeated_compiles", "contract", "step_time_grows")
+FAST = canter.PPO(epochs=2, minibatch_size=256, learning_rate=3e-3)
+
+
+class Walk(gymnasium.Env):
+    """A line, with a goal at one end or the other. Each argument breaks or mends one thing."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2)
+
+    def __init__(self, far=2, shaped=True, blind=False, deaf=False, limit=10, obs_unit=1.0, reward_unit=1.0):
+        vars(self).update(far=far, shaped=shaped, blind=blind, deaf=deaf, limit=limit, units=(obs_unit, reward_unit))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.steps = self.far * self.np_random.choice([-1, 1]), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        before, self.steps = abs(self.at), self.steps + 1
+        self.at += 2 * (self.np_random.integers(2) if self.deaf else int(action)) - 1
+        reward = before - abs(self.at) if self.shaped else self.at == 0
+        if self.at == 0:
+            self.at = self.far * self.np_random.choice([-1, 1])
+        return self.observe(), float(reward) * self.units[1], False, self.steps == self.limit, {}
+
+    def observe(self):
+        return np.float32([0 if self.blind else (np.sign(self.at) + 3) * self.units[0]])
+
+
+class Cue(Walk):
+    """Shows which way to go only at first, and pays only on the last of three steps."""
+
+    def step(self, action):
+        self.steps += 1
+        over = self.steps == 3
+        return np.float32([0]), 10.0 * (over and (action == 1) == (self.at < 0)), over, False, {}
+
+
+class Order(Walk):
+    action_space = spaces.Box(10, np.inf, (1,))
+
+    def step(self, action):
+        return self.observe(), 10 - 5 * abs(float(action[0]) - 12), True, False, {}
+
+
+class Largest(Walk):
+    """Action i picks item i. The largest pays."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, places=False):
+        super().__init__()
+        item = {"size": spaces.Box(0, 1, ())} | ({"place": spaces.Discrete(4)} if places else {})
+        self.observation_space = spaces.Sequence(spaces.Dict(item), stack=True)
+
+    def observe(self):
+        self.sizes = self.np_random.random(4, np.float32)
+        return {"size": self.sizes, "place": np.arange(4)}
+
+    def step(self, action):
+        reward = 10.0 * (action == self.sizes.argmax())
+        return self.observe(), reward, True, False, {}
+
+
+def run(env, algorithm=FAST, steps=20_000, stop_at=None, **options):
+    """The kinds of finding about learning, and the last mean return."""
+    with canter.Trainer(env, algorithm, workers=0, **options) as trainer:
+        summary = trainer.train(steps, lambda _, progress: all(one.kind != stop_at for one in progress.findings))
+    return [one.kind for one in summary.findings if one.kind not in OF_SPEED], summary.mean_return
+
+
+def ppo(**settings):
+    return {"algorithm": canter.PPO(**{"epochs": 2, "minibatch_size": 256, "learning_rate": 3e-3} | settings)}
+
+
+def dqn(rate):
+    return {
+        "algorithm": canter.DQN(learning_rate=rate, gamma=0.5, target_interval=256, updates=64, warmup_steps=256),
+        "steps": 10_000,
+    }
+
+
+CASES = {  # The broken run, and what following the advice changes. Most are then worth 10.
+    "constant_reward": ({"env": partial(Walk, far=50, shaped=False)}, {"env": partial(Walk, far=50)}),
+    "constant_observation": ({"env": partial(Walk, blind=True)}, {"env": Walk}),
+    "endless_episodes": (
+        {"env": partial(Walk, limit=-1), "num_envs": 1, **ppo(rollout_steps=2048), "steps": 21_000},
+        {"env": lambda: wrappers.TimeLimit(Walk(limit=-1), 10)},
+    ),
+    "unscaled_observation": ({"env": partial(Walk, obs_unit=1e4), "normalize": False}, {"normalize": True}),
+    "unscaled_reward": ({"env": partial(Walk, reward_unit=1e12), "normalize": False}, {"normalize": True}),
+    "stateful_wrapper": ({"env": lambda: wrappers.NormalizeObservation(Walk())}, {"env": Walk}),
+    "reward_wrapper": ({"env": lambda: wrappers.ClipReward(Walk(), -0.1, 0.1)}, {"env": Walk}),
+    "action_indexes_set": ({"env": Largest, "steps": 40_000}, {"env": partial(Largest, places=True)}),
+    "updates_too_large": ({"env": "CartPole-v1", **ppo(learning_rate=0.1)}, {**ppo(learning_rate=0.01), "least": 100}),
+    "updates_too_small": ({"env": Walk, **ppo(learning_rate=1e-7), "steps": 30_000}, ppo(learning_rate=1e-3)),
+    "policy_collapsed": ({"env": Order, "normalize": False, "steps": 30_000}, {"normalize": None}),
+    "critic_explains_nothing": ({"env": Cue, "steps": 90_000}, {"network": canter.Network(memory=8), "steps": 25_000}),
+    "q_values_diverge": ({"env": Walk, **dqn(3.0)}, dqn(0.003)),
+    "evaluation_below_training": (
+        {"env": Walk, "eval_env": partial(Walk, obs_unit=-1), "eval_every": 2048},
+        {"env": [Walk, partial(Walk, obs_unit=-1)] * 8, "steps": 40_000, **ppo(epochs=8)},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_a_broken_run_gets_its_finding_and_the_advice_mends_it(kind):
+    broken, advice = CASES[kind]
+    assert run(**broken, stop_at=kind)[0][-1:] == [kind]
+    mended = broken | advice
+    least = mended.pop("least", 7)
+    found, returned = run(**mended)
+    assert not found
+    assert returned > least
+
+
+@pytest.mark.parametrize(
+    ("env", "kinds"),
+    [
+        (partial(Walk, far=50, shaped=False, limit=60), ["constant_reward", "actions_ignored"]),
+        (partial(Walk, blind=True), ["constant_observation"]),
+        (partial(Walk, deaf=True), ["actions_ignored"]),
+        (lambda: wrappers.NormalizeReward(Walk()), ["stateful_wrapper"]),
+        (Largest, ["action_indexes_set"]),
+        (partial(Largest, places=True), []),
+        (Walk, []),
+    ],
+)
+def test_the_doctor_finds_what_stops_an_env_from_being_learnt(env, kinds):
+    assert [finding.kind for finding in canter.doctor(env, seconds=1.5).findings] == kinds
