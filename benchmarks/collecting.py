@@ -1,6 +1,9 @@
-"""`Collector`: with a policy, one step at a time, and streaming past a slow env."""
+"""`Collector`: with a policy, one step at a time, by episodes, on a batched env, and streaming past a slow env."""
 
+import statistics
 from functools import partial
+
+import gymnasium
 
 import canter
 from benchmarks.envs import FACTORIES, Delayed
@@ -20,29 +23,67 @@ def hundred(step):
             step()
         return 100
 
-    return {"value": rate(work)}
+    return work
+
+
+def in_turns(ours, theirs, name, turns=15):
+    """Short turns in one process, since a machine's speed may drift within seconds."""
+    pairs = [(rate(ours, 0.2), rate(theirs, 0.2)) for _ in range(turns)]
+    mine, other = map(statistics.median, zip(*pairs, strict=True))
+    return {"value": mine, name: other, "share of that": statistics.median(a / b for a, b in pairs)}
 
 
 def driver():
     with canter.Collector(FACTORIES["lunar"]) as collector:
-        return hundred(lambda: collector.collect(1))
+
+        def step():
+            batch = collector.collect(1)
+            return batch.obs, batch.action, batch.reward, batch.next_obs
+
+        return in_turns(hundred(step), hundred(plain_step()), "plain loop")
 
 
-def plain_loop():
+def plain_step():
     env = FACTORIES["lunar"]()
-    env.reset(seed=0)
-    space = env.action_space
+    obs, space = env.reset(seed=0)[0], env.action_space
 
     def step():
-        _, _, terminated, truncated, _ = env.step(space.sample())
-        if terminated or truncated:
-            env.reset()
+        nonlocal obs
+        next_obs, reward, terminated, truncated, _ = env.step(action := space.sample())
+        transition, obs = (obs, action, reward, next_obs), env.reset()[0] if terminated or truncated else next_obs
+        return transition
 
-    return hundred(step)
+    return step
+
+
+def episodes(act_in):
+    """About as many steps either way, with a 64×64 policy. Those of `collect(steps)` are taken in the caller."""
+    make = partial(canter.Collector, FACTORIES["lunar"], num_envs=16)
+    with make(act_in=act_in) as by_episodes, make(act_in="caller") as by_steps:
+        for collector in (by_episodes, by_steps):
+            collector.set_policy(canter.Policy(collector.observation_space, collector.action_space))
+        ours, theirs = partial(by_episodes.collect, episodes=24), partial(by_steps.collect, 128)
+        return in_turns(lambda: ours().reward.size, lambda: theirs().reward.size, "collect(steps)")
+
+
+def batched():
+    """Both sides count the env's steps, of which one in 23 only resets. The bare loop has ready-made actions."""
+    make = partial(gymnasium.make_vec, "CartPole-v1", 1024, vectorization_mode="vector_entry_point")
+    envs = make()
+    envs.reset(seed=0)
+    actions = [envs.action_space.sample() for _ in range(128)]
+
+    def bare():
+        for action in actions:
+            envs.step(action)
+        return 128 * 1024
+
+    with canter.Collector(make) as collector:
+        return in_turns(lambda: collector.collect(128).reward.size, bare, "bare loop")
 
 
 def with_straggler(streaming):
-    steps = plain_loop()["value"]
+    steps = rate(hundred(plain_step()))
     slow = partial(Delayed, "lunar", 19 / steps, asleep=False)
     with canter.Collector([slow] + [FACTORIES["lunar"]] * 15) as collector:
         batches = collector.stream(128) if streaming else iter(partial(collector.collect, 128), None)
@@ -51,6 +92,10 @@ def with_straggler(streaming):
 
 WORKLOADS = {
     **{f"collect-{env}": Workload("steps/s", {"canter": partial(with_policy, env)}) for env in ("cartpole", "lunar")},
-    "collect-one": Workload("steps/s", {"canter": driver, "plain loop": plain_loop}),
+    "collect-one": Workload("steps/s", {"canter": driver}),
+    "collect-episodes": Workload(
+        "steps/s", {"canter": partial(episodes, "caller"), "acting in the workers": partial(episodes, "workers")}
+    ),
+    "collect-batched": Workload("steps/s", {"canter": batched}),
     "stream": Workload("steps/s", {"canter": partial(with_straggler, True), "collect": partial(with_straggler, False)}),
 }

@@ -94,6 +94,7 @@ def stepping(env):
     }
     ours = {
         "canter": partial(vector, "canter", env, with_limit=True),
+        "canter, step_in_caller": partial(vector, "canter", env, with_limit=True, step_in_caller=True),
         "canter.sb3.VecEnv": partial(stable_baselines, "canter", env),
     }
     return Workload("steps/s", ours | peers, slow=frozenset(peers) - {"Gymnasium SyncVectorEnv"})

@@ -58,11 +58,11 @@ def _groups(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
             yield from (cgroups / (controllers and controller) / part for part in (own, *own.parents))
 
 
-def move_to_own_core(worker: int, workers: int) -> None:
-    """With a worker for every core, the scheduler may leave two on one and the caller alone on another.
+def move_to_core(place: int) -> None:
+    """Moves this process to one of its allowed cores, then lifts the pin so that no child of an env inherits it.
 
-    To it that looks even. This moves the worker, then lifts the pin so that no child of an env inherits it.
+    With a worker for every core, the scheduler may otherwise leave two on one core and the caller alone on another.
     """
-    if hasattr(os, "sched_setaffinity") and len(allowed := sorted(os.sched_getaffinity(0))) == workers:
-        os.sched_setaffinity(0, [allowed[worker]])
+    if hasattr(os, "sched_setaffinity") and place < len(allowed := sorted(os.sched_getaffinity(0))):
+        os.sched_setaffinity(0, [allowed[place]])
         os.sched_setaffinity(0, allowed)

@@ -27,6 +27,8 @@ class VecEnv(base_vec_env.VecEnv):
         workers: By default one per usable core, and at most one per env. 0 runs the envs in this process.
         timeout: Seconds after which one call of an env counts as hung.
         restarts: How many times in all a dead or hung worker is rebuilt.
+        step_in_caller: Have this process step one worker's share of the envs, which is faster. Those envs can then
+            crash or hang it, and share its globals.
     """
 
     def __init__(
@@ -37,9 +39,16 @@ class VecEnv(base_vec_env.VecEnv):
         workers: int | None = None,
         timeout: float | None = None,
         restarts: int = 0,
+        step_in_caller: bool = False,
     ) -> None:
         self._core = core = VectorCore(
-            list(env_fns), AutoresetMode.SAME_STEP, _require_alike, workers=workers, timeout=timeout, restarts=restarts
+            list(env_fns),
+            AutoresetMode.SAME_STEP,
+            _require_alike,
+            workers=workers,
+            timeout=timeout,
+            restarts=restarts,
+            step_in_caller=step_in_caller,
         )
         self.num_envs, group = core.pool.num_envs, core.buffers.group
         super().__init__(self.num_envs, group.obs.space, group.action.space)

@@ -91,6 +91,7 @@ def _render(env: Any) -> Array:
         frame = np.asarray(env.render())
     except NotImplementedError:
         raise UsageError(f"{_CANNOT} it has no render().") from None
+    frame = frame[0] if frame.ndim == 4 else frame  # A batched env draws each of its envs.
     if frame.ndim not in (2, 3) or frame.dtype.kind not in "biuf" or not frame.size:
         raise UsageError(f"{_CANNOT} render() gives no image.")
     frame = np.atleast_3d(frame)

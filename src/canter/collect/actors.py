@@ -20,6 +20,13 @@ from canter.nets.head import Head
 _NUMBERS_PER_DRAW = 1024
 _NOISE = "noise"
 
+Extras = Callable[[slice], dict[str, Array]]
+"""Gives further outputs for some steps of a rollout, also after the actor has gone on to another."""
+
+
+def _no_extras(steps: slice) -> dict[str, Array]:
+    return {}
+
 
 class Actor(ABC):
     """Chooses the actions of one group's N columns, and records what it chose.
@@ -33,16 +40,18 @@ class Actor(ABC):
         self.inputs: dict[str, Array] = {}
 
     @abstractmethod
-    def begin(self, steps: int) -> None:
-        """Prepares for a rollout of at most `steps`."""
+    def begin(self, steps: int) -> tuple[dict[str, Array], Extras]:
+        """Prepares for a rollout of at most `steps`.
+
+        Returns the arrays `[T, N, ...]` in which it will record its actions, and what works out any more from those.
+        """
 
     @abstractmethod
     def act(self, t: int) -> dict[str, Array]:
         """Each action leaf `[N, ...]` for what the buffers now hold. The env may keep or change the arrays."""
 
-    @abstractmethod
-    def finish(self) -> dict[str, Array]:
-        """The rollout's actions and extras, `[T, N, ...]`. Rows past an early end may hold anything."""
+    def give_back(self, steps: int) -> None:  # noqa: B027 (not every actor draws numbers)
+        """That many steps of the rollout were not taken. Their random numbers serve the next."""
 
     def restart(self, columns: slice) -> None:
         """These columns' envs have been reset from outside the loop."""
@@ -79,7 +88,7 @@ class RandomActor(Actor):
         self._piece = (max(1, _NUMBERS_PER_DRAW // max(width, 1)), len(buffers.group.agents))
         self._drawn, self._used, self._held = self._draw(), 0, self._piece[0]
 
-    def begin(self, steps: int) -> None:
+    def begin(self, steps: int) -> tuple[dict[str, Array], Extras]:
         if self._used + steps > self._held:
             pieces = [self._draw() for _ in range(-((self._held - self._used - steps) // self._piece[0]))]
             self._drawn = {
@@ -88,12 +97,13 @@ class RandomActor(Actor):
             }
             self._used, self._held = 0, self._held - self._used + len(pieces) * self._piece[0]
         start, self._used = self._used, self._used + steps
-        self._chosen = {name: drawn[start : self._used] for name, drawn in self._drawn.items()}
+        self._chosen = {name: drawn[start : self._used].copy() for name, drawn in self._drawn.items()}
         if self._head:
             self._noise = self._chosen[_NOISE]
             self._chosen = {
                 leaf.name: np.zeros((steps, self.columns, *leaf.shape), leaf.dtype) for leaf in self._leaves
             }
+        return self._chosen, _no_extras
 
     def act(self, t: int) -> dict[str, Array]:
         if head := self._head:
@@ -103,8 +113,8 @@ class RandomActor(Actor):
                 self._chosen[name][t] = action
         return {name: chosen[t].copy() for name, chosen in self._chosen.items()}
 
-    def finish(self) -> dict[str, Array]:
-        return self._chosen
+    def give_back(self, steps: int) -> None:
+        self._used -= steps
 
     def _draw(self) -> dict[str, Array]:
         if self._head:
@@ -146,11 +156,12 @@ class CallableActor(Actor):
             isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)
         )
 
-    def begin(self, steps: int) -> None:
+    def begin(self, steps: int) -> tuple[dict[str, Array], Extras]:
         self._steps = steps
         self._chosen = {
             name: np.zeros((steps, self.columns, *shape), dtype) for name, (shape, dtype) in self._forms.items()
         }
+        return self._chosen, _no_extras
 
     def act(self, t: int) -> dict[str, Array]:
         rows = self.buffers.ready().nonzero()[0] if self._group.multi_agent else slice(None)
@@ -168,9 +179,6 @@ class CallableActor(Actor):
             for key, value in extras.items():
                 self._keep(EXTRA + key, np.asarray(value), count)[t, rows] = value
         return {leaf.name: self._chosen[leaf.name][t].copy() for leaf, _ in self._fitters}
-
-    def finish(self) -> dict[str, Array]:
-        return self._chosen
 
     def _has_extras(self, result: Any) -> bool:
         is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)

@@ -1,17 +1,24 @@
 """Turns the trajectories that workers send into the batches that users get."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from canter.collect.episodes import EpisodeTracker, Names
+from canter.collect.rollout import Recording
 from canter.collect.transitions import TransitionBuilder
-from canter.data.batch import Batch, Episode
-from canter.data.group import STATUS, Group
+from canter.data.batch import Batch, Episode, StepBatch
+from canter.data.group import IS_STAND_IN, POLICY, RESETTING, REWARD, STATUS, TERMINATED, Group
 from canter.data.trajectory import Trajectory, join_steps
 from canter.envs.buffers import READY
+from canter.errors import warn
 
 _PIECE_BYTES = 1 << 24
+_FINAL_IS_HIDDEN = (
+    "This batched env resets on the step that ends an episode, and gives no info['final_obs']. So each episode's last "
+    "observation is lost. The one before stands in for it in next_obs, and a time limit bootstraps from that one's "
+    "value. Give final_obs, or use another autoreset mode."
+)
 
 
 class BatchBuilder:
@@ -33,12 +40,12 @@ class BatchBuilder:
         self._steps = 0
         self._unreported: list[Episode] = []
         self._skipped: set[int] = set()
-        self._all_continue, self._all_true = False, np.broadcast_to(True, len(self._envs))
+        self._all_continue = self._has_warned = False
 
     def add(self, trajectories: Sequence[Trajectory]) -> None:
         """Takes in some steps of all envs, to come first in the next batch."""
         if self._transitions and sum(piece[0].steps for piece in self._pieces) >= self.most_steps:
-            self._close(self._joined(), self._envs)
+            self._unreported += self._close(self._joined(), self._envs)
         self._pieces.append(trajectories)
         self._steps += trajectories[0].steps
 
@@ -48,14 +55,13 @@ class BatchBuilder:
         if self._steps:
             self.add(trajectories)
             trajectories, steps, self._steps = self._joined(), self._steps, 0
-        if workers is None and self._all_continue and self._episodes.add_if_none_ends(trajectories[0]):
-            return [Batch(trajectories[0], self._groups[0], self._envs, [], self._all_true, self._names[0])]
         chosen = workers or self._all_workers
         envs = range(self._spans[chosen[0]].start, self._spans[chosen[-1]].stop)
         continues = self._episodes.is_open(envs)
-        self._close(trajectories, envs)
-        episodes = [episode for episode in self._unreported if episode.env in envs]
-        self._unreported = [episode for episode in self._unreported if episode.env not in envs]
+        episodes = self._close(trajectories, envs)
+        if self._unreported:
+            episodes = [*(episode for episode in self._unreported if episode.env in envs), *episodes]
+            self._unreported = [episode for episode in self._unreported if episode.env not in envs]
         if self._transitions:
             grids = (builder.take(envs, steps) for builder in self._transitions)
             return [
@@ -68,7 +74,22 @@ class BatchBuilder:
             continues[np.array(self._spans[worker]) - envs.start] = False
             self._skipped.remove(worker)
         self._all_continue = workers is None and bool(self._episodes.is_open(envs).all())
-        return [Batch(trajectories[0], self._groups[0], envs, episodes, continues, self._names[0])]
+        [trajectory], [group] = trajectories, self._groups
+        if group.flag == IS_STAND_IN and not self._has_warned:
+            self._has_warned = bool(
+                (trajectory.finals[IS_STAND_IN] > trajectory.outputs[TERMINATED][trajectory.done]).any()
+            )
+            if self._has_warned:
+                warn(_FINAL_IS_HIDDEN)
+        trajectory, counts = trajectory.without_resets() if group.flag == RESETTING else (trajectory, None)
+        return [Batch(trajectory, group, envs, episodes, continues, self._names[0], counts)]
+
+    def build_step(self, recording: Recording, t: int) -> list[Batch]:
+        """As `build`, for the latest step of a single-agent rollout that stays open."""
+        if t in recording.finals or not self._all_continue:
+            return self.build([recording.row(t)])
+        self._episodes.add_rewards(recording.outputs[REWARD], recording.outputs.get(POLICY), t)
+        return [StepBatch(recording, t, self._names[0])]
 
     def skip(self, trajectories: Sequence[Trajectory], worker: int) -> None:
         """Accounts for steps that nobody will get. Their episodes are reported with the next batch."""
@@ -98,10 +119,10 @@ class BatchBuilder:
         pieces, self._pieces = self._pieces, []
         return [join_steps(own) for own in zip(*pieces, strict=True)]
 
-    def _close(self, trajectories: Sequence[Trajectory], envs: range) -> None:
-        self._unreported += self._episodes.add(trajectories, envs)
+    def _close(self, trajectories: Sequence[Trajectory], envs: range) -> Iterable[Episode]:
         for builder, trajectory in zip(self._transitions, trajectories, strict=False):
             builder.add(trajectory, envs)
+        return self._episodes.add(trajectories, envs)
 
 
 def truncated(trajectory: Trajectory, columns: slice) -> Trajectory:
@@ -109,4 +130,6 @@ def truncated(trajectory: Trajectory, columns: slice) -> Trajectory:
     chosen = np.zeros(trajectory.done.shape[1], bool)
     # An agent that awaits its turn has no observation to end on.
     chosen[columns] = trajectory.inputs[STATUS][-1, columns] == READY if STATUS in trajectory.inputs else True
+    if RESETTING in trajectory.inputs:  # A step that only reset is no transition to cut.
+        chosen &= ~trajectory.inputs[RESETTING][-2]
     return trajectory.cut(chosen)

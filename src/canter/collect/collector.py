@@ -10,7 +10,7 @@ from canter.data.group import DEFAULT_POLICY, Agent, Group
 from canter.data.layout import Space
 from canter.data.timings import Timings
 from canter.envs import attributes
-from canter.envs.lookup import EnvLike, factories
+from canter.envs.lookup import EnvLike, asked_for, factories
 from canter.errors import UsageError, require_count, whole
 from canter.nets.model import Model
 from canter.nets.policy import Policy
@@ -25,9 +25,9 @@ class Collector:
     If a PettingZoo env's agents differ in their spaces, each `Batch` below is a tuple of them, one per group.
 
     Args:
-        env: A name, a callable that makes an env, or a list of callables, one per env.
+        env: A name, a callable that makes an env or a batched one, or a list of callables, one per env.
         policy: See `set_policy`.
-        num_envs: 1 by default, or the length of the list.
+        num_envs: 1 by default, the length of the list, or the size of a batched env.
         workers: By default one per usable core, and at most one per env. One env then runs in this
             process, unless `timeout` or `restarts` needs a worker. 0 always runs in this process.
         seed: Env `i` is first reset with `seed + i`.
@@ -37,6 +37,8 @@ class Collector:
         act_in: `"workers"` or `"caller"`. By default the workers, where the policy allows.
         timeout: Seconds after which one call of an env counts as hung.
         restarts: How many times in all a dead or hung worker is rebuilt.
+        step_in_caller: Have this process step one worker's share of the envs, which is faster. Those envs can then
+            crash or hang it, and share its globals.
     """
 
     def __init__(
@@ -54,16 +56,25 @@ class Collector:
         act_in: Place | None = None,
         timeout: float | None = None,
         restarts: int = 0,
+        step_in_caller: bool = False,
     ) -> None:
         require_count("seed", seed, 0)
         made = factories(env, num_envs, env_kwargs)
-        self.num_envs, self._act_in = len(made), act_in
+        self._act_in = act_in
         if workers is None and len(made) == 1 and timeout is None and not restarts:
             workers = 0
-        seeds = [int(seed) + index for index in range(len(made))]
         self._pool = open_pool(
-            made, seeds, workers=workers, masks=masks, info_keys=info_keys, timeout=timeout, restarts=restarts
+            made,
+            lambda count: range(int(seed), int(seed) + count),
+            num_envs=asked_for(env, num_envs),
+            workers=workers,
+            masks=masks,
+            info_keys=info_keys,
+            timeout=timeout,
+            restarts=restarts,
+            step_in_caller=step_in_caller,
         )
+        self.num_envs = self._pool.num_envs
         self._sampler = RolloutSampler(self._pool, int(seed), copy)
         self._acting: list[Acting] = []
         try:
@@ -74,14 +85,14 @@ class Collector:
 
     def collect(self, steps: int | None = None, *, episodes: int | None = None) -> Any:
         """A `Batch` of `steps` steps of every env, or of as many as it takes for at least `episodes` to end."""
+        if steps == 1 and type(steps) is int and episodes is None:
+            return _one_or_all(self._sampler.sample_step())
         if (steps is None) == (episodes is None):
             raise UsageError("Give collect either a number of steps, or episodes=n.")
         if steps is None:
             require_count("episodes", episodes := whole(episodes))
             return _one_or_all(self._sampler.sample_episodes(episodes or 0))
-        if steps != 1 or type(steps) is not int:
-            steps = self._checked(steps)
-        return _one_or_all(self._sampler.sample(steps))
+        return _one_or_all(self._sampler.sample(self._checked(steps)))
 
     def stream(self, steps: int) -> Iterator[Any]:
         """Batches of `steps` steps, each of one worker's envs, from whichever is ready first. It never ends."""

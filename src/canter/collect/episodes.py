@@ -1,13 +1,14 @@
 """The returns and lengths of episodes, which may span many rollouts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from canter.data.batch import Episode
-from canter.data.group import POLICY, REWARD, SOLE_AGENT, STATUS, TERMINATED, TRUNCATED, Group
+from canter.data.group import POLICY, RESETTING, REWARD, SOLE_AGENT, STATUS, TERMINATED, TRUNCATED, Group
 from canter.data.ragged import Array
-from canter.data.trajectory import Trajectory
+from canter.data.trajectory import Trajectory, accumulate
 from canter.envs.buffers import OPENING, READY
 
 Names = Sequence[Sequence[str]]
@@ -36,24 +37,22 @@ class EpisodeTracker:
         self._unsummed = bytearray()
         self._last_policy_ids: Array | None = None
 
-    def add_if_none_ends(self, trajectory: Trajectory) -> bool:
-        """Takes in steps of all envs of one agent each, if no episode ends in them, and says whether it did.
+    def add_rewards(self, rewards: Array, policy_ids: Array | None, t: int) -> None:
+        """Takes in row `t` of `[T, num_envs]`, on which no episode ends.
 
         That is most calls of `collect(1)`, which must cost next to nothing, so the sums are left for later.
         """
-        outputs = trajectory.outputs
-        if len(next(iter(trajectory.finals.values()))) or len(self._unsummed) > _MOST_UNSUMMED:
-            return False
-        self._unsummed += outputs[REWARD].data
-        self._last_policy_ids = outputs.get(POLICY)
-        return True
+        self._unsummed += rewards[t].data
+        self._last_policy_ids = None if policy_ids is None else policy_ids[t]
+        if len(self._unsummed) > _MOST_UNSUMMED:
+            self._sum_rewards()
 
     def _sum_rewards(self) -> None:
         if self._unsummed:
             rewards = np.frombuffer(bytes(self._unsummed)).reshape(-1, len(self._lengths))
             self._returns[0][:, 0] = np.concatenate([self._returns[0].T, rewards]).cumsum(0)[-1]
             self._lengths += len(rewards)
-            self._policies[0][:, 0] = 0 if self._last_policy_ids is None else self._last_policy_ids[-1]
+            self._policies[0][:, 0] = 0 if self._last_policy_ids is None else self._last_policy_ids
             self._unsummed.clear()
 
     def is_open(self, envs: range) -> Array:
@@ -61,7 +60,7 @@ class EpisodeTracker:
         self._sum_rewards()
         return self._lengths[envs.start : envs.stop] > 0
 
-    def add(self, trajectories: Sequence[Trajectory], envs: range) -> list[Episode]:
+    def add(self, trajectories: Sequence[Trajectory], envs: range) -> Iterable[Episode]:
         """The episodes that end in these steps of `envs`, in the order in which they end."""
         first, own = trajectories[0], slice(envs.start, envs.stop)
         self._sum_rewards()
@@ -70,28 +69,39 @@ class EpisodeTracker:
             return array.reshape(len(array), len(envs), -1)
 
         over = episode_ends(first, len(envs))
-        # Number the episodes: each env's that end, then the one that it leaves open.
-        counts = over.sum(0) + 1
+        steps, places = np.divmod(np.flatnonzero(over), len(envs))
+        # Number the episodes: each env's that end, then the one that it leaves open. Row 0 is what came before.
+        counts = np.bincount(places, minlength=len(envs)) + 1
         last = counts.cumsum() - 1
-        numbers = np.concatenate([np.zeros((2, len(envs)), int), over[:-1].cumsum(0)]) + (last + 1 - counts)
-        steps, places = over.nonzero()
-        ended = numbers[1:][over]
+        numbers = np.zeros((len(over) + 1, len(envs)), np.intp)
+        numbers[0], numbers[2:] = last + 1 - counts, over[:-1]
+        accumulate(numbers)
+        ended = numbers[steps + 1, places]
 
         def totals(running: Array, per_step: Array) -> Array:
             """Each ended episode's total `[episodes, A]`. Leaves those of the open ones in `running` `[N, A]`."""
             agents = running.shape[1]
-            keys = numbers[..., None] * agents + np.arange(agents)
+            keys = numbers if agents == 1 else numbers[..., None] * agents + np.arange(agents)
             sums = np.bincount(keys.ravel(), np.concatenate([running[None], per_step]).ravel(), counts.sum() * agents)
             running[:] = sums.reshape(-1, agents)[last]
             return sums.reshape(-1, agents)[ended]  # type: ignore[no-any-return]
 
-        lengths = totals(self._lengths[own, None], np.ones((*over.shape, 1)))[:, 0].astype(int)
+        # An episode runs from the step after the one before, or from its second step if the first only resets.
+        ends = np.full(last[-1] + 1, len(over))
+        ends[ended] = steps + 1
+        spans = np.diff(ends, prepend=0)
+        spans[numbers[0]] = ends[numbers[0]] + self._lengths[own]
+        if RESETTING in first.inputs:
+            spans -= np.bincount(
+                numbers[1:].ravel()[np.flatnonzero(first.inputs[RESETTING][:-1])], minlength=len(spans)
+            )
+        self._lengths[own], lengths = spans[last], spans[ended]
         truncated = np.zeros(len(ended), bool)
         tables = []
         for trajectory, returns, moves, policies in zip(
             trajectories, self._returns, self._moves, self._policies, strict=True
         ):
-            policy_ids = by_env(trajectory.outputs.get(POLICY, np.zeros(trajectory.done.shape, np.int32)))
+            policy_ids = by_env(trajectory.outputs.get(POLICY, np.broadcast_to(0, trajectory.outputs[REWARD].shape)))
             policies[own] = policy_ids[-1]
             made = (
                 totals(moves[own], by_env(trajectory.inputs[STATUS][:-1] & READY))
@@ -100,7 +110,9 @@ class EpisodeTracker:
             )
             tables.append((totals(returns[own], by_env(trajectory.outputs[REWARD])), made, policy_ids[steps, places]))
             truncated |= by_env(trajectory.outputs[TRUNCATED] & ~trajectory.outputs[TERMINATED])[steps, places].any(-1)
-        return self._episodes(places + envs.start, lengths, truncated, tables)
+        return _Unbuilt(
+            partial(_episodes, self._groups, list(self._names), places + envs.start, lengths, truncated, tables)
+        )
 
     def cut(self, envs: range) -> list[Episode]:
         """Ends the open episodes of `envs` as truncated."""
@@ -110,33 +122,45 @@ class EpisodeTracker:
             (returns[cut], moves[cut], policies[cut])
             for returns, moves, policies in zip(self._returns, self._moves, self._policies, strict=True)
         ]
-        episodes = self._episodes(cut, self._lengths[cut], np.ones(len(cut), bool), tables)
+        episodes = _episodes(self._groups, self._names, cut, self._lengths[cut], np.ones(len(cut), bool), tables)
         for running in (self._lengths, *self._returns, *self._moves):
             running[cut] = 0
         return episodes
 
-    def _episodes(
-        self,
-        envs: Array,
-        lengths: Array,
-        truncated: Array,
-        tables: list[tuple[Array, Array, Array]],
-    ) -> list[Episode]:
-        """`tables` has each group's returns, moves and policies, `[episodes, A]`. Absent agents are left out."""
-        rows = zip(envs.tolist(), lengths.tolist(), truncated.tolist(), strict=True)
-        if not self._multi_agent:  # Short episodes are many, and the workers wait meanwhile.
-            [(returns, _, policies)], [known] = tables, self._names
-            return [
-                Episode(env, length, {SOLE_AGENT: value}, {SOLE_AGENT: known[number]}, was_cut)
-                for (env, length, was_cut), value, number in zip(
-                    rows, returns[:, 0].tolist(), policies[:, 0].tolist(), strict=True
-                )
-            ]
-        episodes = [Episode(env, length, {}, {}, was_cut) for env, length, was_cut in rows]
-        for group, known, (returns, moves, policies) in zip(self._groups, self._names, tables, strict=True):
-            present = np.logical_or(moves, returns)
-            entries = (array.tolist() for array in (*present.nonzero(), returns[present], policies[present]))
-            for at, place, value, number in zip(*entries, strict=True):
-                episodes[at].returns[group.agents[place]] = value
-                episodes[at].policies[group.agents[place]] = known[number]
-        return episodes
+
+class _Unbuilt:
+    """Episodes that are made into objects only if they are read. A batched env can end fifty on each step."""
+
+    def __init__(self, build: Callable[[], list[Episode]]) -> None:
+        self._build = build
+
+    def __iter__(self) -> Iterator[Episode]:
+        return iter(self._build())
+
+
+def _episodes(
+    groups: Sequence[Group],
+    names: Names,
+    envs: Array,
+    lengths: Array,
+    truncated: Array,
+    tables: list[tuple[Array, Array, Array]],
+) -> list[Episode]:
+    """`tables` has each group's returns, moves and policies, `[episodes, A]`. Absent agents are left out."""
+    rows = zip(envs.tolist(), lengths.tolist(), truncated.tolist(), strict=True)
+    if not groups[0].multi_agent:  # Short episodes are many, and the workers wait meanwhile.
+        [(returns, _, policies)], [known] = tables, names
+        return [
+            Episode(env, length, {SOLE_AGENT: value}, {SOLE_AGENT: known[number]}, was_cut)
+            for (env, length, was_cut), value, number in zip(
+                rows, returns[:, 0].tolist(), policies[:, 0].tolist(), strict=True
+            )
+        ]
+    episodes = [Episode(env, length, {}, {}, was_cut) for env, length, was_cut in rows]
+    for group, known, (returns, moves, policies) in zip(groups, names, tables, strict=True):
+        present = np.logical_or(moves, returns)
+        entries = (array.tolist() for array in (*present.nonzero(), returns[present], policies[present]))
+        for at, place, value, number in zip(*entries, strict=True):
+            episodes[at].returns[group.agents[place]] = value
+            episodes[at].policies[group.agents[place]] = known[number]
+    return episodes

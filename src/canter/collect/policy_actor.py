@@ -5,12 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from canter.collect.actors import Actor, RandomActor
+from canter.collect.actors import Actor, Extras, RandomActor
 from canter.collect.weights import RANDOM, WeightStack, WeightUpdate
 from canter.data.group import LOG_PROB, MASK, MEMORY, POLICY, SAMPLE, STATUS
 from canter.data.ragged import Array
 from canter.envs.buffers import OPENING, StepBuffers
 from canter.nets import kernel
+from canter.nets.head import Head
 from canter.nets.model import Forward, Model
 from canter.nets.ops import NUMPY, Params
 
@@ -23,8 +24,21 @@ def bind_numpy(model: Model, params: Params) -> Forward:
     return model.bind(NUMPY, params)
 
 
+def _extras(head: Head, outs: Array, constants: Array, noise: Array, steps: slice) -> dict[str, Array]:
+    outs, constants = outs[steps], constants[steps]
+    with np.errstate(all="ignore"):  # A NaN observation is for the learner to report, with its env and step.
+        sample = head.sample(outs, constants, noise[steps])
+        if not head.is_stochastic:
+            return {SAMPLE: sample}
+        # NumPy reduces a short last axis many times faster when that axis is outermost in memory.
+        log_prob = head.log_prob(
+            np, np.asfortranarray(outs) if head.outputs < 16 else outs, constants, np.asfortranarray(sample)
+        )
+    return {SAMPLE: sample, LOG_PROB: np.ascontiguousarray(log_prob, np.float32)}
+
+
 class PolicyActor(Actor):
-    """Acts with networks. A step only runs them and picks actions: samples and probabilities wait for `finish`."""
+    """Acts with networks. A step only runs them and picks actions: samples and probabilities are worked out later."""
 
     _constant: Array
     _kernel: kernel.Kernel | None
@@ -57,6 +71,7 @@ class PolicyActor(Actor):
         self._rng = np.random.default_rng([*entropy, self.buffers.envs.start])
         self._entropy = [*entropy, 1]
         self._random: RandomActor | None = None
+        self._spare_noise: Array = np.zeros((0, self.columns, self._head.noises), np.float32)
 
     def set_weights(self, update: WeightUpdate) -> None:
         for policy_id, flat in update.weights.items():
@@ -78,11 +93,16 @@ class PolicyActor(Actor):
             self._policy_ids[columns] = self._next_policy_ids[columns]
             self._bind_policies()
 
-    def begin(self, steps: int) -> None:
+    def begin(self, steps: int) -> tuple[dict[str, Array], Extras]:
         shape, head = (steps, self.columns), self._head
-        self._noise = (
-            np.zeros((*shape, head.noises), np.float32) if self._deterministic else head.noise(self._rng, shape)
-        )
+        if self._deterministic:
+            self._noise = np.zeros((*shape, head.noises), np.float32)
+        else:
+            drawn = head.noise(self._rng, (max(steps - len(self._spare_noise), 0), self.columns))
+            noise = np.concatenate([self._spare_noise, drawn]) if len(self._spare_noise) else drawn
+            self._noise, self._spare_noise = (
+                (noise[:steps].copy(), noise[steps:]) if len(noise) > steps else (noise, drawn[:0])
+            )
         self._outs = np.zeros((*shape, head.outputs), np.float32)
         self._constants = np.zeros((*shape, head.constants), np.float32)
         self._chosen = {
@@ -96,6 +116,13 @@ class PolicyActor(Actor):
             self._random.begin(steps)
         self._choices = self._chosen[self._action_name] if head.is_argmax and not self._random else None
         self._native = None
+        return self._chosen | {POLICY: self._policies}, partial(_extras, head, self._outs, self._constants, self._noise)
+
+    def give_back(self, steps: int) -> None:
+        if not self._deterministic:
+            self._spare_noise = np.concatenate([self._noise[len(self._noise) - steps :], self._spare_noise])
+        if self._random:
+            self._random.give_back(steps)
 
     def act(self, t: int) -> dict[str, Array]:
         if self._awaits_resets:
@@ -127,17 +154,6 @@ class PolicyActor(Actor):
         for name, action in actions.items():
             self._chosen[name][t] = action
         return actions
-
-    def finish(self) -> dict[str, Array]:
-        head, outputs = self._head, self._chosen | {POLICY: self._policies}
-        # NumPy reduces a short last axis many times faster when that axis is outermost in memory.
-        outs = np.asfortranarray(self._outs) if head.outputs < 16 else self._outs
-        with np.errstate(all="ignore"):  # A NaN observation is for the learner to report, with its env and step.
-            outputs[SAMPLE] = sample = head.sample(self._outs, self._constants, self._noise)
-            if head.is_stochastic:
-                log_prob = head.log_prob(np, outs, self._constants, np.asfortranarray(sample))
-                outputs[LOG_PROB] = np.ascontiguousarray(log_prob, np.float32)
-        return outputs
 
     def _run_passes(self, outs: Array) -> Array:
         self._narrow_passes(ready := self.buffers.ready())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from canter.collect.actors import Actor, CallableActor, RandomActor
+from canter.collect.actors import Actor, CallableActor, Extras, RandomActor
 from canter.collect.policy_actor import Binder, PolicyActor, bind_numpy
 from canter.collect.weights import WeightUpdate
 from canter.data.group import REWARD, TERMINATED, TRUNCATED
@@ -50,27 +50,46 @@ class Envs(Protocol):
 
 
 class RolloutLoop:
-    """Steps `envs`, with an actor for each group of agents."""
+    """Steps `envs`, with an actor for each group of agents.
+
+    Attributes:
+        buffers: Of the rollout that is open, in which `t` of at most `capacity` steps have been taken.
+    """
 
     def __init__(self, envs: Envs, spec: ActorSpec) -> None:
         self._envs, self.actors = envs, [spec.build(*pair) for pair in enumerate(envs.group_buffers)]
-        self._rollout_buffers = [RolloutBuffer(actor) for actor in self.actors]
+        self.buffers: list[RolloutBuffer] = []
+        self._numbered: list[tuple[int, RolloutBuffer]] = []
+        self._actions: list[dict[str, Array]] = []
+        self.t = self.capacity = 0
         self._seconds = 0.0
         self._reported = self._totals()
 
     def set_weights(self, updates: Sequence[WeightUpdate]) -> None:
+        """Not in the middle of a rollout: any that is open ends here."""
         for actor, update in zip(self.actors, updates, strict=False):
             if isinstance(actor, PolicyActor):
+                self._close()
                 actor.set_weights(update)
 
     def run(self, steps: int, stop: Callable[[], object] = bool) -> list[Trajectory]:
         """A trajectory for each group, of that many steps or up to the first after which `stop()` is true."""
+        self.begin(steps)
+        self.advance(steps, stop)
+        return self.finish()
+
+    def begin(self, steps: int) -> None:
+        """Opens a rollout of at most that many steps."""
         start = perf_counter()
-        buffers, numbered, step = self._rollout_buffers, list(enumerate(self._rollout_buffers)), self._envs.step
-        actions: list[dict[str, Array]] = [{}] * len(buffers)
-        for buffer in buffers:
-            buffer.begin(steps)
-        for t in range(steps):
+        self._close()
+        self.buffers, self.t, self.capacity = [RolloutBuffer(actor, steps) for actor in self.actors], 0, steps
+        self._numbered, self._actions = list(enumerate(self.buffers)), [{}] * len(self.buffers)
+        self._seconds += perf_counter() - start
+
+    def advance(self, steps: int, stop: Callable[[], object] = bool) -> None:
+        start = perf_counter()
+        buffers, numbered, actions, step = self.buffers, self._numbered, self._actions, self._envs.step
+        for t in range(self.t, self.t + steps):
             for group, buffer in numbered:
                 actions[group] = buffer.act(t)
             step(actions)
@@ -78,9 +97,20 @@ class RolloutLoop:
                 buffer.record(t)
             if stop():
                 break
-        trajectories = [buffer.finish(t + 1) for buffer in buffers]
+        self.t = t + 1
+        self._seconds += perf_counter() - start
+
+    def finish(self) -> list[Trajectory]:
+        start = perf_counter()
+        trajectories = [buffer.finish(self.t) for buffer in self.buffers]
+        self._close()
         self._seconds += perf_counter() - start
         return trajectories
+
+    def _close(self) -> None:
+        for actor in self.actors if self.t < self.capacity else ():
+            actor.give_back(self.capacity - self.t)
+        self.buffers, self._numbered, self.t, self.capacity = [], [], 0, 0
 
     def take_timings(self) -> dict[str, float]:
         """The seconds in each phase since the last call."""
@@ -92,52 +122,66 @@ class RolloutLoop:
         return {"env_step": env_step, "env_reset": env_reset, "acting": self._seconds - self._envs.seconds}
 
 
+class Recording:
+    """The arrays of one rollout of one group. It holds nothing else, since a batch of one step may keep it alive."""
+
+    def __init__(
+        self, buffers: StepBuffers, inputs: dict[str, Array], outputs: dict[str, Array], extras: Extras
+    ) -> None:
+        self.group, self.envs, self.inputs, self.outputs, self._extras = (
+            buffers.group,
+            buffers.envs,
+            inputs,
+            outputs,
+            extras,
+        )
+        self.finals: dict[int, list[Array]] = {}
+
+    def steps(self, start: int, stop: int) -> Trajectory:
+        """Views of those steps, with the cells of sets not yet packed."""
+        ends = [self.finals[t] for t in self.finals if start <= t < stop] or [[a[0, :0] for a in self.inputs.values()]]
+        finals = dict(zip(self.inputs, map(np.concatenate, zip(*ends, strict=True)), strict=True))
+        inputs = {name: array[start : stop + 1] for name, array in self.inputs.items()}
+        outputs = {name: array[start:stop] for name, array in self.outputs.items()}
+        return Trajectory(inputs, finals, outputs | self._extras(slice(start, stop)))
+
+    def row(self, t: int) -> Trajectory:
+        return Trajectory(*({name: array.copy() for name, array in part.items()} for part in self.steps(t, t + 1)))
+
+
 class RolloutBuffer:
-    """Copies one group's step buffers, step by step, into arrays `[T, N, ...]`."""
+    """Copies one group's step buffers, step by step, into a recording."""
 
-    def __init__(self, actor: Actor) -> None:
-        self._actor, self._buffers = actor, (buffers := actor.buffers)
-        self._current, self._final = buffers.inputs | actor.inputs, buffers.finals | actor.inputs
-        self._no_finals = buffers.pack({name: cells[:0].copy() for name, cells in self._final.items()})
-        self._sources = list(map(_flat, self._current.values()))
-        self._reward_now = buffers.reward.data
-
-    def begin(self, steps: int) -> None:
-        self._inputs = {name: np.empty((steps + 1, *now.shape), now.dtype) for name, now in self._current.items()}
-        self._copies = [(_flat(stored), now, len(now)) for stored, now in zip(self._inputs.values(), self._sources)]  # noqa: B905
-        shape = (steps, self._actor.columns)
-        self._reward, self._terminated, self._truncated = np.empty(shape), np.zeros(shape, bool), np.zeros(shape, bool)
-        self._rewards = self._reward.ravel().data
-        self._finals: list[list[Array]] = []
-        self._actor.begin(steps)
-
-    def act(self, t: int) -> dict[str, Array]:
+    def __init__(self, actor: Actor, steps: int) -> None:
+        self._buffers = buffers = actor.buffers
+        self.act, self._size, self._states = actor.act, actor.columns, list(actor.inputs.values())
+        current, self._final = buffers.inputs | actor.inputs, list((buffers.finals | actor.inputs).values())
+        inputs = {name: np.empty((steps + 1, *now.shape), now.dtype) for name, now in current.items()}
+        self._copies = [(_flat(inputs[name]), _flat(now), now.size) for name, now in current.items()]
+        outputs, extras = actor.begin(steps)
+        outputs[REWARD] = reward = np.empty((steps, self._size))
+        outputs[TERMINATED], outputs[TRUNCATED] = self._terminated, self._truncated = np.zeros((2, *reward.shape), bool)
+        self._rewards, self._reward_now = reward.ravel().data, buffers.reward.data
+        self.recording = Recording(buffers, inputs, outputs, extras)
         for stored, now, size in self._copies:
-            stored[t * size : (t + 1) * size] = now
-        return self._actor.act(t)
+            stored[:size] = now
 
     def record(self, t: int) -> None:
-        buffers, size = self._buffers, self._actor.columns
+        buffers, size = self._buffers, self._size
         self._rewards[t * size : (t + 1) * size] = self._reward_now
         if buffers.ended:
-            buffers.ended.sort()
+            ended = np.array(sorted(buffers.ended))
             self._terminated[t], self._truncated[t] = buffers.terminated, buffers.truncated
-            self._finals.append([cells.take(buffers.ended, 0) for cells in self._final.values()])
-            for state in self._actor.inputs.values():
-                state[buffers.ended] = 0
+            self.recording.finals[t] = [cells.take(ended, 0) for cells in self._final]
+        for state in self._states:
+            if buffers.ended or len(buffers.just_reset):
+                state[buffers.ended] = state[buffers.just_reset] = 0
+        for stored, now, size in self._copies:
+            stored[(t + 1) * size : (t + 2) * size] = now
 
     def finish(self, steps: int) -> Trajectory:
-        for stored, now, size in self._copies:
-            stored[steps * size : (steps + 1) * size] = now
-        inputs, finals, outputs = self._inputs, self._no_finals, self._actor.finish()
-        outputs[REWARD], outputs[TERMINATED], outputs[TRUNCATED] = self._reward, self._terminated, self._truncated
-        if self._finals:
-            joined = map(np.concatenate, zip(*self._finals, strict=True))
-            finals = self._buffers.pack(dict(zip(self._final, joined, strict=True)))
-        if steps < len(self._reward):
-            inputs = {name: stored[: steps + 1] for name, stored in inputs.items()}
-            outputs = {name: stored[:steps] for name, stored in outputs.items()}
-        return Trajectory(self._buffers.pack(inputs), finals, outputs)
+        inputs, finals, outputs = self.recording.steps(0, steps)
+        return Trajectory(self._buffers.pack(inputs), self._buffers.pack(finals), outputs)
 
 
 def _flat(array: Array) -> Any:

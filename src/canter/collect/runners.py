@@ -1,15 +1,16 @@
 """The three ways to run rollouts: all in this process, the caller acting for the workers, or the workers alone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 
 from canter.collect.batch_builder import BatchBuilder, truncated
-from canter.collect.rollout import ActorSpec, Envs, RolloutLoop
+from canter.collect.rollout import ActorSpec, Envs, Recording, RolloutLoop
 from canter.collect.weights import PolicySet, WeightUpdate
 from canter.data.timings import Timings
 from canter.data.trajectory import Trajectory, join_columns, join_steps
+from canter.envs.buffers import StepBuffers
 from canter.workers.lockstep import Lockstep
 from canter.workers.pool import RESTARTED, Request, WorkerPool
 from canter.workers.worker import Worker
@@ -23,6 +24,10 @@ class Runner(ABC):
     @abstractmethod
     def run(self, steps: int) -> list[Trajectory]:
         """The next steps of all envs, taken with the latest weights."""
+
+    def run_episodes(self, steps: int, episodes: int) -> list[Trajectory]:
+        """As `run`, but it may take fewer steps, and takes none after that many episodes have ended."""
+        return self.run(1)
 
     @abstractmethod
     def take_timings(self) -> dict[str, float]:
@@ -40,20 +45,47 @@ class InProcessRunner(Runner):
 
     def __init__(self, envs: Envs, spec: ActorSpec, policies: PolicySet) -> None:
         self.loop, self._policies, self._version = RolloutLoop(envs, spec), policies, -1
-        self._envs = envs.group_buffers[0].envs
+        self._buffers = envs.group_buffers[0]
+        self._slab_steps = 1
 
     def run(self, steps: int) -> list[Trajectory]:
-        if self._version != self._policies.version:
-            self.catch_up()
+        self.catch_up()
         return self.loop.run(steps)
+
+    def run_episodes(self, steps: int, episodes: int) -> list[Trajectory]:
+        self.catch_up()
+        return self.loop.run(steps, _after_episodes(self._buffers, episodes))
+
+    def step(self, most_steps: int) -> tuple[Recording, int]:
+        """One more step of a rollout that stays open between calls. Returns the recording, and the step's row in it."""
+        loop = self.loop
+        if self._version != self._policies.version or loop.t == loop.capacity:
+            # Rollouts grow while nothing interrupts them, so a caller who changes the policy often wastes little.
+            is_full = loop.t == loop.capacity > 0
+            self.catch_up()
+            loop.begin(min(4 * self._slab_steps, most_steps) if is_full else 1)
+            self._slab_steps = loop.capacity
+        loop.advance(1)
+        return loop.buffers[0].recording, loop.t - 1
 
     def catch_up(self) -> None:
         if self._version != self._policies.version:
-            self.loop.set_weights(self._policies.updates(self._version, self._envs))
+            self.loop.set_weights(self._policies.updates(self._version, self._buffers.envs))
             self._version = self._policies.version
 
     def take_timings(self) -> dict[str, float]:
         return self.loop.take_timings()
+
+
+def _after_episodes(buffers: StepBuffers, episodes: int) -> Callable[[], bool]:
+    """A function to call after each step, which says whether that many episodes have ended by then."""
+
+    def stop() -> bool:
+        nonlocal episodes
+        episodes -= buffers.count_episodes_ended()
+        return episodes <= 0
+
+    return stop
 
 
 class WorkerQueue:
@@ -136,12 +168,28 @@ class LockstepRunner(_PoolRunner):
             trajectories = self._local.loop.run(lacking, pool.restarted.__len__)
             if not (pool.restarted or any(queue.steps for queue in self.queues)):
                 return trajectories
-            for worker, (queue, span) in enumerate(zip(self.queues, pool.spans, strict=True)):
-                if taken := trajectories[0].steps - (worker in pool.restarted):
-                    parts = zip(trajectories, pool.layout.groups, strict=True)
-                    queue.add([own.part(0, taken, group.columns(span)) for own, group in parts], self._policies.version)
+            self._divide(trajectories)
             self._note_restarts()
         return self._take(steps)
+
+    def run_episodes(self, steps: int, episodes: int) -> list[Trajectory]:
+        if self._pool.restarted or any(queue.steps for queue in self.queues):
+            return self.run(1)
+        self._local.catch_up()
+        have_ended, restarted = _after_episodes(self._lockstep.group_buffers[0], episodes), self._pool.restarted
+        trajectories = self._local.loop.run(steps, lambda: restarted or have_ended())
+        if not restarted:
+            return trajectories
+        whole = trajectories[0].steps - 1  # The last step waits in the queues, until the lost worker has taken it too.
+        self._divide([trajectory.part(whole, whole + 1) for trajectory in trajectories])
+        return [trajectory.part(0, whole) for trajectory in trajectories] if whole else self.run(1)
+
+    def _divide(self, trajectories: Sequence[Trajectory]) -> None:
+        """Gives each worker's queue its columns, without the last step if the worker was lost in it."""
+        for worker, (queue, span) in enumerate(zip(self.queues, self._pool.spans, strict=True)):
+            if taken := trajectories[0].steps - (worker in self._pool.restarted):
+                parts = zip(trajectories, self._pool.layout.groups, strict=True)
+                queue.add([own.part(0, taken, group.columns(span)) for own, group in parts], self._policies.version)
 
     def take_timings(self) -> dict[str, float]:
         return self._local.take_timings()
@@ -183,6 +231,24 @@ class WorkerRunner(_PoolRunner):
             self._receive(self._start_idle(steps), copy)
         return self._take(steps)
 
+    def run_episodes(self, steps: int, episodes: int) -> list[Trajectory]:
+        """Each worker records a rollout of its own, but takes each step only when it is signalled to."""
+        pool, version = self._pool, self._policies.version
+        if pool.may_restart or not pool.shares_memory or self._busy_since or any(queue.steps for queue in self.queues):
+            return self.run(1)
+        lockstep, workers = Lockstep(pool), range(len(self.queues))
+        pool.ask({worker: (_begin, self._updates(worker), steps) for worker in workers})
+        self._sent_version = [version] * len(workers)
+        have_ended = _after_episodes(lockstep.group_buffers[0], episodes)
+        for _ in range(steps):
+            lockstep.advance()
+            if have_ended():
+                break
+        for worker, (trajectories, timings) in pool.ask(dict.fromkeys(workers, (_finish,))).items():
+            self.queues[worker].add(trajectories, version)
+            self._timings.add(timings, 1 / len(workers))
+        return self._take(self.queues[0].steps)
+
     def run_first(self, steps: int) -> tuple[int, list[Trajectory]]:
         """The first worker to have that many steps, and those steps. It is set going again before they are returned."""
         self._note_restarts()
@@ -202,13 +268,16 @@ class WorkerRunner(_PoolRunner):
 
     def _start_idle(self, steps: int) -> list[int]:
         """Sets going each idle worker that has fewer than `steps` in its queue. Returns all that are busy."""
-        for worker, (queue, span) in enumerate(zip(self.queues, self._pool.spans, strict=True)):
+        for worker, queue in enumerate(self.queues):
             if worker not in self._busy_since and queue.steps < steps:
-                sent, version = self._sent_version[worker], self._policies.version
                 wanted = min(steps - queue.steps, self._piece[worker] if self._pool.may_restart else steps)
-                self._pool.send(worker, _run, self._policies.updates(sent, span) if sent != version else [], wanted)
-                self._sent_version[worker], self._busy_since[worker] = version, perf_counter()
+                self._pool.send(worker, _run, self._updates(worker), wanted)
+                self._sent_version[worker], self._busy_since[worker] = self._policies.version, perf_counter()
         return list(self._busy_since)
+
+    def _updates(self, worker: int) -> list[WeightUpdate]:
+        sent = self._sent_version[worker]
+        return [] if sent == self._policies.version else self._policies.updates(sent, self._pool.spans[worker])
 
     def _receive(self, among: list[int], copy: bool = True) -> None:
         worker, reply = self._pool.receive(among, copy=copy)
@@ -230,14 +299,24 @@ def _actors_request(spec: ActorSpec, policies: PolicySet, envs: range, restarts:
     return _start_actors, spec._replace(entropy=(*spec.entropy[:-1], restarts)), policies.updates(-1, envs)
 
 
+# The requests that a `WorkerRunner` sends. They run in the worker.
+
+
 def _start_actors(worker: Worker, spec: ActorSpec, updates: Sequence[WeightUpdate]) -> None:
-    """Runs in a worker."""
     worker.kept["loop"] = loop = RolloutLoop(worker.env_batch, spec)
     loop.set_weights(updates)
 
 
+def _begin(worker: Worker, updates: Sequence[WeightUpdate], steps: int) -> None:
+    worker.kept["loop"].set_weights(updates)
+    worker.kept["loop"].begin(steps)
+
+
+def _finish(worker: Worker) -> tuple[list[Trajectory], dict[str, float]]:
+    return worker.kept["loop"].finish(), worker.kept["loop"].take_timings()
+
+
 def _run(worker: Worker, updates: Sequence[WeightUpdate], steps: int) -> tuple[list[Trajectory], dict[str, float]]:
-    """Runs in a worker."""
-    loop: RolloutLoop = worker.kept["loop"]
-    loop.set_weights(updates)
-    return loop.run(steps), loop.take_timings()
+    _begin(worker, updates, steps)
+    worker.kept["loop"].advance(steps)
+    return _finish(worker)

@@ -11,7 +11,7 @@ from canter.collect.rollout import Acting, ActorSpec
 from canter.collect.runners import InProcessRunner, LockstepRunner, Runner, WorkerRunner
 from canter.collect.weights import Lineup, PolicySet
 from canter.data.batch import Batch
-from canter.data.group import DEFAULT_POLICY, RANDOM_POLICY
+from canter.data.group import DEFAULT_POLICY, RANDOM_POLICY, mask_size
 from canter.data.ragged import Array
 from canter.data.spaces import same_form
 from canter.data.timings import Timings
@@ -23,12 +23,14 @@ from canter.machine import require_memory
 from canter.nets.head import require_dense_actions
 from canter.nets.model import Model
 from canter.workers.backend import InProcessBackend
-from canter.workers.pool import WorkerPool, Workers
+from canter.workers.pool import Seeds, WorkerPool, Workers
 from canter.workers.worker import Worker
 
 Place: TypeAlias = Literal["workers", "caller"]
 
 _HEAVY_MULTIPLICATIONS = 2_000_000
+_FIRST_PIECE_STEPS, _LONGEST_PIECE_STEPS = 64, 1024
+_SLAB_BYTES, _MOST_SLAB_STEPS = 1 << 15, 256
 
 
 class RolloutSampler:
@@ -83,15 +85,23 @@ class RolloutSampler:
             steps -= builder.most_steps
         return self._end(start, builder.build(self._runner.run(steps)))
 
-    def sample_episodes(self, episodes: int) -> list[Batch]:
-        """Goes one step at a time, so that no env runs past the step at which enough have ended."""
+    def sample_step(self) -> list[Batch]:
+        """`sample(1)`, at a cost of a few microseconds where the envs are in this process."""
+        if self._slab_steps < 2:
+            return self.sample(1)
         start = self._begin()
+        return self._end(start, self._builder.build_step(*self._runner.step(self._slab_steps)))  # type: ignore[attr-defined]
+
+    def sample_episodes(self, episodes: int) -> list[Batch]:
+        """No env runs past the step at which that many have ended."""
+        start, steps = self._begin(), _FIRST_PIECE_STEPS
         while True:
-            trajectories = self._runner.run(1)
+            trajectories = self._runner.run_episodes(min(steps, self._builder.most_steps), episodes)
             episodes -= int(episode_ends(trajectories[0], self.pool.num_envs).sum())
             if episodes <= 0:
                 return self._end(start, self._builder.build(trajectories))
             self._builder.add(trajectories)
+            steps = min(2 * steps, _LONGEST_PIECE_STEPS)
 
     def stream(self, steps: int) -> Iterator[list[Batch]]:
         """Batches of one worker's envs each, from whichever is ready first."""
@@ -142,6 +152,16 @@ class RolloutSampler:
             self._runner = LockstepRunner(pool, spec, self._policies, self._builder)
         else:
             self._runner = WorkerRunner(pool, spec, self._policies, self._builder, self._copy)
+        self._slab_steps = self._count_slab_steps() if isinstance(self._runner, InProcessRunner) else 0
+
+    def _count_slab_steps(self) -> int:
+        """How many single steps may share a recording. Holding one of them keeps it alive, so it must be small."""
+        [group, *_], acting = self.groups, self._spec.acting[0]
+        if group.multi_agent or group.flag or self.pool.layout.config.info_keys or group.obs.dense != group.obs.leaves:
+            return 0
+        numbers = acting.memory_size + 3 * acting.head.outputs if isinstance(acting, Model) else 0
+        row = group.row_bytes + 4 * numbers + (mask_size(group.action) or 0) * bool(group.mask_source)
+        return min(_SLAB_BYTES // (row * self.pool.num_envs), _MOST_SLAB_STEPS)
 
     def _begin(self) -> float:
         start = perf_counter()
@@ -164,20 +184,30 @@ class RolloutSampler:
 
 def open_pool(
     factories: Sequence[Factory],
-    seeds: Sequence[int],
+    seeds: Seeds,
     *,
     workers: Workers,
     masks: bool,
     info_keys: Sequence[str] = (),
     timeout: float | None = None,
     restarts: int = 0,
+    num_envs: int | None = None,
+    step_in_caller: bool = False,
 ) -> WorkerPool:
-    """Envs that have been reset with `seeds`, ready for rollouts."""
+    """Envs that have been reset with `seeds`, ready for rollouts. The arguments are `WorkerPool`'s."""
     if isinstance(info_keys, str):
         raise UsageError(f"info_keys must be a list of keys, as in [{info_keys!r}].")
     config = BatchConfig(info_keys=tuple(info_keys), masks=masks, heartbeat=timeout is not None)
     return WorkerPool(
-        factories, config, workers=workers, seeds=seeds, timeout=timeout, restarts=restarts, check=_require_alike
+        factories,
+        config,
+        workers=workers,
+        seeds=seeds,
+        timeout=timeout,
+        restarts=restarts,
+        check=_require_alike,
+        num_envs=num_envs,
+        step_in_caller=step_in_caller,
     )
 
 
@@ -186,6 +216,8 @@ def _require_alike(descriptions: list[EnvDescription]) -> None:
     for group in first:
         require_dense_actions(group.action)
     for index, (groups, _, _) in enumerate(descriptions):
+        if groups is first:  # The envs of a batch share one description.
+            continue
         if [group.agents for group in groups] != [group.agents for group in first]:
             raise UsageError(f"env {index} has other agents than env 0, or groups them by other spaces.")
         for ours, theirs in zip(first, groups, strict=True):

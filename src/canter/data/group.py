@@ -20,6 +20,8 @@ MASK_KEY = "action_mask"
 
 # What an agent has in hand when it acts, beside the leaves of its observation.
 MASK, MEMORY, INFO, STATUS = "mask", "memory", "info", "status"
+# A batched env's autoreset mode adds one more: the coming step only resets; the true final observation was not given.
+RESETTING, IS_STAND_IN = "resetting", "is_stand_in"
 # What a step leaves behind, beside the leaves of its action.
 REWARD, TERMINATED, TRUNCATED, POLICY = "reward", "terminated", "truncated", "policy"
 EXTRA = "extras/"
@@ -32,6 +34,7 @@ class Group:
     Attributes:
         mask_source: Where the env puts its action mask, if it has one.
         multi_agent: Whether the env is PettingZoo's, in which an agent may sit out a step.
+        flag: `RESETTING` or `IS_STAND_IN`, if the env needs one.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class Group:
         self.agents = tuple(agents)
         self.mask_source: MaskSource | None = None
         self.multi_agent = multi_agent
+        self.flag: str | None = None
 
     @property
     def row_bytes(self) -> int:

@@ -1,11 +1,12 @@
 """The bare arrays of a rollout, as workers send them, and how to cut and join them."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from canter.data.group import REWARD, TERMINATED, TRUNCATED
+from canter.data.group import RESETTING, REWARD, TERMINATED, TRUNCATED
 from canter.data.ragged import Array, Field, Ragged, concatenate, flatten_steps, tree_leaves
 
 
@@ -66,6 +67,27 @@ class Trajectory(NamedTuple):
             {name: array[rows] for name, array in self.outputs.items()},
         )
 
+    def without_resets(self) -> tuple["Trajectory", Array]:
+        """The same without the steps that only reset, each column's later rows moved up. Returns their counts too."""
+        steps, width = self.outputs[REWARD].shape
+        row, column = np.divmod(np.flatnonzero(self.inputs[RESETTING][:-1].T), steps)[::-1]
+        counts = np.bincount(column, minlength=width)
+        # Row i of the result comes from i, plus the number of resets that have been passed by then.
+        source = np.full((steps + 1, width), width)
+        source[0] = np.arange(width)
+        source[row - np.arange(len(row)) + (counts.cumsum() - counts)[column], column] += width
+        accumulate(source)
+        inputs = {name: _rows(field, source) for name, field in self.inputs.items() if name != RESETTING}
+        outputs = {name: _rows(array, source[:-1]) for name, array in self.outputs.items()}
+        lengths, top = steps - counts, steps - counts.max()
+        is_unused = np.arange(top, steps)[:, None] >= lengths
+        for array in outputs.values():
+            array[top:][is_unused] = 0
+        ends = source.ravel()[np.flatnonzero(outputs[TERMINATED] | outputs[TRUNCATED])]
+        order = np.empty(steps * width, np.int32)
+        order[np.flatnonzero(self.done)] = np.arange(len(ends))
+        return Trajectory(inputs, {name: self.finals[name][order[ends]] for name in inputs}, outputs), lengths
+
     def cut(self, columns: Array | bool = True) -> "Trajectory":
         """The same steps, with the episodes still open in `columns` truncated at the last one."""
         truncated = self.outputs[TRUNCATED].copy()
@@ -98,6 +120,21 @@ def join_columns(trajectories: Sequence[Trajectory]) -> Trajectory:
         {name: concatenate([trajectory.finals[name] for trajectory in trajectories])[order] for name in first.finals},
         {name: np.concatenate([trajectory.outputs[name] for trajectory in trajectories], 1) for name in first.outputs},
     )
+
+
+def accumulate(grid: Array) -> None:
+    """Sums down each column of `[T, N]`, in place. On wide rows a loop is several times faster than `cumsum`."""
+    if grid.shape[1] < 256:
+        grid.cumsum(0, out=grid)
+    else:
+        for earlier, later in itertools.pairwise(grid):
+            later += earlier
+
+
+def _rows(field: Field, index: Array) -> Field:
+    """The rows of `[T, N, ...]` that flat indices name, or the last for those past the end."""
+    flat = flatten_steps(field)
+    return flat[np.minimum(index, len(flat) - 1)] if isinstance(flat, Ragged) else flat.take(index, 0, mode="clip")
 
 
 def _bad_rows(field: Field, axes: int) -> Array | None:

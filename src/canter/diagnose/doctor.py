@@ -21,7 +21,7 @@ from canter.diagnose.monitor import Monitor
 from canter.diagnose.task_checks import Variety, indexes_a_set
 from canter.diagnose.worker_stats import WorkerStats
 from canter.envs.buffers import READY
-from canter.envs.lookup import EnvLike, factories
+from canter.envs.lookup import EnvLike, asked_for, factories
 from canter.errors import ContractError, require_positive
 from canter.machine import usable_cores
 from canter.workers.worker import Worker
@@ -72,7 +72,7 @@ def doctor(
     made = factories(env, num_envs, env_kwargs, atari=atari, default=max(4, workers or usable_cores()))
     timeout = None if workers == 0 else max(60.0, seconds)  # So that an env that hangs shows where.
     try:
-        pool = open_pool(made, range(len(made)), workers=workers, masks=True, timeout=timeout)
+        pool = open_pool(made, range, num_envs=asked_for(env, num_envs), workers=workers, masks=True, timeout=timeout)
     except ContractError as error:
         return Diagnosis(findings=[_broken(error)])
     monitor = Monitor()
@@ -95,7 +95,7 @@ def doctor(
         about_learning.append(Finding("actions_ignored", message, "Have step use its action, and show its effect."))
     if not any(finding.kind == "contract" for finding in findings):  # What an env breaks, it may seem not to vary.
         findings += about_learning
-    return _diagnosis([own[-1] for own in monitor.history], reset_seconds, findings)
+    return _diagnosis([own[-1] for own in monitor.history], reset_seconds, findings, pool.layout.config.batch_size)
 
 
 def _drive(sampler: RolloutSampler, monitor: Monitor, seconds: float, findings: list[Finding]) -> list[Finding]:
@@ -122,7 +122,9 @@ def _drive(sampler: RolloutSampler, monitor: Monitor, seconds: float, findings: 
     return [*about_learning, *variety.findings(), *sets[:1]]
 
 
-def _diagnosis(latest: list[WorkerStats], reset_seconds: float, findings: list[Finding]) -> Diagnosis:
+def _diagnosis(
+    latest: list[WorkerStats], reset_seconds: float, findings: list[Finding], batch_size: int | None
+) -> Diagnosis:
     steps, resets = sum(now.steps * len(now.envs) for now in latest), sum(now.resets for now in latest)
     stepping, resetting = sum(now.step_seconds for now in latest), sum(now.reset_seconds for now in latest)
     asleep = statistics.median_low(now.asleep for now in latest)
@@ -134,7 +136,7 @@ def _diagnosis(latest: list[WorkerStats], reset_seconds: float, findings: list[F
         reset_seconds=resetting / resets if resets else reset_seconds,
         limit=workers / per_step,
         workers=workers,
-        num_envs=workers * min(2 ** max(math.ceil(math.log2(_BLOCK_SECONDS / per_step)), 0), 16),
+        num_envs=workers * (batch_size or min(2 ** max(math.ceil(math.log2(_BLOCK_SECONDS / per_step)), 0), 16)),
         findings=findings,
         notes=[] if resets else [f"No episode ended within {longest:,} steps. Returns are logged only when one does."],
     )

@@ -83,7 +83,7 @@ def slow_reset(history: History) -> Iterator[Suspicion]:
 def straggler(history: History) -> Iterator[Suspicion]:
     latest = [own[-1] for own in history]
     times = [
-        (seconds, env, w) for w, now in enumerate(latest) for env, seconds in zip(now.envs, now.by_env, strict=True)
+        (seconds, env, w) for w, now in enumerate(latest) for env, seconds in zip(now.envs, now.by_env, strict=False)
     ]
     advice = (
         "Every round waits for the slowest worker. Even the envs out, or use Collector.stream, which waits for none."

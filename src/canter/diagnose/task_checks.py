@@ -153,7 +153,7 @@ def wrapper_findings(worker: Worker) -> list[Finding]:
                     else f"{name} scales rewards by statistics in each env, so the returns shown are not the env's own."
                 )
                 found[type(env)] = Finding("stateful_wrapper", message, "Remove it: canter normalises by itself.")
-            elif isinstance(env, gymnasium.RewardWrapper):
+            elif isinstance(env, gymnasium.RewardWrapper | gymnasium.vector.VectorRewardWrapper):
                 message = f"{name} changes the rewards, so the returns shown are not the env's own."
                 advice = "If it only rescales or clips them, remove it: canter scales rewards by itself."
                 found[type(env)] = Finding("reward_wrapper", message, advice)

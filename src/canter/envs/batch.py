@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canter.data.group import Group
+from canter.data.group import Group, MaskSource
 from canter.data.ragged import Array
 from canter.envs.buffers import BatchConfig, StepBuffers
 from canter.envs.global_random import seeded_globals
-from canter.envs.observation_writer import find_mask, observation_writer
+from canter.envs.observation_writer import ObservationWriter, observation_writer
 from canter.envs.step_timer import Step, StepTimer
 from canter.errors import ContractError
 
 Actions = Sequence[Mapping[str, Array]]
 """For each group, each action leaf `[N, ...]`."""
 
+STEP_RESULT = ("obs", "reward", "terminated", "truncated", "info")
 STEP_SECONDS, RESET_SECONDS, CALLS, CURRENT_ENV = range(4)
 COUNTERS = 8
 """An env batch's counters are one row of floats, a cache line long, that another process may read at any time."""
@@ -69,17 +70,13 @@ class EnvBatch(ABC):
                     if seeds:
                         self._first_resets.append(self._reset(env, seeds[at], None))
                     for group in groups if seeds and self.config.masks else ():
-                        group.mask_source = find_mask(group, env, self._infos(env, self._first_resets[at]))
+                        group.mask_source = self._find_mask(group, env, self._first_resets[at])
                 metadata = dict(getattr(env, "metadata", {}))
                 descriptions.append(EnvDescription(groups, metadata, getattr(env, "render_mode", None)))
         return descriptions
 
     def attach(self, group_buffers: list[StepBuffers], counters: Array) -> None:
         self.group_buffers, self._counters = group_buffers, counters.data
-        self._observe = [observation_writer(buffers, self.config, self.envs, final=False) for buffers in group_buffers]
-        self._observe_final = [
-            observation_writer(buffers, self.config, self.envs, final=True) for buffers in group_buffers
-        ]
         self._prepare()
         self._clear()
         for at, result in enumerate(self._first_resets):
@@ -153,11 +150,6 @@ class EnvBatch(ABC):
             name_env_in(error, self.indices[at], doing)
             raise
 
-    def close(self) -> None:
-        envs, self.envs = self.envs, []
-        for env in envs:
-            env.close()
-
     def _autoreset(self, at: int) -> None:
         """Resets an env in the course of a step."""
         timer, env, start = self.timer, self.envs[at], perf_counter()
@@ -197,17 +189,20 @@ class EnvBatch(ABC):
 
         return counted if self.config.heartbeat else step
 
+    def _observation_writers(self, *, final: bool) -> list[ObservationWriter]:
+        return [observation_writer(buffers, self.config, self.envs, final=final) for buffers in self.group_buffers]
+
     @abstractmethod
     def _groups(self, env: Any) -> list[Group]:
         """The env's agents, grouped by their spaces."""
 
     @abstractmethod
     def _reset(self, env: Any, seed: int | None, options: Any) -> Any:
-        """Resets one env, and returns what `_open` and `_infos` need."""
+        """Resets one env, and returns what `_open` and `_find_mask` need."""
 
     @abstractmethod
-    def _infos(self, env: Any, result: Any) -> list[Any]:
-        """The infos that a reset gave."""
+    def _find_mask(self, group: Group, env: Any, result: Any) -> MaskSource | None:
+        """Where an env that has just been reset keeps the group's action mask."""
 
     @abstractmethod
     def _prepare(self) -> None:
@@ -219,7 +214,7 @@ class EnvBatch(ABC):
 
     @abstractmethod
     def _split(self, actions: Actions) -> Any:
-        """An iterable of what each env's `step` takes."""
+        """What `_step` takes: as a rule, an iterable of what each env's `step` takes."""
 
     @abstractmethod
     def _step(self, steps: list[Step], actions: Any) -> None:

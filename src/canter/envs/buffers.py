@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from canter.data.group import INFO, MASK, STATUS, Group, mask_size
+from canter.data.group import INFO, MASK, RESETTING, STATUS, Group, mask_size
 from canter.data.layout import Leaf, Sets
 from canter.data.ragged import Array, Field
 from canter.envs.info_table import Allocate, InfoTable
@@ -24,6 +24,7 @@ class BatchConfig:
         info_keys: Keep only these keys of each info, as the `INFO` input.
         masks: Look for an action mask, and keep it as the `MASK` input.
         heartbeat: Count every call of an env, so that another process can tell a hang from slow work.
+        batch_size: If the factory makes a batched env, its size.
     """
 
     autoreset: AutoresetMode = AutoresetMode.SAME_STEP
@@ -31,6 +32,7 @@ class BatchConfig:
     info_keys: tuple[str, ...] = ()
     masks: bool = False
     heartbeat: bool = False
+    batch_size: int | None = None
 
 
 class StepBuffers:
@@ -44,6 +46,7 @@ class StepBuffers:
         finals: The same, as they were at the end of an episode. Valid for the columns in `ended`.
         action: `[N, ...]`, each dense action leaf, for a caller in another process to fill.
         ended: The columns whose episode ended on the last step.
+        just_reset: Those of a batched env that spent the last step on a reset.
     """
 
     def __init__(
@@ -65,11 +68,14 @@ class StepBuffers:
             forms[INFO] = ((), object)
         if group.multi_agent:
             forms[STATUS] = ((), np.uint8)
+        if group.flag:
+            forms[group.flag] = ((), bool)
         self.inputs = {name: cells(*form) for name, form in forms.items()}
         self.finals = {name: cells(*form) for name, form in forms.items()}
         self.action = {leaf.name: cells(leaf.shape, leaf.dtype) for leaf in group.action.dense}
         self.reward, self.terminated, self.truncated = cells((), np.float64), cells((), bool), cells((), bool)
         self.ended: list[int] = []
+        self.just_reset: Array = np.zeros(0, np.intp)
         self.tables = [InfoTable(size, columns, allocate) for _ in ("infos", "final infos") if config.infos]
         self._sets = [leaf for leaf in group.obs.leaves if isinstance(leaf, Sets)]
         leaves = {leaf.name: leaf for leaf in group.obs.leaves} | {INFO: Leaf(INFO, (), None)}
@@ -83,8 +89,16 @@ class StepBuffers:
         """`[N]`: whether each column must act now."""
         return self.inputs[STATUS] & READY > 0 if self.group.multi_agent else np.ones(len(self.reward), bool)
 
+    def count_episodes_ended(self) -> int:
+        """On the last step. An episode of a PettingZoo env ends with its last agent."""
+        if not self.group.multi_agent:
+            return len(self.ended)
+        return int(np.count_nonzero(self.inputs[STATUS][:: len(self.group.agents)] & OPENING))
+
     def find_ended(self) -> None:
         """Sets `ended` from the flags, which another process has written."""
+        if self.group.flag == RESETTING:
+            self.just_reset = np.array(self.ended, np.intp)
         if 1 in self.terminated.tobytes() or 1 in self.truncated.tobytes():
             self.ended = (self.terminated | self.truncated).nonzero()[0].tolist()
         else:

@@ -1,14 +1,13 @@
-"""From env factories to the env batch that fits what they make."""
+"""Making envs from their factories, and choosing the `EnvBatch` that speaks their API."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
 
-from canter.envs.batch import EnvBatch, EnvDescription, name_env_in
-from canter.envs.buffers import BatchConfig
-from canter.envs.global_random import seeded_globals
+from canter.envs.batch import name_env_in
+from canter.envs.batched import BatchedEnv, batch_size_of
 from canter.envs.multi_agent import AECBatch, ParallelBatch
 from canter.envs.single_agent import GymnasiumBatch
 from canter.errors import ContractError, UsageError
@@ -21,28 +20,32 @@ _ONE_PER_PROCESS = (
 )
 
 
-def build_env_batch(
-    factories: Sequence[Factory], indices: range, config: BatchConfig, seeds: Sequence[int] | None, *, own_process: bool
-) -> tuple[EnvBatch, list[EnvDescription]]:
-    """Makes the envs and, given `seeds`, resets them. If that fails, those already made are closed."""
+def make_envs(factories: Sequence[Factory], first_index: int) -> list[Any]:
+    """An env from each factory or, if the first makes a batched env, just that. If one fails, the rest are closed."""
     envs: list[Any] = []
     in_use: set[int] = set()
+    with closing_on_error(envs):
+        for index, factory in enumerate(factories, first_index):
+            env = _make(factory, index, envs)
+            if id(env.unwrapped) in in_use:
+                raise UsageError(
+                    f"The factory of env {index} returned an env that is already in use: it must make a new one."
+                )
+            in_use.add(id(env.unwrapped))
+            envs.append(env)
+            if batch_size_of(env):
+                break
+    return envs
+
+
+@contextlib.contextmanager
+def closing_on_error(envs: list[Any]) -> Iterator[None]:
     try:
-        with seeded_globals(seeds[0] if seeds else None, borrowed=not own_process):
-            for index, factory in zip(indices, factories, strict=True):
-                env = _make(factory, index, envs)
-                if id(env.unwrapped) in in_use:
-                    raise UsageError(
-                        f"The factory of env {index} returned an env that is already in use: it must make a new one."
-                    )
-                in_use.add(id(env.unwrapped))
-                envs.append(env)
-        env_batch = _batch_type(envs[0])(envs, indices, config, own_process=own_process)
-        return env_batch, env_batch.describe(seeds)
+        yield
     except Exception:
-        for env in envs:
+        while envs:
             with contextlib.suppress(Exception):
-                env.close()
+                envs.pop().close()
         raise
 
 
@@ -54,12 +57,14 @@ def _make(factory: Factory, index: int, earlier: list[Any]) -> Any:
         if earlier and not isinstance(error, ContractError | UsageError):
             error.add_note(_ONE_PER_PROCESS)
         raise
-    if _batch_type(env) is not _batch_type(earlier[0] if earlier else env):
+    if batch_type(env) is not batch_type(earlier[0] if earlier else env):
         raise UsageError(f"env {index} is a {type(env).__name__}, which has another API than the envs before it.")
     return env
 
 
-def _batch_type(env: Any) -> type[GymnasiumBatch | ParallelBatch | AECBatch]:
+def batch_type(env: Any) -> type[BatchedEnv | GymnasiumBatch | ParallelBatch | AECBatch]:
+    if batch_size_of(env):
+        return BatchedEnv
     if isinstance(env, gymnasium.Env):
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(env, name, None), gymnasium.Space):
@@ -71,7 +76,5 @@ def _batch_type(env: Any) -> type[GymnasiumBatch | ParallelBatch | AECBatch]:
         return ParallelBatch
     if "AECEnv" in ancestors:
         return AECBatch
-    raise UsageError(
-        f"Expected a gymnasium.Env or a PettingZoo env, got {type(env).__module__}.{type(env).__qualname__}. "
-        "A factory must return one env; num_envs makes the copies."
-    )
+    name = f"{type(env).__module__}.{type(env).__qualname__}"
+    raise UsageError(f"Expected a gymnasium.Env, a gymnasium.vector.VectorEnv or a PettingZoo env, got {name}.")

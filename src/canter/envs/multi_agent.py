@@ -5,9 +5,10 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from canter.data.group import STATUS, Agent, Group
+from canter.data.group import STATUS, Agent, Group, MaskSource
 from canter.envs.batch import Actions, EnvBatch, as_reward, call_reset, name_env_in, unpack
 from canter.envs.buffers import OPENING, READY
+from canter.envs.observation_writer import find_mask
 from canter.envs.step_timer import Step
 from canter.errors import ContractError, UsageError
 
@@ -88,6 +89,10 @@ class _MultiAgentBatch(EnvBatch):
             raise ContractError(f"agent {agent!r}: {error}") from None
 
     def _prepare(self) -> None:
+        self._observe, self._observe_final = (
+            self._observation_writers(final=False),
+            self._observation_writers(final=True),
+        )
         groups = [buffers.group for buffers in self.group_buffers]
         self._columns_of = [
             {
@@ -171,8 +176,8 @@ class ParallelBatch(_MultiAgentBatch):
     def _reset(self, env: Any, seed: int | None, options: Any) -> Any:
         return _by_agent(call_reset(env, seed, options), "observations", "infos")
 
-    def _infos(self, env: Any, result: Any) -> list[Any]:
-        return list(result[1].values())
+    def _find_mask(self, group: Group, env: Any, result: Any) -> MaskSource | None:
+        return find_mask(group, env, result[1].values())
 
 
 def _by_agent(result: Any, *names: str) -> Any:
@@ -208,5 +213,5 @@ class AECBatch(_MultiAgentBatch):
     def _reset(self, env: Any, seed: int | None, options: Any) -> Any:
         call_reset(env, seed, options)
 
-    def _infos(self, env: Any, result: Any) -> list[Any]:
-        return list(env.infos.values())
+    def _find_mask(self, group: Group, env: Any, result: Any) -> MaskSource | None:
+        return find_mask(group, env, env.infos.values())

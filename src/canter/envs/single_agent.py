@@ -6,8 +6,9 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from canter.data.group import Group
-from canter.envs.batch import Actions, EnvBatch, as_reward, call_reset, name_env_in, require_flag, unpack
+from canter.data.group import Group, MaskSource
+from canter.envs.batch import STEP_RESULT, Actions, EnvBatch, as_reward, call_reset, name_env_in, require_flag, unpack
+from canter.envs.observation_writer import find_mask
 from canter.envs.step_timer import Step
 from canter.errors import UsageError
 
@@ -27,7 +28,7 @@ class GymnasiumBatch(EnvBatch):
                 try:
                     obs, rewards[at], terminated, truncated, info = result
                 except (TypeError, ValueError, Warning):
-                    obs, reward, terminated, truncated, info = unpack(result, *_STEP_RESULT)
+                    obs, reward, terminated, truncated, info = unpack(result, *STEP_RESULT)
                     rewards[at] = as_reward(reward)
                 try:
                     goes_on = not (terminated or truncated)
@@ -88,6 +89,10 @@ class GymnasiumBatch(EnvBatch):
         return actions[0][self._one_leaf] if self._one_leaf else self._buffers.group.action.rows(actions[0])
 
     def _prepare(self) -> None:
+        self._observe, self._observe_final = (
+            self._observation_writers(final=False),
+            self._observation_writers(final=True),
+        )
         self._buffers = self.group_buffers[0]
         self._places = range(len(self.envs))
         self._rewards: Any = self._buffers.reward.data  # A memoryview takes a float three times faster than an array.
@@ -101,8 +106,5 @@ class GymnasiumBatch(EnvBatch):
         result = env.reset() if seed is None and options is None else call_reset(env, seed, options)
         return result if type(result) is tuple and len(result) == 2 else unpack(result, "obs", "info")
 
-    def _infos(self, env: Any, result: Any) -> list[Any]:
-        return [result[1]]
-
-
-_STEP_RESULT = ("obs", "reward", "terminated", "truncated", "info")
+    def _find_mask(self, group: Group, env: Any, result: Any) -> MaskSource | None:
+        return find_mask(group, env, [result[1]])

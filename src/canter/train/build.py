@@ -7,7 +7,7 @@ import math
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from gymnasium import spaces
@@ -16,7 +16,7 @@ from canter.collect.sampler import RolloutSampler, open_pool
 from canter.data.group import Agent, Group
 from canter.data.timings import Timings
 from canter.envs.build import Factory
-from canter.envs.lookup import EnvLike, factories
+from canter.envs.lookup import EnvLike, asked_for, factories
 from canter.errors import UsageError
 from canter.learn.algorithm import Algorithm, warn_of_undeclared_settings
 from canter.learn.catalogue import describe_algorithm, require_algorithm
@@ -68,7 +68,6 @@ class RunSpec:
             self.algorithm.default_num_envs,
         )
         self.factories = factories(self.env, num_envs, self.env_kwargs, atari=self.settings.atari, default=default)
-        self.settings = dataclasses.replace(self.settings, num_envs=len(self.factories))
         if self.settings.overlap and self.settings.act_in == "caller":
             raise UsageError("overlap needs acting in the workers, so it cannot go with act_in='caller'.")
         self.envs_described: dict[str, Any] = {
@@ -79,9 +78,18 @@ class RunSpec:
     def open_envs(self, steps: int) -> WorkerPool:
         """`steps` is how far the run has come, so that it does not play its first episodes again."""
         settings = self.settings
-        seeds = derive_seeds(settings.seed, Purpose.ENVS, len(self.factories), steps)
+        seeds, wanted = (
+            partial(derive_seeds, settings.seed, Purpose.ENVS, steps=steps),
+            asked_for(self.env, settings.num_envs),
+        )
         supervision: dict[str, Any] = {"timeout": settings.timeout, "restarts": settings.restarts}
-        return open_pool(self.factories, seeds, workers=self.workers, masks=settings.masks, **supervision)
+        pool = open_pool(
+            self.factories, seeds, workers=self.workers, masks=settings.masks, num_envs=wanted, **supervision
+        )
+        if pool.num_envs != len(self.factories):  # A batched env has set their number.
+            self.factories = self.factories[:1] * pool.num_envs
+        self.settings = dataclasses.replace(settings, num_envs=pool.num_envs)
+        return pool
 
     def build_policies(
         self, groups: Sequence[Group], timings: Timings, stored_options: Sequence[Mapping[str, Any]] = ()

@@ -4,6 +4,7 @@ import contextlib
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from canter.collect.episodes import EpisodeTracker, Names
@@ -84,7 +85,7 @@ class Evaluator:
         self._seed, self._least_episodes = settings.seed, 1 if are_copies else len(factories)
         # In this process, the training envs and the user's own code draw on the same global generators.
         self._apart = restoring_globals if workers == 0 else contextlib.nullcontext
-        seeds = derive_seeds(self._seed, Purpose.EVALUATION, len(factories), steps=1)
+        seeds = partial(derive_seeds, self._seed, Purpose.EVALUATION, steps=1)
         supervision: dict[str, Any] = {"timeout": settings.timeout, "restarts": settings.restarts}
         with self._apart():
             self.pool = open_pool(factories, seeds, workers=workers, masks=settings.masks, **supervision)
@@ -157,7 +158,7 @@ def _play(
     Returns each episode's seed, itself, and whether it ended.
     """
     envs, played = worker.env_batch, []
-    places, groups = range(len(envs.envs)), [buffers.group for buffers in envs.group_buffers]
+    places, groups = range(len(envs.indices)), [buffers.group for buffers in envs.group_buffers]
     for wave in waves:
         envs.reset({at: (wave.get(at), None) for at in places})
         loop = RolloutLoop(envs, spec._replace(entropy=tuple(wave.values())))

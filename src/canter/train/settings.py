@@ -15,7 +15,7 @@ class Settings:
     """Each is a keyword of `Trainer` and a flag of `canter train`, and is stored with the run."""
 
     num_envs: int | None = None
-    """Copies of the env. By default 16 for PPO, and 1 for DQN, SAC and TD3."""
+    """Copies of the env. By default 16 for PPO, and 1 for DQN, SAC and TD3, or a batched env's own size."""
     seed: int = 0
     """The same seed and workers give the same run."""
     normalize: bool | None = None

@@ -47,7 +47,7 @@ class Trainer:
     """Trains policies on an env. Keywords that are not described here are described in `Settings`.
 
     Args:
-        env: A name, a callable that makes a Gymnasium or PettingZoo env, or a list of callables, one per env.
+        env: A name, a callable that makes a Gymnasium, PettingZoo or batched env, or a list of callables, one per env.
         algorithm: `PPO()`, which is the default, `DQN()`, `SAC()`, `TD3()` or one of your own.
         network: By default the algorithm's own choice.
         workers: By default one per usable core, and at most one per env. 0 runs the envs in this process.
@@ -122,7 +122,6 @@ class Trainer:
     def _start(self, spec: RunSpec, counters: Counters, out: PathLike | None, stored: Checkpoint | None = None) -> None:
         """Starts the workers and builds the policies, new or from a checkpoint."""
         self._spec, self._counters, self._timings, self._closed = spec, counters, Timings(), False
-        self._round_steps = len(spec.factories) * spec.algorithm.rollout_steps
         self._run_id, options = checkpoint.identity(stored) if stored else (uuid.uuid4().hex, [])
         folder = None if out is None else RunFolder(out, self._run_id)
         self._matchmaking = np.random.default_rng(
@@ -130,6 +129,7 @@ class Trainer:
         )
         self._evaluator: Evaluator | None = None
         self._pool = spec.open_envs(counters.steps)
+        self._round_steps = self._pool.num_envs * spec.algorithm.rollout_steps
         try:
             self._policies = policies = spec.build_policies(self._pool.layout.groups, self._timings, options)
             checkpoint.restore(policies, stored) if stored else policies.add_usual()

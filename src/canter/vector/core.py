@@ -36,6 +36,7 @@ class VectorCore:
         workers: int | None,
         timeout: float | None,
         restarts: int,
+        step_in_caller: bool,
     ) -> None:
         if not factories or not all(map(callable, factories)):
             raise UsageError("env_fns must be a list of callables that each make an env, and cannot be empty.")
@@ -49,7 +50,14 @@ class VectorCore:
 
         config = BatchConfig(autoreset=autoreset, infos=True, heartbeat=timeout is not None)
         self.pool = WorkerPool(
-            factories, config, workers=workers, seeds=None, timeout=timeout, restarts=restarts, check=check_all
+            factories,
+            config,
+            workers=workers,
+            seeds=None,
+            timeout=timeout,
+            restarts=restarts,
+            check=check_all,
+            step_in_caller=step_in_caller,
         )
         self._lockstep, self._resets_itself = Lockstep(self.pool), autoreset is AutoresetMode.SAME_STEP
         [self.buffers] = self._lockstep.group_buffers

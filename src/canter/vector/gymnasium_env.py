@@ -33,6 +33,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         workers: By default one per usable core, and at most one per env. 0 runs the envs in this process.
         timeout: Seconds after which one call of an env counts as hung.
         restarts: How many times in all a dead or hung worker is rebuilt.
+        step_in_caller: Have this process step one worker's share of the envs, which is faster. Those envs can then
+            crash or hang it, and share its globals.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         workers: int | None = None,
         timeout: float | None = None,
         restarts: int = 0,
+        step_in_caller: bool = False,
     ) -> None:
         if worker is not None:
             raise UsageError("canter runs its own workers, so worker= cannot be set. For their number, set workers=.")
@@ -72,7 +75,13 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             require_choice("autoreset_mode", autoreset_mode, [mode.value for mode in AutoresetMode])
         self.num_envs, self.autoreset_mode = len(self.env_fns), AutoresetMode(autoreset_mode)
         self._core = VectorCore(
-            self.env_fns, self.autoreset_mode, self._take_spaces, workers=workers, timeout=timeout, restarts=restarts
+            self.env_fns,
+            self.autoreset_mode,
+            self._take_spaces,
+            workers=workers,
+            timeout=timeout,
+            restarts=restarts,
+            step_in_caller=step_in_caller,
         )
         self.action_space = self._core.batched_action_space
         self._buffers, self._same_step = self._core.buffers, self.autoreset_mode is AutoresetMode.SAME_STEP

@@ -31,8 +31,11 @@ class Backend(Protocol):
     def send(self, worker: int, function: Callable[..., Any], *args: Any) -> None:
         """Has the worker run `function(worker, *args)`. The reply to an earlier request, if unread, is dropped."""
 
-    def send_step(self, worker: int) -> None:
-        """`send(worker, Worker.step)`, as fast as it can be."""
+    def send_step(self, worker: int, function: Callable[..., Any]) -> None:
+        """`send` for `Worker.step` or `Worker.advance`, as fast as it can be."""
+
+    def keep(self, workers: int) -> None:
+        """Ends all but the first so many workers, before `map_shared` has been called."""
 
     def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
         """The first of those workers to reply, and its reply.
@@ -55,7 +58,7 @@ class InProcessBackend:
         self.worker = Worker(list, self.map_shared, own_process=False)
 
     def pickled_factories(self, envs: range) -> Any:
-        return self._factories
+        return self._factories[envs.start : envs.stop]
 
     def map_shared(self, size: int) -> Any:
         if self._shared is None:
@@ -68,8 +71,11 @@ class InProcessBackend:
     def send(self, worker: int, function: Callable[..., Any], *args: Any) -> None:
         self._request = function, args
 
-    def send_step(self, worker: int) -> None:
-        self.send(worker, Worker.step)
+    def send_step(self, worker: int, function: Callable[..., Any]) -> None:
+        self._request = function, ()
+
+    def keep(self, workers: int) -> None:
+        """There is only one."""
 
     def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
         function, args = self._request

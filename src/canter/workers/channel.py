@@ -1,4 +1,4 @@
-"""How the caller and one worker talk: one-byte signals over two pipes, and messages through shared memory."""
+"""How the caller and one worker talk: signals and messages in shared memory, and pipes to sleep on."""
 
 import io
 import os
@@ -6,22 +6,28 @@ import pickle
 import pkgutil
 import select
 import struct
+import threading
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 import cloudpickle
 
-from canter.workers.shared_memory import aligned, map_file
+from canter.workers.shared_memory import CACHE_LINE, aligned, map_file
 
-STEP, MESSAGE, NOTHING, PING, CLOSE = b"s", b"m", b"n", b"p", b"c"
+NOTHING, MESSAGE, STEP, ADVANCE, CLOSE, DEAD = range(6)
+"""What a request or a reply is. `DEAD` is never sent: it is what is received once the other end has died."""
 
+_SIGNAL, _TURN = 0x07, 0xF8
+"""The bits of the byte that each end posts. The rest count the requests, and a reply repeats its request's count."""
+_POSTED, _SLEEPS = 0, 1
 _SPIN_SECONDS = 0.002
 _MAX_WAITS_WITHOUT_SPINNING = 4096
 _HEADER = struct.Struct("qq")  # The bytes in use, and the number of parts.
 _LARGE_ARRAY = 4096
 STACK_BYTES = 1 << 16
 """The file starts with room for the stack of a worker that crashes or hangs, which saves a descriptor."""
+_MESSAGE_START = STACK_BYTES + 2 * CACHE_LINE
 
 
 class ReplyPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -37,32 +43,65 @@ class ReplyPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class Channel:
-    """One end of the link. The two ends take turns, so the shared file holds one message at a time.
+    """One end of the link. The caller's end sends requests, and the worker's answers each before the next is sent.
+
+    An end posts a signal by storing one byte in the shared file. It writes to its pipe only if the other end sleeps.
+    All the state is in that file, so Ctrl-C cannot make either end lose count.
 
     Args:
         incoming, outgoing: The descriptors of the pipes.
         file: That of the shared file, which grows as messages need.
     """
 
-    def __init__(self, incoming: int, outgoing: int, file: int, pickler: Any = cloudpickle.Pickler) -> None:
-        self.incoming, self._outgoing, self._file, self._pickler = incoming, outgoing, file, pickler
-        self._poll = _poller([self]).poll
+    def __init__(self, incoming: int, outgoing: int, file: int, *, is_caller: bool) -> None:
+        self.incoming, self._outgoing, self._file, self._is_caller = incoming, outgoing, file, is_caller
+        self._pickler = cloudpickle.Pickler if is_caller else ReplyPickler
+        os.set_blocking(outgoing, False)
+        self._lock, self._has_ended = threading.Lock(), False
         self._waits_without_spinning, self._penalty = 0, 0.0
+        lines = map_file(file, _MESSAGE_START)[STACK_BYTES:]
+        self._ours, self._theirs = (lines[:CACHE_LINE], lines[CACHE_LINE:])[:: 1 if is_caller else -1]
         self._map(1 << 16)
 
-    def send(self, signal: bytes) -> None:
-        try:  # noqa: SIM105 (this runs on every step, and `suppress` costs as much as the write)
-            os.write(self._outgoing, signal)
-        except BrokenPipeError:  # The other end is dead, which the next `receive` will show.
+    def _fence(self) -> None:
+        """Keeps every load and store before this ahead of every one after it, as other cores see them.
+
+        ARM may reorder any two, and x86 a store and a later load. Python has no fence, but this releases a lock and
+        then acquires it. On x86 each is a locked instruction. On AArch64 they are a store-release and then a
+        load-acquire, which may pass neither each other nor what is on their far sides.
+        """
+        with self._lock:
+            pass
+        with self._lock:
             pass
 
-    def receive(self) -> bytes:
-        """Sleeps until the next signal. It is empty if the other end has died."""
-        return os.read(self.incoming, 1)
+    def send(self, signal: int) -> None:
+        self._fence()  # What has been written for the other end must be there before it sees the signal.
+        turn = self._ours[_POSTED] + _SIGNAL + 1 if self._is_caller else self._theirs[_POSTED]
+        self._ours[_POSTED] = turn & _TURN | signal
+        self._fence()  # With that in `wait_for_any`: either it sees the signal, or we see that it sleeps.
+        if self._theirs[_SLEEPS]:
+            self.wake()
 
-    def wait(self, seconds: float) -> bool:
-        """Whether, within that time, there is something for `receive`."""
-        return bool(self._poll(1000 * max(seconds, 0.0)))
+    def wake(self) -> None:
+        try:  # noqa: SIM105 (`suppress` costs as much as the write)
+            os.write(self._outgoing, b"!")
+        except (BrokenPipeError, BlockingIOError):  # It is dead, or has been woken already.
+            pass
+
+    def is_ready(self) -> bool:
+        """Whether it is this end's turn: the caller has been answered, or the worker has been asked."""
+        return ((self._ours[_POSTED] ^ self._theirs[_POSTED]) & _TURN == 0) is self._is_caller
+
+    def receive(self) -> int:
+        """The other end's signal, once `wait` or `spin` has said that there is one."""
+        signal = self._theirs[_POSTED] & _SIGNAL if self.is_ready() else DEAD
+        self._fence()  # What it wrote must not be read before its signal.
+        return signal
+
+    def wait(self, seconds: float | None) -> bool:
+        """Sleeps for at most that long, and says whether there is something for `receive`."""
+        return self.is_ready() or bool(wait_for_any([self], seconds))
 
     def spin(self) -> bool:
         """A brief `wait` that does not sleep, since waking a sleeper costs more than a fast env's step.
@@ -73,22 +112,22 @@ class Channel:
         if self._waits_without_spinning:
             self._waits_without_spinning -= 1
             return False
-        poll, deadline = self._poll, perf_counter() + _SPIN_SECONDS
-        while not (ready := poll(0)) and perf_counter() < deadline:
+        is_ready, deadline = self.is_ready, perf_counter() + _SPIN_SECONDS
+        while not (ready := is_ready()) and perf_counter() < deadline:
             os.sched_yield()
         if perf_counter() < deadline:
             self._penalty *= 0.98
         else:
             self._waits_without_spinning = int(self._penalty)
             self._penalty = min(4 * self._penalty + 2, _MAX_WAITS_WITHOUT_SPINNING)
-        return bool(ready)
+        return ready
 
     @property
     def is_spinning(self) -> bool:
         return not self._waits_without_spinning
 
     def _map(self, size: int) -> None:
-        self._memory = map_file(self._file, STACK_BYTES + size)[STACK_BYTES:]
+        self._memory = map_file(self._file, _MESSAGE_START + size)[_MESSAGE_START:]
 
     def write(self, message: Any) -> None:
         """Puts a message in the shared file, to go with `MESSAGE`. Large arrays are copied in beside the pickle."""
@@ -123,17 +162,24 @@ class Channel:
         return pickle.loads(pickled, buffers=map(bytearray, arrays) if copy else arrays)
 
 
-def wait_for_any(channels: Sequence[Channel], seconds: float) -> list[int]:
-    """The places of those channels that, within that time, have something to receive."""
-    ready = {descriptor for descriptor, _ in _poller(channels).poll(1000 * max(seconds, 0.0))}
-    return [at for at, channel in enumerate(channels) if channel.incoming in ready]
-
-
-def _poller(channels: Sequence[Channel]) -> Any:
-    poller = select.poll()
+def wait_for_any(channels: Sequence[Channel], seconds: float | None) -> list[int]:
+    """The places of those channels that have something to receive, after sleeping for at most that long."""
+    poller, by_pipe = select.poll(), {channel.incoming: channel for channel in channels}
+    deadline = None if seconds is None else perf_counter() + seconds
     for channel in channels:
         poller.register(channel.incoming, select.POLLIN)
-    return poller
+        channel._ours[_SLEEPS] = 1
+    channels[0]._fence()
+    try:
+        while not (ready := [at for at, one in enumerate(channels) if one.is_ready() or one._has_ended]):
+            if not (woken := poller.poll(deadline and 1000 * max(deadline - perf_counter(), 0.0))):
+                break
+            for pipe, _ in woken:
+                by_pipe[pipe]._has_ended = not os.read(pipe, 4096)
+    finally:
+        for channel in channels:
+            channel._ours[_SLEEPS] = 0
+    return ready
 
 
 def _starts(sizes: Any) -> list[int]:

@@ -17,14 +17,15 @@ from canter.envs.build import Factory
 from canter.errors import UsageError
 from canter.machine import usable_cores
 from canter.workers.backend import WorkerLost
-from canter.workers.channel import MESSAGE, NOTHING, PING, STEP, wait_for_any
+from canter.workers.channel import MESSAGE, NOTHING, wait_for_any
 from canter.workers.pickling import PickledFactories
 from canter.workers.process import Process
-from canter.workers.process_main import TablePlace
+from canter.workers.process_main import SHORTCUTS, TablePlace
 from canter.workers.shared_memory import Allocator, aligned, anonymous_file, map_file
 from canter.workers.worker import Worker
 
 _CHECK_SECONDS = 0.1
+_SIGNALS = {function: signal for signal, function in SHORTCUTS.items()}
 _FILES_PER_WORKER, _SPARE_FILES = 3, 32
 
 
@@ -57,7 +58,15 @@ class LocalBackend:
     def start(self, worker: int) -> None:
         if worker in self.processes:
             self.processes[worker].kill()
-        self.processes[worker] = Process(worker, self._size, self._shared, self._tables, self._lifeline)
+        self.processes[worker] = Process(self._spins, self._core_of(worker), self._shared, self._tables, self._lifeline)
+
+    def _core_of(self, worker: int) -> int | None:
+        """With a worker for each core that is allowed, each keeps to one."""
+        return worker if hasattr(os, "sched_getaffinity") and self._size == len(os.sched_getaffinity(0)) else None
+
+    def keep(self, workers: int) -> None:
+        self._size = workers
+        _end([self.processes.pop(worker) for worker in list(self.processes) if worker >= workers])
 
     def send(self, worker: int, function: Callable[..., Any], *args: Any) -> None:
         process = self.processes[worker]
@@ -67,16 +76,17 @@ class LocalBackend:
         (self._building.add if function is Worker.build else self._building.discard)(worker)
         self._stepping[worker], self._sent_at[worker] = False, time.monotonic()
         self._last_progress.pop(worker, None)
-        process.send(function, args)
+        process.channel.write((function, args))
+        process.channel.send(MESSAGE)
 
-    def send_step(self, worker: int) -> None:
-        process = self.processes[worker]
-        if process.busy:
+    def send_step(self, worker: int, function: Callable[..., Any]) -> None:
+        channel = self.processes[worker].channel
+        if not channel.is_ready():
             self._drain(worker)
         self._stepping[worker] = True
         if self._last_progress:
             self._last_progress.pop(worker, None)
-        process.signal(STEP)
+        channel.send(_SIGNALS[function])
 
     def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
         worker = among[0]
@@ -85,13 +95,10 @@ class LocalBackend:
         if not (is_brief and ((self._spins and process.channel.spin()) or process.channel.wait(_CHECK_SECONDS))):
             worker = self._wait(among, deadline)
             process = self.processes[worker]
-        byte = process.channel.receive()
-        if byte == NOTHING:
-            process.busy = False
+        if (signal := process.channel.receive()) == NOTHING:
             return worker, None
-        if byte != MESSAGE:
+        if signal != MESSAGE:
             raise WorkerLost(worker, process.cause_of_death())
-        process.busy = False
         return worker, process.read_message(copy)
 
     def _wait(self, among: Sequence[int], deadline: float | None) -> int:
@@ -115,7 +122,7 @@ class LocalBackend:
             # A process that the env forked can hold the pipe open, so its end-of-file is not enough.
             if not process.is_alive():
                 raise WorkerLost(worker, process.cause_of_death())
-            if self._timeout is None or worker in self._building or process.channel.wait(0):
+            if self._timeout is None or worker in self._building:
                 continue
             calls = self._counters[worker, CALLS]
             seen, since = self._last_progress.get(worker, (None, now))
@@ -128,29 +135,20 @@ class LocalBackend:
                 )
 
     def _drain(self, worker: int) -> None:
-        """Drops an unread reply. Ctrl-C may have left it unclear whether one is still to come, so ask for an echo."""
+        """Waits for a reply that nobody wants any more."""
         process = self.processes[worker]
-        process.signal(PING)
-        while True:
-            byte = process.channel.receive() if self._wait([worker], None) == worker else b""
-            if not byte:
-                raise WorkerLost(worker, process.cause_of_death())
-            if byte == PING and not process.channel.wait(0.01):  # An interrupted drain leaves an echo of its own.
-                process.busy = False
-                return
+        process.channel.wake()  # Ctrl-C may have come between posting the request and waking the worker.
+        self._wait([worker], None)
+        if process.busy:
+            raise WorkerLost(worker, process.cause_of_death())
 
     def close(self) -> None:
         processes, self.processes = list(self.processes.values()), {}
         if os.getpid() != self._owner:
             return
         try:
-            for process in processes:
-                process.begin_closing()
-            for process in processes:
-                process.finish_closing()
+            _end(processes)
         finally:
-            for process in processes:
-                process.kill()
             self.close_files()
 
     def close_files(self) -> None:
@@ -158,6 +156,61 @@ class LocalBackend:
             process.close_files()
         while self._files:
             os.close(self._files.pop())
+
+
+class CallerAndProcesses(LocalBackend):
+    """Implements `Backend`, with the caller as worker 0. It serves a request while it would otherwise wait."""
+
+    def __init__(self, factories: Sequence[Factory], workers: int) -> None:
+        super().__init__(factories, workers, None)
+        self._factories, self._own = factories, Worker(list, self.map_shared, own_process=False)
+        self._request: tuple[Callable[..., Any], tuple[Any, ...]] = Worker.export, ()
+
+    def pickled_factories(self, envs: range) -> Any:
+        return super().pickled_factories(envs) if envs.start else self._factories[: envs.stop]
+
+    def _core_of(self, worker: int) -> None:
+        """With as many processes as cores, the scheduler spreads them well."""
+
+    def start(self, worker: int) -> None:
+        if worker:
+            super().start(worker)
+
+    def send(self, worker: int, function: Callable[..., Any], *args: Any) -> None:
+        if worker:
+            super().send(worker, function, *args)
+        else:
+            self._request = function, args
+
+    def send_step(self, worker: int, function: Callable[..., Any]) -> None:
+        if worker:
+            LocalBackend.send_step(self, worker, function)
+        else:
+            self._request = function, ()
+
+    def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
+        others = [worker for worker in among if worker]
+        if len(others) == len(among) or any(not self.processes[worker].busy for worker in others):
+            return LocalBackend.receive(self, others, deadline, copy)
+        function, args = self._request
+        return 0, function(self._own, *args)
+
+    def close(self) -> None:
+        try:
+            self._own.close()
+        finally:
+            super().close()
+
+
+def _end(processes: Sequence[Process]) -> None:
+    try:
+        for process in processes:
+            process.begin_closing()
+        for process in processes:
+            process.finish_closing()
+    finally:
+        for process in processes:
+            process.kill()
 
 
 _living: weakref.WeakSet[LocalBackend] = weakref.WeakSet()

@@ -34,12 +34,18 @@ class Lockstep:
         self.wait()
         self.seconds += perf_counter() - start
 
+    def advance(self) -> None:
+        """Has each worker's own actors take one step of the rollout that they have begun."""
+        self.pool.step_all(Worker.advance)
+        self.wait()
+
     def send(self, requests: Mapping[int, Request] | None = None) -> None:
         """Starts a step with the actions in the buffers. Workers named in `requests` do that instead."""
         self._in_step = True
-        send = self.pool.send
-        for (worker,) in self._workers:
-            send(worker, *requests.get(worker, ())) if requests else send(worker)
+        if requests:
+            self.pool.send_all({worker: requests.get(worker, (Worker.step,)) for (worker,) in self._workers})
+        else:
+            self.pool.step_all(Worker.step)
 
     def wait(self, deadline: float | None = None) -> None:
         receive = self.pool.receive

@@ -1,7 +1,9 @@
 """Envs spread over workers, and what happens when a worker is lost."""
 
+import dataclasses
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, Protocol, TypeAlias, runtime_checkable
 
@@ -10,10 +12,10 @@ import numpy as np
 from canter.envs.batch import EnvDescription
 from canter.envs.buffers import BatchConfig
 from canter.envs.build import Factory
-from canter.errors import UsageError, WorkerError, require_count, require_positive, warn
+from canter.errors import UsageError, WorkerError, require_choice, require_count, require_positive, warn
 from canter.machine import usable_cores
 from canter.workers.backend import Backend, InProcessBackend, WorkerLost
-from canter.workers.local_backend import LocalBackend
+from canter.workers.local_backend import CallerAndProcesses, LocalBackend
 from canter.workers.worker import SharedLayout, Worker
 
 RESTARTED: Final = object()
@@ -33,6 +35,7 @@ class RemoteWorkers(Protocol):
     def backend(self, factories: Sequence[Factory], workers: int, timeout: float | None) -> Backend: ...
 
 
+Seeds: TypeAlias = Callable[[int], Sequence[int]]
 Workers: TypeAlias = int | RemoteWorkers | None
 
 
@@ -42,7 +45,9 @@ class WorkerPool:
     It alone restores a lost worker: its envs with fresh seeds, what `configure` has set on them, and its actors.
 
     Args:
-        seeds: If given, each env is reset with its own as soon as it is built.
+        seeds: If given, `seeds(count)` has one for each env, which is reset with it as soon as it is built.
+        num_envs: The number that the user has asked for, if any. It matters if a factory makes a batch of envs.
+        step_in_caller: Whether this process serves as one of the workers.
         check: Sees the description of every env before anything is laid out, and raises if they do not go together.
 
     Attributes:
@@ -56,38 +61,47 @@ class WorkerPool:
         config: BatchConfig,
         *,
         workers: Workers,
-        seeds: Sequence[int] | None,
+        seeds: Seeds | None,
         timeout: float | None,
         restarts: int,
         check: Callable[[list[EnvDescription]], None],
+        num_envs: int | None = None,
+        step_in_caller: bool = False,
     ) -> None:
         require_count("restarts", restarts, 0)
         if timeout is not None:
             require_positive("timeout", timeout)
         self.num_envs, self._config, self._restarts_left = len(factories), config, restarts
         self.may_restart, self.shares_memory = restarts > 0, not isinstance(workers, RemoteWorkers)
-        self.backend, size = _make_backend(factories, workers, timeout, restarts)
+        self.backend, size = _make_backend(factories, workers, timeout, restarts, step_in_caller)
         self._finalizer, self.closed = weakref.finalize(self, self.backend.close), False
         bounds = [-(-worker * self.num_envs // size) for worker in range(size + 1)]
         self.spans = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
         self.restarted: set[int] = set()
         self._restarts_to_report: set[int] = set()
-        self._settings: dict[int, dict[str, Request]] = {env: {} for env in range(self.num_envs)}
+        self._settings: defaultdict[int, dict[str, Request]] = defaultdict(dict)
         self._actors: Callable[[range, int], Request] | None = None
         self._restarts = [0] * size
-        self.seed_restarts(seeds)
         try:
-            self._start(seeds, check)
+            self._start(seeds, check, num_envs)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, seeds: Sequence[int] | None, check: Callable[[list[EnvDescription]], None]) -> None:
-        everyone = range(len(self.spans))
+    def _start(self, seeds: Seeds | None, check: Callable[[list[EnvDescription]], None], wanted: int | None) -> None:
         try:
-            for worker in everyone:
-                self._build(worker, seeds and seeds[self.spans[worker].start : self.spans[worker].stop])
-            built = self._replies(everyone)
+            first_seeds = seeds and seeds(self.num_envs)
+            for worker, span in enumerate(self.spans):
+                self.backend.start(worker)
+                self._build(worker, first_seeds and first_seeds[span.start : span.stop])
+            built = self._replies(everyone := range(len(self.spans)))
+            if sizes := [reply for reply in built.values() if isinstance(reply, int)]:
+                self._arrange_batches(sizes, wanted, is_allowed=seeds is not None)
+                first_seeds = seeds and seeds(self.num_envs)
+                for worker, span in enumerate(self.spans):
+                    self._build(worker, first_seeds and first_seeds[span.start : span.stop])
+                built = self._replies(everyone := range(len(self.spans)))
+            self.seed_restarts(first_seeds)
             self.descriptions: list[EnvDescription] = [env for worker in everyone for env in built[worker]]
             check(self.descriptions)
             self.layout = SharedLayout(self.descriptions[0].groups, self._config, self.num_envs, len(everyone))
@@ -98,16 +112,29 @@ class WorkerPool:
         except WorkerLost as lost:
             raise WorkerError(self._describe(lost)) from None
 
+    def _arrange_batches(self, sizes: Sequence[int], wanted: int | None, is_allowed: bool) -> None:
+        """Each worker's first factory has made a batch of envs. Keeps as many as are wanted: by default, one."""
+        size, workers = sizes[0], len(self.spans)
+        if not is_allowed:
+            raise UsageError(
+                "A factory has made a batch of envs, which is a vector env already. Each must make one env."
+            )
+        copies, rest = divmod(wanted or size, size)
+        if rest or sizes != [size] * workers:
+            raise UsageError(
+                f"The factory makes a batch of {size:,} envs. Pass it by itself, and not in a list, "
+                "and leave num_envs out or set it to a multiple of that."
+            )
+        if copies > workers:
+            raise UsageError(f"num_envs={wanted} takes {copies} batches of {size:,} envs, so set workers={copies}.")
+        self.backend.keep(copies)
+        self.num_envs, self._config = copies * size, dataclasses.replace(self._config, batch_size=size)
+        self.spans = [range(start, start + size) for start in range(0, self.num_envs, size)]
+
     def _build(self, worker: int, seeds: Sequence[int] | None) -> None:
-        self.backend.start(worker)
-        self.backend.send(
-            worker,
-            Worker.build,
-            self.backend.pickled_factories(self.spans[worker]),
-            self.spans[worker],
-            self._config,
-            seeds,
-        )
+        span = self.spans[worker]
+        factories = self.backend.pickled_factories(range(worker, worker + 1) if self._config.batch_size else span)
+        self.backend.send(worker, Worker.build, factories, span, self._config, seeds)
 
     def _replies(self, workers: Iterable[int]) -> dict[int, Any]:
         waiting, replies = list(workers), {}
@@ -121,16 +148,30 @@ class WorkerPool:
         self._restart_seeds = np.random.SeedSequence(seeds and [int(seed) for seed in seeds], spawn_key=(1,))
 
     def send(self, worker: int, *request: Any) -> None:
-        """Sends a request, or with none a step. A reply that the worker still owes is dropped."""
+        """Sends a request. A reply that the worker still owes is dropped."""
         if self.closed:
             raise UsageError("These envs have been closed.")
         try:
             self._restarts_to_report.discard(worker)
-            self.backend.send(worker, *request) if request else self.backend.send_step(worker)
+            self.backend.send(worker, *request)
         except WorkerLost as lost:
             self._restart(lost)
             if lost.worker != worker:
                 self.send(worker, *request)
+
+    def step_all(self, function: Callable[..., Any]) -> None:
+        """As `send` of `Worker.step` or `Worker.advance` to every worker."""
+        if self.closed or self._restarts_to_report:
+            return self.send_all(dict.fromkeys(range(len(self.spans)), (function,)))
+        send_step = self.backend.send_step
+        for worker in range(len(self.spans)):
+            try:
+                send_step(worker, function)
+            except WorkerLost as lost:
+                self._restart(lost)
+                if lost.worker != worker:
+                    self.send(worker, function)
+        return None
 
     def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
         """As `Backend.receive`, but the reply of a lost worker is `RESTARTED` or a `WorkerError`."""
@@ -217,6 +258,7 @@ class WorkerPool:
     def _rebuild(self, worker: int) -> None:
         span = self.spans[worker]
         seeds = self._restart_seeds.spawn(1)[0].generate_state(len(span)) >> 1  # Some envs take only 31 bits.
+        self.backend.start(worker)
         self._build(worker, seeds.tolist())
         self.backend.receive([worker])
         settings = [(env, request) for env in span for request in self._settings[env].values()]
@@ -239,8 +281,11 @@ class WorkerPool:
 
 
 def _make_backend(
-    factories: Sequence[Factory], workers: Workers, timeout: float | None, restarts: int
+    factories: Sequence[Factory], workers: Workers, timeout: float | None, restarts: int, step_in_caller: bool
 ) -> tuple[Backend, int]:
+    require_choice("step_in_caller", step_in_caller, (False, True))
+    if step_in_caller and (timeout is not None or restarts or isinstance(workers, RemoteWorkers)):
+        raise UsageError("timeout, restarts and Ray need every env in a worker, so they cannot go with step_in_caller.")
     if isinstance(workers, RemoteWorkers):
         size = min(workers.workers, len(factories))
         return workers.backend(factories, size, timeout), size
@@ -251,4 +296,6 @@ def _make_backend(
             raise UsageError("timeout and restarts need worker processes, so they cannot go with workers=0.")
         return InProcessBackend(factories), 1
     size = min(workers or usable_cores(), len(factories))
+    if step_in_caller:
+        return CallerAndProcesses(factories, size) if size > 1 else InProcessBackend(factories), size
     return LocalBackend(factories, size, timeout), size

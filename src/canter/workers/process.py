@@ -7,12 +7,11 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import psutil
 
-from canter.workers.channel import CLOSE, MESSAGE, STACK_BYTES, Channel
+from canter.workers.channel import CLOSE, DEAD, STACK_BYTES, Channel
 from canter.workers.process_main import Descriptors
 from canter.workers.shared_memory import anonymous_file
 from canter.workers.worker import Failure
@@ -39,15 +38,15 @@ def worker_environment() -> dict[str, str]:
 class Process:
     """A child process that serves requests.
 
-    Attributes:
-        busy: Whether it owes a reply.
+    Args:
+        spins: Whether it has a core to itself, on which it may spin between steps.
+        core: Which of the allowed cores it should keep to, if any.
     """
 
-    def __init__(self, worker: int, workers: int, buffers: int, tables: int, lifeline: int) -> None:
+    def __init__(self, spins: bool, core: int | None, buffers: int, tables: int, lifeline: int) -> None:
         (requests, outgoing), (incoming, replies), self._messages = os.pipe(), os.pipe(), anonymous_file()
         self._open = [outgoing, incoming, self._messages]
-        self.channel = Channel(incoming, outgoing, self._messages)
-        self.busy = False
+        self.channel = Channel(incoming, outgoing, self._messages, is_caller=True)
         self._children: list[psutil.Process] = []
         files = Descriptors(requests, replies, lifeline, self._messages, buffers, tables)
         try:
@@ -57,7 +56,7 @@ class Process:
                     "-u",
                     "-c",
                     _PROGRAM,
-                    json.dumps([[str(entry) for entry in sys.path], [worker, workers, *files]]),
+                    json.dumps([[str(entry) for entry in sys.path], [spins, core, *files]]),
                 ],
                 stdin=subprocess.DEVNULL,
                 pass_fds=files,
@@ -72,13 +71,10 @@ class Process:
                 os.close(descriptor)
         self.pid = self._popen.pid
 
-    def send(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self.channel.write((function, args))
-        self.signal(MESSAGE)
-
-    def signal(self, signal: bytes) -> None:
-        self.busy = True
-        self.channel.send(signal)
+    @property
+    def busy(self) -> bool:
+        """Whether it owes a reply."""
+        return not self.channel.is_ready()
 
     def read_message(self, copy: bool) -> Any:
         reply = self.channel.read(copy)
@@ -117,14 +113,17 @@ class Process:
             self._children = psutil.Process(self.pid).children(recursive=True) if self.is_alive() else []
         patience = _SECONDS_TO_EXIT if self.busy else _SECONDS_TO_CLOSE_ENVS
         self._deadline = time.monotonic() + patience
-        if self.busy and not self.channel.wait(0):
+        if self.busy:
             self._popen.send_signal(signal.SIGINT)
         else:
-            self.signal(CLOSE)
+            self.channel.send(CLOSE)
 
     def finish_closing(self) -> None:
         while self.is_alive() and time.monotonic() < self._deadline:
-            if self.channel.wait(0.05) and self.channel.receive() in (CLOSE, b""):
+            if self.channel.wait(0.05):
+                if self.channel.receive() not in (CLOSE, DEAD):  # It replied just before it was interrupted.
+                    self.channel.send(CLOSE)
+                    continue
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._popen.wait(_SECONDS_TO_EXIT)
                 return

@@ -13,13 +13,15 @@ import numpy as np
 
 from canter.data.ragged import Array
 from canter.envs.build import Factory
-from canter.machine import move_to_own_core, usable_cores
+from canter.machine import move_to_core
 from canter.workers import pickling
-from canter.workers.channel import CLOSE, MESSAGE, NOTHING, PING, STEP, Channel, ReplyPickler
+from canter.workers.channel import ADVANCE, CLOSE, DEAD, MESSAGE, NOTHING, STEP, Channel
 from canter.workers.shared_memory import map_file
 from canter.workers.worker import Failure, Worker
 
 _STEPS_BETWEEN_MOVES = 64
+SHORTCUTS = {STEP: Worker.step, ADVANCE: Worker.advance}
+"""The requests that come on every step. Each is a signal, with no message to pickle."""
 
 TablePlace = tuple[int, tuple[int, ...], np.dtype[Any], Any]
 """A table's offset in the file of tables, its shape, dtype and order."""
@@ -36,7 +38,7 @@ class Descriptors(NamedTuple):
     tables: int
 
 
-def main(number: int, workers: int, *descriptors: int) -> None:
+def main(spins: bool, core: int | None, *descriptors: int) -> None:
     files = Descriptors(*descriptors)
     for descriptor in files:
         os.set_inheritable(descriptor, False)
@@ -45,36 +47,33 @@ def main(number: int, workers: int, *descriptors: int) -> None:
     faulthandler.register(signal.SIGUSR2, files.messages, all_threads=False)
     worker = Worker(partial(_unpickle_factories, files.tables), partial(map_file, files.buffers))
     signal.signal(signal.SIGINT, _interrupt)
-    channel = Channel(files.requests, files.replies, files.messages, ReplyPickler)
+    channel = Channel(files.requests, files.replies, files.messages, is_caller=False)
     with contextlib.suppress(KeyboardInterrupt):  # The caller has closed the pool.
-        _serve(worker, channel, number, workers)
+        _serve(worker, channel, spins, core)
     worker.close()
     channel.send(CLOSE)
 
 
-def _serve(worker: Worker, channel: Channel, number: int, workers: int) -> None:
-    has_a_core, steps = workers <= usable_cores(), 0
-    while (request := channel.receive()) not in (CLOSE, b""):
-        if request == PING:
-            channel.send(PING)
-            continue
+def _serve(worker: Worker, channel: Channel, spins: bool, core: int | None) -> None:
+    steps = 0
+    while channel.wait(None) and (request := channel.receive()) not in (CLOSE, DEAD):
         reply: Any
         try:
-            if request == STEP:
-                reply = worker.step()
-            else:
+            if request == MESSAGE:
                 function, args = channel.read()
                 reply = function(worker, *args)
+            else:
+                reply = SHORTCUTS[request](worker)
             if reply is not None:
                 channel.write(reply)
         except Exception as error:
             channel.write(reply := Failure(error))
         channel.send(NOTHING if reply is None else MESSAGE)
         del reply
-        if request == STEP and has_a_core:
+        if request != MESSAGE and spins:
             steps += 1
-            if steps % _STEPS_BETWEEN_MOVES == 0 and channel.is_spinning:
-                move_to_own_core(number, workers)
+            if core is not None and steps % _STEPS_BETWEEN_MOVES == 0 and channel.is_spinning:
+                move_to_core(core)
             channel.spin()
 
 

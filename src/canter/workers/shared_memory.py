@@ -12,7 +12,7 @@ import numpy as np
 
 from canter.data.ragged import Array
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 # Before Python 3.13, each `mmap.mmap` holds a descriptor of its own, and there is a mapping for each env with a table.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -45,7 +45,7 @@ def map_file(descriptor: int, size: int, private: bool = False) -> memoryview:
 
 
 def aligned(offset: int) -> int:
-    return -(-offset // _CACHE_LINE) * _CACHE_LINE
+    return -(-offset // CACHE_LINE) * CACHE_LINE
 
 
 class Allocator:

@@ -11,8 +11,10 @@ import numpy as np
 from canter.data.group import Group
 from canter.data.ragged import Array
 from canter.envs.batch import COUNTERS, EnvBatch, EnvDescription
+from canter.envs.batched import batch_size_of
 from canter.envs.buffers import BatchConfig, StepBuffers
-from canter.envs.build import Factory, build_env_batch
+from canter.envs.build import Factory, batch_type, closing_on_error, make_envs
+from canter.envs.global_random import seeded_globals
 from canter.workers.shared_memory import Allocator
 
 
@@ -58,15 +60,24 @@ class Worker:
         own_process: bool = True,
     ) -> None:
         self._unpickle_factories, self._map_shared, self._own_process = unpickle, map_shared, own_process
+        self._envs: list[Any] = []
         self.kept: dict[str, Any] = {}
 
     def build(
         self, pickled: Any, envs: range, config: BatchConfig, seeds: Sequence[int] | None
-    ) -> list[EnvDescription]:
-        self.env_batch, descriptions = build_env_batch(
-            self._unpickle_factories(pickled), envs, config, seeds, own_process=self._own_process
-        )
-        return descriptions
+    ) -> list[EnvDescription] | int:
+        """Makes the envs and, given `seeds`, resets them.
+
+        If the factory turns out to make a batched env, this keeps it and returns its size, and must be asked again.
+        """
+        if not self._envs:
+            with seeded_globals(seeds[0] if seeds else None, borrowed=not self._own_process):
+                self._envs = make_envs(self._unpickle_factories(pickled), envs.start)
+        if not config.batch_size and (size := batch_size_of(self._envs[0])):
+            return size
+        with closing_on_error(self._envs):
+            self.env_batch = batch_type(self._envs[0])(self._envs, envs, config, own_process=self._own_process)
+            return self.env_batch.describe(seeds)
 
     def attach(self, layout: SharedLayout, worker: int) -> None:
         counters, group_buffers = layout.lay_out(self.env_batch.indices, Allocator(self._map_shared(layout.size)))
@@ -80,6 +91,10 @@ class Worker:
             [{name: cells.copy() for name, cells in buffers.action.items()} for buffers in env_batch.group_buffers]
         )
         return self.export()
+
+    def advance(self) -> None:
+        """Takes one step of a rollout that the worker's own actors have begun."""
+        self.kept["loop"].advance(1)
 
     def step_each(self, actions: list[Any]) -> list[Any] | None:
         self.env_batch.step(actions, are_split=True)
@@ -104,8 +119,9 @@ class Worker:
         return self.export()
 
     def close(self) -> None:
-        if hasattr(self, "env_batch"):
-            self.env_batch.close()
+        envs, self._envs = self._envs, []
+        for env in envs:
+            env.close()
 
 
 class Failure:

@@ -160,7 +160,10 @@ class RayBackend:
         self._pending[worker] = self._actors[worker].serve.remote(request, references)
         self._progress[worker] = None, time.monotonic()
 
-    def send_step(self, worker: int) -> None:
+    def keep(self, workers: int) -> None:
+        self._end([worker for worker in self._actors if worker >= workers])
+
+    def send_step(self, worker: int, function: Callable[..., Any]) -> None:
         raise UsageError("Workers on Ray cannot be stepped from the caller.")
 
     def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
@@ -218,19 +221,20 @@ class RayBackend:
                     "Use fewer workers, add nodes, or set canter.Ray's cpus or wait."
                 )
 
+    def _end(self, workers: Sequence[int]) -> None:
+        actors, request = {worker: self._actors.pop(worker) for worker in workers}, pickle.dumps((Worker.close, ()))
+        closing = [actor.serve.remote(request, []) for worker, actor in actors.items() if worker not in self._pending]
+        if closing:
+            ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_CLOSE)
+        for actor in actors.values():
+            ray.kill(actor)
+        for worker in self._reservations.keys() - self._actors.keys():
+            ray.util.remove_placement_group(self._reservations.pop(worker))
+
     def close(self) -> None:
-        actors, self._actors = self._actors, {}
         try:
-            if actors and ray.is_initialized():
-                request = pickle.dumps((Worker.close, ()))
-                closing = [
-                    actor.serve.remote(request, []) for worker, actor in actors.items() if worker not in self._pending
-                ]
-                ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_CLOSE)
-                for actor in actors.values():
-                    ray.kill(actor)
-            while self._reservations and ray.is_initialized():
-                ray.util.remove_placement_group(self._reservations.popitem()[1])
+            if ray.is_initialized():
+                self._end(list(self._actors))
         finally:
             self._heartbeats = None
             self._stored.clear()

@@ -1,0 +1,198 @@
+"""Stepping an env that is a batch already: a Gymnasium `VectorEnv`."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from canter.data.group import INFO, IS_STAND_IN, MASK, MASK_KEY, RESETTING, Group, mask_size
+from canter.data.layout import Dense
+from canter.data.ragged import Array
+from canter.envs.batch import STEP_RESULT, Actions, EnvBatch, EnvDescription, call_reset, name_env_in, unpack
+from canter.envs.step_timer import Step
+from canter.errors import ContractError
+
+_NOBODY = np.zeros(0, np.intp)
+_ALL = slice(None)
+
+
+def batch_size_of(env: Any) -> int | None:
+    """How many envs it steps at once, or None if it is a single env."""
+    return int(env.num_envs) if isinstance(env, gymnasium.vector.VectorEnv) else None
+
+
+class BatchedEnv(EnvBatch):
+    """One group of one agent, whose columns all take their step in one call. `envs` holds just that one env.
+
+    Under next-step autoreset, the step after an episode's end only resets. `RESETTING` marks the columns that are about
+    to spend a step so, and their rows are left out when a batch is built.
+    """
+
+    _resetting: Array = _NOBODY
+
+    def describe(self, seeds: Sequence[int] | None) -> list[EnvDescription]:
+        env = self.envs[0]
+        # Some envs keep their mode in metadata that all instances of their class share.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        return super().describe(seeds) * len(self.indices)
+
+    def reset(self, requests: Mapping[int, tuple[int | None, Any]], *, seed_globals: bool = True) -> None:
+        """Resets them all, as the first is asked."""
+        super().reset({0: requests[min(requests)]}, seed_globals=seed_globals)
+
+    def visit(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]], doing: str) -> list[Any]:
+        return super().visit(function, {0: arguments[0]} if 0 in arguments else {}, doing)
+
+    def _step(self, steps: list[Step], actions: Any) -> None:
+        buffers = self._buffers
+        try:
+            obs, reward, terminated, truncated, info = unpack(steps[0](actions), *STEP_RESULT)
+            for name, cells, values in zip(STEP_RESULT[1:], self._outputs, (reward, terminated, truncated)):  # noqa: B905
+                if getattr(values, "shape", None) != cells.shape:
+                    values = _column(name, values, len(cells))
+                cells[:] = values
+            if len(just_reset := self._resetting):
+                buffers.reward[just_reset] = buffers.terminated[just_reset] = buffers.truncated[just_reset] = 0
+            ended = (buffers.terminated | buffers.truncated).nonzero()[0]
+            buffers.ended, buffers.just_reset = ended.tolist(), just_reset
+            self.timer.resets += len(ended)
+            self._take_in(obs, info, ended)
+        except Exception as error:
+            name_env_in(error, self.indices[0], "step")
+            raise
+
+    def _take_in_before_reset(self, obs: Any, info: Any, ended: Array) -> None:
+        inputs = self._buffers.inputs
+        self._write(inputs, obs, info, _ALL)
+        self._copy_to_finals(ended)
+        if MASK in inputs:  # The next action is ignored, and the env may allow none.
+            inputs[MASK][ended] = True
+        inputs[RESETTING][self._resetting] = False
+        inputs[RESETTING][ended], self._resetting = True, ended
+
+    def _take_in_and_reset(self, obs: Any, info: Any, ended: Array) -> None:
+        buffers = self._buffers
+        self._write(buffers.inputs, obs, info, _ALL)
+        if len(ended):
+            self._copy_to_finals(ended)
+            obs, info = self._reset(self.envs[0], None, {"reset_mask": buffers.terminated | buffers.truncated})
+            self._write(buffers.inputs, obs, info, ended)
+
+    def _take_in_after_reset(self, obs: Any, info: Any, ended: Array) -> None:
+        buffers = self._buffers
+        if len(ended) and (final := info.get("final_obs")) is None:
+            self._copy_to_finals(ended)
+            buffers.finals[IS_STAND_IN][ended] = True
+        elif len(ended):
+            if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):  # Each is an object.
+                for column in ended.tolist():
+                    self._write_final(column, final[column])
+            else:
+                self._write_obs(buffers.finals, final, ended)
+            buffers.finals[IS_STAND_IN][ended] = False
+            self._write_extras(buffers.finals, None, info.get("final_info", info), ended)
+        self._write(buffers.inputs, obs, info, _ALL)
+
+    def _copy_to_finals(self, ended: Array) -> None:
+        for name, finals in self._buffers.finals.items():
+            finals[ended] = self._buffers.inputs[name].take(ended, 0)
+
+    def _write(self, cells: dict[str, Array], obs: Any, info: Any, columns: Array | slice) -> None:
+        self._write_obs(cells, obs, columns)
+        if self._has_extras:
+            self._write_extras(cells, obs, info, columns)
+
+    def _write_obs(self, cells: dict[str, Array], obs: Any, columns: Array | slice) -> None:
+        size = len(self.indices)
+        for leaf in self._buffers.group.obs.leaves:
+            values, own = leaf.pick(obs) if leaf.path else obs, cells[leaf.name]
+            if isinstance(leaf, Dense):
+                fits = type(values) is np.ndarray and values.shape == own.shape and values.dtype == own.dtype
+                own[columns] = (values if fits else leaf.convert(values, (size,)))[columns]
+            else:  # Gymnasium batches any other space as a tuple.
+                for column in np.arange(size)[columns].tolist():
+                    own[column] = leaf.convert(values[column])
+
+    def _write_extras(self, cells: dict[str, Array], obs: Any, info: Any, columns: Array | slice) -> None:
+        """The mask and the kept infos. `obs` is None for a final observation, which is in `cells` already."""
+        if MASK in cells:
+            cells[MASK][columns] = True if (masks := self._masks(cells, obs, info)) is None else masks[columns]
+        if INFO in cells:
+            for column in np.arange(len(self.indices))[columns].tolist():
+                cells[INFO][column] = _own_info(info, self.config.info_keys, column)
+
+    def _masks(self, cells: dict[str, Array], obs: Any, info: Any) -> Array | None:
+        source = self._buffers.group.mask_source
+        if source == "observation":
+            masks = cells[f"obs[{MASK_KEY!r}]"] if obs is None else obs[MASK_KEY]
+        elif obs is None and (source == "method" or MASK_KEY not in info):
+            return None
+        elif source == "method":
+            masks = found() if callable(found := self.envs[0].unwrapped.action_masks) else found
+        else:
+            masks = info.get(MASK_KEY)
+        if np.shape(masks) != cells[MASK].shape:
+            raise ContractError(
+                f"{MASK_KEY}: expected shape {cells[MASK].shape}, got {np.shape(masks)}. "
+                "If it is not an action mask, pass masks=False"
+            )
+        return np.asarray(masks)
+
+    def _prepare(self) -> None:
+        self._buffers = buffers = self.group_buffers[0]
+        self._outputs = buffers.reward, buffers.terminated, buffers.truncated
+        self._has_extras = MASK in buffers.inputs or INFO in buffers.inputs
+        self._write_final = buffers.group.obs.writer(buffers.finals)
+        self._take_in = {
+            AutoresetMode.NEXT_STEP: self._take_in_before_reset,
+            AutoresetMode.SAME_STEP: self._take_in_after_reset,
+            AutoresetMode.DISABLED: self._take_in_and_reset,
+        }[self._mode]
+
+    def _open(self, at: int, result: Any) -> None:
+        self._resetting = self._buffers.just_reset = _NOBODY
+        self._write(self._buffers.inputs, result[0], result[1], _ALL)
+        if RESETTING in self._buffers.inputs:
+            self._buffers.inputs[RESETTING].fill(False)
+
+    def _split(self, actions: Actions) -> Any:
+        return self._buffers.group.action.join(actions[0])
+
+    def _groups(self, env: Any) -> list[Group]:
+        group = Group(env.single_observation_space, env.single_action_space)
+        group.flag = {AutoresetMode.NEXT_STEP: RESETTING, AutoresetMode.SAME_STEP: IS_STAND_IN}.get(self._mode)
+        return [group]
+
+    def _find_mask(self, group: Group, env: Any, result: Any) -> Any:
+        if mask_size(group.action) is None:
+            return None
+        if f"obs[{MASK_KEY!r}]" in [leaf.name for leaf in group.obs.leaves]:
+            return "observation"
+        return "info" if MASK_KEY in result[1] else "method" if hasattr(env.unwrapped, "action_masks") else None
+
+    def _reset(self, env: Any, seed: int | None, options: Any) -> Any:
+        """Gymnasium seeds sub-env `i` with `seed + i`."""
+        return unpack(call_reset(env, seed, options), "obs", "info")
+
+
+def _column(name: str, values: Any, size: int) -> Array:
+    if (array := np.asarray(values)).size != size or array.dtype.kind not in "biuf":
+        raise ContractError(
+            f"{name}: expected a number for each of {size} envs, got {array.dtype} of shape {array.shape}"
+        )
+    return array.ravel()
+
+
+def _own_info(info: Mapping[str, Any], keys: Sequence[str], column: int) -> dict[str, Any]:
+    """One env's part of a vector env's info."""
+    own = {}
+    for key in keys:
+        if key in info and (f"_{key}" not in info or info[f"_{key}"][column]):
+            values = info[key]
+            inner = [name for name in values if not str(name).startswith("_")] if isinstance(values, dict) else None
+            own[key] = copy.deepcopy(values[column]) if inner is None else _own_info(values, inner, column)
+    return own
