@@ -52,15 +52,14 @@ def test_saving_and_loading_carries_everything_on(env, algorithm, tmp_path):
         assert loaded.policy.params["exploration"] == pytest.approx(1 - 0.75 * 0.98)
 
 
-@pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
-def test_runs_stored_in_format_1_open_whole_and_carry_on(name, tmp_path):
-    shutil.copytree(STORED / name, tmp_path, dirs_exist_ok=True)
-    expected = json.loads((STORED / "actions.json").read_text())[name]
+@pytest.mark.parametrize("run", sorted(STORED.parent.glob("format-*/*/")), ids=lambda run: "/".join(run.parts[-2:]))
+def test_runs_stored_in_each_format_open_whole_and_carry_on(run, tmp_path):
+    shutil.copytree(run, tmp_path, dirs_exist_ok=True)
+    expected = json.loads((run.parent / "actions.json").read_text())[run.name]
     np.testing.assert_allclose(canter.load_policy(tmp_path).act(expected["obs"])[0], expected["action"], atol=1e-5)
     with canter.load(tmp_path, workers=0) as trainer:
         assert_same(
-            contents(trainer.save(tmp_path / "copy.safetensors"))[1],
-            contents(STORED / name / "checkpoint.safetensors")[1],
+            contents(trainer.save(tmp_path / "copy.safetensors"))[1], contents(run / "checkpoint.safetensors")[1]
         )
         trainer.train(1)
     assert [line.split(",")[0] for line in (tmp_path / "metrics.csv").read_text().splitlines()] == [

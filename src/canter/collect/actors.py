@@ -75,17 +75,20 @@ class Actor(ABC):
 class RandomActor(Actor):
     """Takes uniformly random legal actions.
 
-    Each env has a generator of its own, drawn on in pieces of a fixed size. So the actions depend neither on how
-    envs are spread over workers nor on the length of rollouts.
+    Each env, or batched env, has a generator of its own, drawn on in pieces of a fixed size. So the actions depend
+    neither on how envs are spread over workers nor on the length of rollouts.
     """
 
     def __init__(self, buffers: StepBuffers, entropy: Sequence[int]) -> None:
         super().__init__(buffers)
         self._leaves = buffers.group.action.leaves
-        self._rngs = [np.random.default_rng([*entropy, env]) for env in buffers.envs]
+        self._rngs = [np.random.default_rng([*entropy, env]) for env in buffers.envs[:: buffers.batch_size]]
         self._head = Head(buffers.group.action, "stochastic") if MASK in buffers.inputs else None
         width = self._head.noises if self._head else sum(math.prod(leaf.shape) for leaf in self._leaves)
-        self._piece = (max(1, _NUMBERS_PER_DRAW // max(width, 1)), len(buffers.group.agents))
+        self._piece = (
+            max(1, _NUMBERS_PER_DRAW // max(width * min(buffers.batch_size, 16), 1)),
+            self.columns // len(self._rngs),
+        )
         self._drawn, self._used, self._held = self._draw(), 0, self._piece[0]
 
     def begin(self, steps: int) -> tuple[dict[str, Array], Extras]:
@@ -129,7 +132,9 @@ def _uniform(rng: np.random.Generator, leaf: Leaf, leading: tuple[int, ...]) -> 
     """As `Space.sample` draws: where a `Box` lacks a bound, normal or exponential."""
     space, shape = leaf.space, (*leading, *leaf.shape)
     if (counts := choice_counts(leaf)) is not None:
-        return (rng.integers(counts.reshape(leaf.shape), size=shape) + getattr(space, "start", 0)).astype(leaf.dtype)
+        return (rng.integers(counts.reshape(leaf.shape), size=shape) + getattr(space, "start", 0)).astype(
+            leaf.dtype, copy=False
+        )
     if leaf.dtype.kind != "f":
         return rng.integers(space.low, space.high, shape, leaf.dtype, endpoint=True)
     below, above = np.isfinite(space.low), np.isfinite(space.high)

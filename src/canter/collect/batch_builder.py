@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from canter.collect.episodes import EpisodeTracker, Names
-from canter.collect.rollout import Recording
 from canter.collect.transitions import TransitionBuilder
-from canter.data.batch import Batch, Episode, StepBatch
-from canter.data.group import IS_STAND_IN, POLICY, RESETTING, REWARD, STATUS, TERMINATED, Group
+from canter.data.batch import Batch, Episode
+from canter.data.group import IS_STAND_IN, RESETTING, STATUS, TERMINATED, Group
 from canter.data.trajectory import Trajectory, join_steps
 from canter.envs.buffers import READY
 from canter.errors import warn
@@ -32,7 +31,7 @@ class BatchBuilder:
     def __init__(self, groups: Sequence[Group], spans: Sequence[range], names: Names) -> None:
         self._groups, self._spans, self._names = groups, spans, names
         self._envs, self._all_workers = range(spans[-1].stop), range(len(spans))
-        self._episodes = EpisodeTracker(groups, len(self._envs), names)
+        self.episodes = EpisodeTracker(groups, len(self._envs), names)
         self._transitions = [TransitionBuilder(group, len(self._envs)) for group in groups if group.multi_agent]
         step_bytes = len(self._envs) * sum(len(group.agents) * group.row_bytes for group in groups)
         self.most_steps = max(_PIECE_BYTES // step_bytes, 1) if self._transitions else 1 << 62
@@ -40,7 +39,7 @@ class BatchBuilder:
         self._steps = 0
         self._unreported: list[Episode] = []
         self._skipped: set[int] = set()
-        self._all_continue = self._has_warned = False
+        self._has_warned = False
 
     def add(self, trajectories: Sequence[Trajectory]) -> None:
         """Takes in some steps of all envs, to come first in the next batch."""
@@ -57,7 +56,7 @@ class BatchBuilder:
             trajectories, steps, self._steps = self._joined(), self._steps, 0
         chosen = workers or self._all_workers
         envs = range(self._spans[chosen[0]].start, self._spans[chosen[-1]].stop)
-        continues = self._episodes.is_open(envs)
+        continues = self.episodes.is_open(envs)
         episodes = self._close(trajectories, envs)
         if self._unreported:
             episodes = [*(episode for episode in self._unreported if episode.env in envs), *episodes]
@@ -73,23 +72,12 @@ class BatchBuilder:
         for worker in self._skipped.intersection(chosen):
             continues[np.array(self._spans[worker]) - envs.start] = False
             self._skipped.remove(worker)
-        self._all_continue = workers is None and bool(self._episodes.is_open(envs).all())
         [trajectory], [group] = trajectories, self._groups
-        if group.flag == IS_STAND_IN and not self._has_warned:
-            self._has_warned = bool(
-                (trajectory.finals[IS_STAND_IN] > trajectory.outputs[TERMINATED][trajectory.done]).any()
-            )
-            if self._has_warned:
-                warn(_FINAL_IS_HIDDEN)
+        if group.flag == IS_STAND_IN and not self._has_warned and _bootstraps_from_stand_in(trajectory):
+            self._has_warned = True
+            warn(_FINAL_IS_HIDDEN)
         trajectory, counts = trajectory.without_resets() if group.flag == RESETTING else (trajectory, None)
         return [Batch(trajectory, group, envs, episodes, continues, self._names[0], counts)]
-
-    def build_step(self, recording: Recording, t: int) -> list[Batch]:
-        """As `build`, for the latest step of a single-agent rollout that stays open."""
-        if t in recording.finals or not self._all_continue:
-            return self.build([recording.row(t)])
-        self._episodes.add_rewards(recording.outputs[REWARD], recording.outputs.get(POLICY), t)
-        return [StepBatch(recording, t, self._names[0])]
 
     def skip(self, trajectories: Sequence[Trajectory], worker: int) -> None:
         """Accounts for steps that nobody will get. Their episodes are reported with the next batch."""
@@ -101,17 +89,17 @@ class BatchBuilder:
 
     def truncate(self, worker: int) -> None:
         """The worker's envs have been reset from outside, which truncates their episodes."""
-        span, self._all_continue = self._spans[worker], False
+        span = self._spans[worker]
         if self._pieces:
             pairs = zip(self._pieces[-1], self._groups, strict=True)
             self._pieces[-1] = [truncated(trajectory, group.columns(span)) for trajectory, group in pairs]
         else:
-            self._unreported += self._episodes.cut(span)
+            self._unreported += self.episodes.cut(span)
 
     def start_again(self, report: bool) -> None:
         """All envs have been reset. Their open episodes come with the next batch, as truncated, or not at all."""
-        self._pieces, self._steps, self._all_continue = [], 0, False
-        self._unreported = self._unreported + self._episodes.cut(self._envs)
+        self._pieces, self._steps = [], 0
+        self._unreported = self._unreported + self.episodes.cut(self._envs)
         self._unreported *= report
         self._transitions = [TransitionBuilder(group, len(self._envs)) for group in self._groups if group.multi_agent]
 
@@ -122,7 +110,11 @@ class BatchBuilder:
     def _close(self, trajectories: Sequence[Trajectory], envs: range) -> Iterable[Episode]:
         for builder, trajectory in zip(self._transitions, trajectories, strict=False):
             builder.add(trajectory, envs)
-        return self._episodes.add(trajectories, envs)
+        return self.episodes.add(trajectories, envs)
+
+
+def _bootstraps_from_stand_in(trajectory: Trajectory) -> bool:
+    return bool((trajectory.finals[IS_STAND_IN] & ~trajectory.outputs[TERMINATED][trajectory.done]).any())
 
 
 def truncated(trajectory: Trajectory, columns: slice) -> Trajectory:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from canter.collect.rollout import Acting
-from canter.collect.sampler import Place, RolloutSampler, open_pool
-from canter.data.batch import Batch
+from canter.collect.sampler import Place, RolloutSampler, one_or_all, open_pool
 from canter.data.group import DEFAULT_POLICY, Agent, Group
 from canter.data.layout import Space
 from canter.data.timings import Timings
@@ -86,19 +85,19 @@ class Collector:
     def collect(self, steps: int | None = None, *, episodes: int | None = None) -> Any:
         """A `Batch` of `steps` steps of every env, or of as many as it takes for at least `episodes` to end."""
         if steps == 1 and type(steps) is int and episodes is None:
-            return _one_or_all(self._sampler.sample_step())
+            return self._sampler.sample_step()
         if (steps is None) == (episodes is None):
             raise UsageError("Give collect either a number of steps, or episodes=n.")
         if steps is None:
             require_count("episodes", episodes := whole(episodes))
-            return _one_or_all(self._sampler.sample_episodes(episodes or 0))
-        return _one_or_all(self._sampler.sample(self._checked(steps)))
+            return one_or_all(self._sampler.sample_episodes(episodes or 0))
+        return one_or_all(self._sampler.sample(self._checked(steps)))
 
     def stream(self, steps: int) -> Iterator[Any]:
         """Batches of `steps` steps, each of one worker's envs, from whichever is ready first. It never ends."""
         steps = self._checked(steps)
         self._sampler.require_workers_act("stream")
-        return map(_one_or_all, self._sampler.stream(steps))
+        return map(one_or_all, self._sampler.stream(steps))
 
     def set_policy(self, policy: PolicyLike) -> None:
         """Sets what acts from the next rollout on.
@@ -196,7 +195,3 @@ def _for_group(policy: PolicyLike, group: Group) -> tuple[Acting, dict[str, Poli
 
 def _same_acting(one: Acting, other: Acting) -> bool:
     return one.same_as(other) if isinstance(one, Model) and isinstance(other, Model) else one is other
-
-
-def _one_or_all(batches: list[Batch]) -> Batch | tuple[Batch, ...]:
-    return batches[0] if len(batches) == 1 else tuple(batches)

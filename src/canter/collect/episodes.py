@@ -14,8 +14,6 @@ from canter.envs.buffers import OPENING, READY
 Names = Sequence[Sequence[str]]
 """For each group, the name of each policy id."""
 
-_MOST_UNSUMMED = 1 << 16
-
 
 def episode_ends(trajectory: Trajectory, num_envs: int) -> Array:
     """`[T, num_envs]`: the steps on which an env's episode ends, for all its agents."""
@@ -34,36 +32,20 @@ class EpisodeTracker:
         self._returns = [np.zeros(shape) for shape in shapes]
         self._moves = [np.zeros(shape) for shape in shapes]
         self._policies = [np.zeros(shape, np.int32) for shape in shapes]
-        self._unsummed = bytearray()
-        self._last_policy_ids: Array | None = None
 
-    def add_rewards(self, rewards: Array, policy_ids: Array | None, t: int) -> None:
-        """Takes in row `t` of `[T, num_envs]`, on which no episode ends.
-
-        That is most calls of `collect(1)`, which must cost next to nothing, so the sums are left for later.
-        """
-        self._unsummed += rewards[t].data
-        self._last_policy_ids = None if policy_ids is None else policy_ids[t]
-        if len(self._unsummed) > _MOST_UNSUMMED:
-            self._sum_rewards()
-
-    def _sum_rewards(self) -> None:
-        if self._unsummed:
-            rewards = np.frombuffer(bytes(self._unsummed)).reshape(-1, len(self._lengths))
-            self._returns[0][:, 0] = np.concatenate([self._returns[0].T, rewards]).cumsum(0)[-1]
-            self._lengths += len(rewards)
-            self._policies[0][:, 0] = 0 if self._last_policy_ids is None else self._last_policy_ids
-            self._unsummed.clear()
+    def add_without_ends(self, rewards: Array, policy_ids: Array | int) -> None:
+        """A quicker `add`, for rewards `[T, num_envs]` of one agent."""
+        self._returns[0][:, 0] = np.concatenate([self._returns[0].T, rewards]).cumsum(0)[-1]
+        self._lengths += len(rewards)
+        self._policies[0][:, 0] = policy_ids
 
     def is_open(self, envs: range) -> Array:
         """Whether each env's episode has taken a step."""
-        self._sum_rewards()
         return self._lengths[envs.start : envs.stop] > 0
 
     def add(self, trajectories: Sequence[Trajectory], envs: range) -> Iterable[Episode]:
         """The episodes that end in these steps of `envs`, in the order in which they end."""
         first, own = trajectories[0], slice(envs.start, envs.stop)
-        self._sum_rewards()
 
         def by_env(array: Array) -> Array:
             return array.reshape(len(array), len(envs), -1)
@@ -116,7 +98,6 @@ class EpisodeTracker:
 
     def cut(self, envs: range) -> list[Episode]:
         """Ends the open episodes of `envs` as truncated."""
-        self._sum_rewards()
         cut = np.array([env for env in envs if self._lengths[env]], int)
         tables = [
             (returns[cut], moves[cut], policies[cut])

@@ -128,13 +128,8 @@ class Recording:
     def __init__(
         self, buffers: StepBuffers, inputs: dict[str, Array], outputs: dict[str, Array], extras: Extras
     ) -> None:
-        self.group, self.envs, self.inputs, self.outputs, self._extras = (
-            buffers.group,
-            buffers.envs,
-            inputs,
-            outputs,
-            extras,
-        )
+        self.group, self.envs = buffers.group, buffers.envs
+        self.inputs, self.outputs, self._extras = inputs, outputs, extras
         self.finals: dict[int, list[Array]] = {}
 
     def steps(self, start: int, stop: int) -> Trajectory:
@@ -170,8 +165,8 @@ class RolloutBuffer:
         buffers, size = self._buffers, self._size
         self._rewards[t * size : (t + 1) * size] = self._reward_now
         if buffers.ended:
-            ended = np.array(sorted(buffers.ended))
             self._terminated[t], self._truncated[t] = buffers.terminated, buffers.truncated
+            ended = (buffers.terminated | buffers.truncated).nonzero()[0]
             self.recording.finals[t] = [cells.take(ended, 0) for cells in self._final]
         for state in self._states:
             if buffers.ended or len(buffers.just_reset):

@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter
 
 from canter.collect.batch_builder import BatchBuilder, truncated
-from canter.collect.rollout import ActorSpec, Envs, Recording, RolloutLoop
+from canter.collect.rollout import ActorSpec, Envs, RolloutLoop
 from canter.collect.weights import PolicySet, WeightUpdate
 from canter.data.timings import Timings
 from canter.data.trajectory import Trajectory, join_columns, join_steps
@@ -46,7 +46,6 @@ class InProcessRunner(Runner):
     def __init__(self, envs: Envs, spec: ActorSpec, policies: PolicySet) -> None:
         self.loop, self._policies, self._version = RolloutLoop(envs, spec), policies, -1
         self._buffers = envs.group_buffers[0]
-        self._slab_steps = 1
 
     def run(self, steps: int) -> list[Trajectory]:
         self.catch_up()
@@ -55,18 +54,6 @@ class InProcessRunner(Runner):
     def run_episodes(self, steps: int, episodes: int) -> list[Trajectory]:
         self.catch_up()
         return self.loop.run(steps, _after_episodes(self._buffers, episodes))
-
-    def step(self, most_steps: int) -> tuple[Recording, int]:
-        """One more step of a rollout that stays open between calls. Returns the recording, and the step's row in it."""
-        loop = self.loop
-        if self._version != self._policies.version or loop.t == loop.capacity:
-            # Rollouts grow while nothing interrupts them, so a caller who changes the policy often wastes little.
-            is_full = loop.t == loop.capacity > 0
-            self.catch_up()
-            loop.begin(min(4 * self._slab_steps, most_steps) if is_full else 1)
-            self._slab_steps = loop.capacity
-        loop.advance(1)
-        return loop.buffers[0].recording, loop.t - 1
 
     def catch_up(self) -> None:
         if self._version != self._policies.version:

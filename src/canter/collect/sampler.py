@@ -9,9 +9,10 @@ from canter.collect.episodes import episode_ends
 from canter.collect.policy_actor import Binder, bind_numpy
 from canter.collect.rollout import Acting, ActorSpec
 from canter.collect.runners import InProcessRunner, LockstepRunner, Runner, WorkerRunner
+from canter.collect.single_steps import SingleSteps, steps_per_slab
 from canter.collect.weights import Lineup, PolicySet
 from canter.data.batch import Batch
-from canter.data.group import DEFAULT_POLICY, RANDOM_POLICY, mask_size
+from canter.data.group import DEFAULT_POLICY, RANDOM_POLICY
 from canter.data.ragged import Array
 from canter.data.spaces import same_form
 from canter.data.timings import Timings
@@ -30,7 +31,6 @@ Place: TypeAlias = Literal["workers", "caller"]
 
 _HEAVY_MULTIPLICATIONS = 2_000_000
 _FIRST_PIECE_STEPS, _LONGEST_PIECE_STEPS = 64, 1024
-_SLAB_BYTES, _MOST_SLAB_STEPS = 1 << 15, 256
 
 
 class RolloutSampler:
@@ -46,12 +46,15 @@ class RolloutSampler:
         self._policies = PolicySet(self.groups)
         self._builder = BatchBuilder(self.groups, pool.spans, self._policies.names)
         self._timings, self._seconds, self._runners = Timings(), 0.0, 0
+        self._single_steps: SingleSteps | None = None
+        self._first_length = 1
         # True during a call, and so also after one that raised: then nobody knows how far each env has got.
         self._unfinished, self._report_open_episodes = False, True
 
     def set_actors(self, acting: Sequence[Acting], act_in: Place | None, caller_binder: Binder = bind_numpy) -> None:
         """Sets what acts for each group. A model then needs `set_weights` and `set_lineups`."""
         self.place = _choose_place(acting, act_in, self.pool)
+        self._end_single_steps()
         if self._runners:
             self.wait_until_idle()
             if not self._unfinished:
@@ -67,10 +70,12 @@ class RolloutSampler:
 
     def set_weights(self, weights: Sequence[Mapping[str, Array]], removed: Iterable[tuple[int, str]] = ()) -> None:
         """Sends each group's flat weights, by policy name, to act from the next rollout on."""
+        self._end_single_steps()
         self._policies.set_weights(weights, removed)
 
     def set_lineups(self, lineups: Sequence[Lineup]) -> None:
         """Sets who plays in each env, from its next reset."""
+        self._end_single_steps()
         self._policies.set_lineups(lineups)
 
     @property
@@ -85,12 +90,31 @@ class RolloutSampler:
             steps -= builder.most_steps
         return self._end(start, builder.build(self._runner.run(steps)))
 
-    def sample_step(self) -> list[Batch]:
-        """`sample(1)`, at a cost of a few microseconds where the envs are in this process."""
-        if self._slab_steps < 2:
-            return self.sample(1)
-        start = self._begin()
-        return self._end(start, self._builder.build_step(*self._runner.step(self._slab_steps)))  # type: ignore[attr-defined]
+    def sample_step(self) -> Batch | tuple[Batch, ...]:
+        """`sample(1)`, in a few microseconds if the call before was the same and the envs are in this process."""
+        start, steps = perf_counter(), self._single_steps
+        if not steps or steps.taken == steps.steps or self._unfinished or self.pool.closed:
+            # Rollouts grow while nothing interrupts them, so a caller who changes the policy often wastes little.
+            length = min(
+                4 * steps.steps if steps else self._first_length, steps_per_slab(self.pool.layout, self._spec.acting[0])
+            )
+            if length < 2 or self._unfinished or not isinstance(self._runner, InProcessRunner):
+                batches = self.sample(1)
+                self._first_length = 4
+                return one_or_all(batches)
+            self._begin()
+            self._runner.catch_up()
+            steps = self._single_steps = SingleSteps(self._runner.loop, length, self._builder, self._policies.names[0])
+        self._unfinished = True
+        batch = steps.take()
+        self._unfinished = False
+        self._seconds += perf_counter() - start
+        return batch
+
+    def _end_single_steps(self) -> None:
+        if self._single_steps:
+            self._single_steps.settle()
+        self._single_steps, self._first_length = None, 1
 
     def sample_episodes(self, episodes: int) -> list[Batch]:
         """No env runs past the step at which that many have ended."""
@@ -152,19 +176,10 @@ class RolloutSampler:
             self._runner = LockstepRunner(pool, spec, self._policies, self._builder)
         else:
             self._runner = WorkerRunner(pool, spec, self._policies, self._builder, self._copy)
-        self._slab_steps = self._count_slab_steps() if isinstance(self._runner, InProcessRunner) else 0
-
-    def _count_slab_steps(self) -> int:
-        """How many single steps may share a recording. Holding one of them keeps it alive, so it must be small."""
-        [group, *_], acting = self.groups, self._spec.acting[0]
-        if group.multi_agent or group.flag or self.pool.layout.config.info_keys or group.obs.dense != group.obs.leaves:
-            return 0
-        numbers = acting.memory_size + 3 * acting.head.outputs if isinstance(acting, Model) else 0
-        row = group.row_bytes + 4 * numbers + (mask_size(group.action) or 0) * bool(group.mask_source)
-        return min(_SLAB_BYTES // (row * self.pool.num_envs), _MOST_SLAB_STEPS)
 
     def _begin(self) -> float:
         start = perf_counter()
+        self._end_single_steps()
         if self.pool.closed:
             raise UsageError("These envs have been closed.")
         if self._unfinished:
@@ -180,6 +195,10 @@ class RolloutSampler:
         self._unfinished = False
         self._seconds += perf_counter() - start
         return batches
+
+
+def one_or_all(batches: list[Batch]) -> Batch | tuple[Batch, ...]:
+    return batches[0] if len(batches) == 1 else tuple(batches)
 
 
 def open_pool(

@@ -1,31 +1,16 @@
 """Experience, as users and learners receive it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from canter.data.group import EXTRA, INFO, MASK, POLICY, REWARD, TERMINATED, TRUNCATED, Agent, Group
 from canter.data.infos import batch_infos
-from canter.data.layout import Layout
 from canter.data.ragged import Array, Field, Ragged, Tree, map_tree
 from canter.data.trajectory import Trajectory
-
-T = TypeVar("T")
-
-
-class cached_property(Generic[T]):
-    """As `functools` has it, but without the lock that before Python 3.12 costs more than a row's copy."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
-
-    def __get__(self, instance: Any, kind: type | None = None) -> T:
-        if instance is None:
-            return self  # type: ignore[return-value]
-        value = instance.__dict__[self._name] = self._compute(instance)
-        return value
 
 
 class Episode(NamedTuple):
@@ -86,20 +71,20 @@ class Batch:
         """The true next observation, also at an episode's end. It is built on first use."""
         return self.group.obs.join({leaf.name: self._following(leaf.name) for leaf in self.group.obs.leaves})
 
-    @property
+    @cached_property
     def action(self) -> Tree:
         """What the env was given."""
         return self.group.action.join(self.trajectory.outputs)
 
-    @property
+    @cached_property
     def reward(self) -> Array:
         return self.trajectory.outputs[REWARD]
 
-    @property
+    @cached_property
     def terminated(self) -> Array:
         return self.trajectory.outputs[TERMINATED]
 
-    @property
+    @cached_property
     def truncated(self) -> Array:
         return self.trajectory.outputs[TRUNCATED]
 
@@ -171,69 +156,6 @@ class Batch:
     def __repr__(self) -> str:
         steps, columns = self.reward.shape
         return f"Batch(steps={steps}, columns={columns}, episodes={len(self.episodes)})"
-
-
-class Recording(Protocol):
-    """The arrays `[T, N, ...]` of a rollout that is still being taken. Rows do not change once they are written."""
-
-    group: Group
-    envs: range
-    inputs: dict[str, Array]
-    outputs: dict[str, Array]
-
-    def row(self, t: int) -> Trajectory:
-        """A copy of one step."""
-
-
-class StepBatch(Batch):
-    """One step on which no episode began or ended. Each field is copied out of a recording when it is first read."""
-
-    _episodes, _lengths = (), None
-
-    def __init__(self, recording: Recording, t: int, policy_names: Sequence[str]) -> None:
-        self._recording, self._t, self._policy_names = recording, t, policy_names
-        self.group, self._envs = recording.group, recording.envs
-
-    @cached_property
-    def obs(self) -> Tree:
-        return _copy_row(self.group.obs, self._recording.inputs, self._t)
-
-    @cached_property
-    def next_obs(self) -> Tree:
-        return _copy_row(self.group.obs, self._recording.inputs, self._t + 1)
-
-    @cached_property
-    def action(self) -> Tree:
-        return _copy_row(self.group.action, self._recording.outputs, self._t)
-
-    @cached_property
-    def reward(self) -> Array:
-        return self._recording.outputs[REWARD][self._t : self._t + 1].copy()
-
-    @cached_property
-    def terminated(self) -> Array:
-        return np.zeros((1, len(self._envs)), bool)
-
-    @cached_property
-    def truncated(self) -> Array:
-        return np.zeros((1, len(self._envs)), bool)
-
-    @cached_property
-    def continues(self) -> Array:
-        return np.ones(len(self._envs), bool)
-
-    @cached_property
-    def trajectory(self) -> Trajectory:
-        return self._recording.row(self._t)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, (self.trajectory, self.group, self._envs, [], self.continues, self._policy_names)
-
-
-def _copy_row(layout: Layout, arrays: dict[str, Array], t: int) -> Tree:
-    if layout.is_leaf:
-        return arrays[layout.name][t : t + 1].copy()
-    return layout.join({leaf.name: arrays[leaf.name][t : t + 1].copy() for leaf in layout.leaves})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -52,7 +52,7 @@ class StepBuffers:
     def __init__(
         self, group: Group, config: BatchConfig, num_envs: int, envs: range, allocate: Allocate = np.zeros
     ) -> None:
-        self.group, self.envs = group, envs
+        self.group, self.envs, self.batch_size = group, envs, config.batch_size or 1
         size, columns = num_envs * len(group.agents), group.columns(envs)
 
         def cells(shape: tuple[int, ...], dtype: Any) -> Array:
