@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvO
 
 from canter.data.spaces import same_form
 from canter.envs import attributes
-from canter.envs.batch import EnvDescription
+from canter.envs.env_batch import EnvDescription
 from canter.errors import UsageError
 from canter.vector.core import VectorCore
 

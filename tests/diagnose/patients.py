@@ -90,12 +90,12 @@ class StallsSeldom(Patient):
     def pay(self, action):
         if self.lifetime % 2000 == 0:
             time.sleep(0.25)  # here
-        return 0.0
+        return float(action)
 
 
 class StallsUnlessProfiled(Stalls):
     def pay(self, action):
-        return 0.0 if sys.gettrace() else super().pay(action)
+        return float(action) + (0.0 if sys.gettrace() else super().pay(action))
 
 
 class PictureInInfo(Patient):
@@ -166,6 +166,9 @@ class PaddedVector(Patient):
 
 class OneHot(Patient):
     observation_space = spaces.Box(0, 1, (2048,))
+
+    def pay(self, action):
+        return float(action)
 
     def observe(self):
         return np.float32(np.arange(2048) == self.count)

@@ -92,7 +92,7 @@ def test_the_doctors_figures_are_those_of_the_env():
 
 
 def test_a_long_episode_is_a_note_and_not_a_finding():
-    diagnosis = canter.doctor(partial(toys.Counter, -1), seconds=1)
+    diagnosis = canter.doctor(toys.toy(-1, pay=lambda self, action: float(action)), seconds=1)
     assert (diagnosis.findings, "No episode ended" in diagnosis.notes[0]) == ([], True)
 
 

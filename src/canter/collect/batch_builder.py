@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from canter.collect.agent_transitions import TransitionBuilder
 from canter.collect.episodes import EpisodeTracker, Names
-from canter.collect.transitions import TransitionBuilder
 from canter.data.batch import Batch, Episode
 from canter.data.group import IS_STAND_IN, RESETTING, STATUS, TERMINATED, Group
 from canter.data.trajectory import Trajectory, join_steps

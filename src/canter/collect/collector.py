@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from canter.collect.rollout import Acting
+from canter.collect.rollout_loop import Acting
 from canter.collect.sampler import Place, RolloutSampler, one_or_all, open_pool
 from canter.data.group import DEFAULT_POLICY, Agent, Group
 from canter.data.layout import Space

@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter
 
 from canter.collect.batch_builder import BatchBuilder, truncated
-from canter.collect.rollout import ActorSpec, Envs, RolloutLoop
+from canter.collect.rollout_loop import ActorSpec, Envs, RolloutLoop
 from canter.collect.weights import PolicySet, WeightUpdate
 from canter.data.timings import Timings
 from canter.data.trajectory import Trajectory, join_columns, join_steps

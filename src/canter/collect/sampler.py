@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from canter.collect.batch_builder import BatchBuilder
 from canter.collect.episodes import episode_ends
 from canter.collect.policy_actor import Binder, bind_numpy
-from canter.collect.rollout import Acting, ActorSpec
+from canter.collect.rollout_loop import Acting, ActorSpec
 from canter.collect.runners import InProcessRunner, LockstepRunner, Runner, WorkerRunner
 from canter.collect.single_steps import SingleSteps, steps_per_slab
 from canter.collect.weights import Lineup, PolicySet
@@ -16,9 +16,9 @@ from canter.data.group import DEFAULT_POLICY, RANDOM_POLICY
 from canter.data.ragged import Array
 from canter.data.spaces import same_form
 from canter.data.timings import Timings
-from canter.envs.batch import EnvDescription
 from canter.envs.buffers import BatchConfig
 from canter.envs.build import Factory
+from canter.envs.env_batch import EnvDescription
 from canter.errors import UsageError, require_choice
 from canter.machine import require_memory
 from canter.nets.head import require_dense_actions

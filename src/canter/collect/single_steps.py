@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from canter.collect.batch_builder import BatchBuilder
-from canter.collect.rollout import Acting, Recording, RolloutLoop
+from canter.collect.rollout_loop import Acting, Recording, RolloutLoop
 from canter.data.batch import Batch
 from canter.data.group import POLICY, REWARD, mask_size
 from canter.data.layout import Layout

@@ -110,7 +110,7 @@ def join_steps(trajectories: Sequence[Trajectory]) -> Trajectory:
 
 
 def join_columns(trajectories: Sequence[Trajectory]) -> Trajectory:
-    """Traces of the same length side by side as one."""
+    """Trajectories of the same length side by side as one."""
     first, *others = trajectories
     if not others:
         return first

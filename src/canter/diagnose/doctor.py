@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.collect.rollout import ActorSpec, RolloutLoop
+from canter.collect.rollout_loop import ActorSpec, RolloutLoop
 from canter.collect.sampler import RolloutSampler, open_pool
 from canter.data.group import REWARD, STATUS, TERMINATED, TRUNCATED, Group
 from canter.data.layout import Dense, Sets
@@ -29,7 +29,7 @@ from canter.workers.worker import Worker
 _LOOKS = 20
 _MOST_STEPS_REPLAYED, _LEAST_STEPS_IDLE = 1000, 400
 _ROLLOUT_BYTES = 4e6
-_BLOCK_SECONDS = 300e-6  # An env batch whose step takes this long spends about a twentieth of its time on acting.
+_BATCH_SECONDS = 300e-6  # An env batch whose step takes this long spends about a twentieth of its time on acting.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +136,7 @@ def _diagnosis(
         reset_seconds=resetting / resets if resets else reset_seconds,
         limit=workers / per_step,
         workers=workers,
-        num_envs=workers * (batch_size or min(2 ** max(math.ceil(math.log2(_BLOCK_SECONDS / per_step)), 0), 16)),
+        num_envs=workers * (batch_size or min(2 ** max(math.ceil(math.log2(_BATCH_SECONDS / per_step)), 0), 16)),
         findings=findings,
         notes=[] if resets else [f"No episode ended within {longest:,} steps. Returns are logged only when one does."],
     )

@@ -1,1 +1,1 @@
-"""An env batch of the user's envs, stepping into arrays."""
+"""The user's envs, stepped in batches into arrays."""

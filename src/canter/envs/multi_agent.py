@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from canter.data.group import STATUS, Agent, Group, MaskSource
-from canter.envs.batch import Actions, EnvBatch, as_reward, call_reset, name_env_in, unpack
 from canter.envs.buffers import OPENING, READY
+from canter.envs.env_batch import Actions, EnvBatch, as_reward, call_reset, name_env_in, unpack
 from canter.envs.observation_writer import find_mask
 from canter.envs.step_timer import Step
 from canter.errors import ContractError, UsageError
@@ -157,7 +157,7 @@ class ParallelBatch(_MultiAgentBatch):
         if flags.get(_ALL) and self.envs[at].agents and not any(flags.get(agent) for agent in self._acting[at]):
             raise ContractError(f"{name}: {_ALL!r} is RLlib's, and ends nothing in PettingZoo: set each agent's flag")
 
-    def _shares_acting(self) -> list[float]:
+    def _fractions_acting(self) -> list[float]:
         return [len(acting) / len(slots) or 1.0 for acting, slots in zip(self._acting, self._columns_of, strict=True)]
 
     def _next_agents(self, at: int, result: Any) -> dict[Agent, tuple[int, int]]:

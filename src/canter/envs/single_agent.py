@@ -7,7 +7,16 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from canter.data.group import Group, MaskSource
-from canter.envs.batch import STEP_RESULT, Actions, EnvBatch, as_reward, call_reset, name_env_in, require_flag, unpack
+from canter.envs.env_batch import (
+    STEP_RESULT,
+    Actions,
+    EnvBatch,
+    as_reward,
+    call_reset,
+    name_env_in,
+    require_flag,
+    unpack,
+)
 from canter.envs.observation_writer import find_mask
 from canter.envs.step_timer import Step
 from canter.errors import UsageError

@@ -28,9 +28,10 @@ class _Rows:
     def variance(self, x: Tensor) -> Tensor:
         return self.mean((x - self.mean(x)) ** 2)
 
-    def standardize(self, x: Tensor) -> Tensor:
-        """Zero mean and unit variance. A single row is left as it is."""
-        return jnp.where(self._weight < 1, (x - self.mean(x)) / (jnp.sqrt(self.variance(x)) + 1e-8), x)
+    def standardize(self, x: Tensor, min_std: float = 0.0) -> Tensor:
+        """Zero mean and unit variance, or less if its deviation is below `min_std`. A single row is left as it is."""
+        std = jnp.maximum(jnp.sqrt(self.variance(x)), min_std)
+        return jnp.where(self._weight < 1, (x - self.mean(x)) / (std + 1e-8), x)
 
 
 @dataclass(frozen=True, kw_only=True)

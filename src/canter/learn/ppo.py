@@ -9,6 +9,10 @@ from canter.learn.algorithm import Loss
 from canter.learn.on_policy import Minibatch, OnPolicyAlgorithm, Rollout
 from canter.nets.ops import Tensor
 
+# Returns are scaled to about 1. Once a task is solved, what is left of the advantages is the critic's noise, and
+# blowing that up to unit size can wreck the policy.
+_MIN_ADVANTAGE_STD = 0.1
+
 
 @dataclass(frozen=True, kw_only=True)
 class PPO(OnPolicyAlgorithm):
@@ -45,13 +49,14 @@ class PPO(OnPolicyAlgorithm):
 
     def targets(self, rollout: Rollout) -> dict[str, Tensor]:
         """Equations 11 and 12."""
-        advantage = rollout.advantages(self.gamma, self.gae_lambda)
-        value = advantage + rollout.value
-        # Standardised one minibatch at a time, a rare large reward would count for no more than a common small one.
-        targets = {"advantage": rollout.standardize(advantage) if rollout.normalized else advantage, "value": value}
+        advantage = errors = rollout.advantages(self.gamma, self.gae_lambda)
+        value = errors + rollout.value
+        if rollout.normalized:  # By minibatch, a rare large reward would count for no more than a common small one.
+            advantage = rollout.standardize(errors, _MIN_ADVANTAGE_STD)
+        targets = {"advantage": advantage, "value": value}
         if self.target_kl is not None:  # It limits this update's own movement, which overlap would otherwise add to.
             targets["first_log_prob"] = rollout.log_prob
-        return targets | {"explained_variance": 1 - rollout.variance(advantage) / (rollout.variance(value) + 1e-8)}
+        return targets | {"explained_variance": 1 - rollout.variance(errors) / (rollout.variance(value) + 1e-8)}
 
     def policy_loss(self, batch: Minibatch) -> Tensor:
         """`[B]`: the clipped objective of equation 7, negated."""

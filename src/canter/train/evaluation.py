@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from canter.collect.episodes import EpisodeTracker, Names
-from canter.collect.rollout import ActorSpec, RolloutLoop
+from canter.collect.rollout_loop import ActorSpec, RolloutLoop
 from canter.collect.sampler import open_pool
 from canter.collect.weights import Lineup, PolicySet, WeightUpdate
 from canter.data.batch import Episode

@@ -8,9 +8,9 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
 
 from canter.data.ragged import Array, Tree
-from canter.envs.batch import EnvDescription
 from canter.envs.buffers import BatchConfig
 from canter.envs.build import Factory
+from canter.envs.env_batch import EnvDescription
 from canter.envs.single_agent import GymnasiumBatch
 from canter.errors import ContractError, UsageError
 from canter.workers.lockstep import Lockstep

@@ -17,7 +17,7 @@ from canter.data.infos import batch_infos
 from canter.data.layout import Dense, Leaf, Space
 from canter.data.ragged import Array
 from canter.envs import attributes
-from canter.envs.batch import EnvDescription
+from canter.envs.env_batch import EnvDescription
 from canter.envs.lookup import EnvLike, factories
 from canter.errors import UsageError, require_choice, require_count
 from canter.machine import usable_cores

@@ -1,1 +1,1 @@
-"""A pool of workers, each with an env batch of envs: processes, shared memory and supervision."""
+"""A pool of workers, each with a batch of envs: processes, shared memory and supervision."""

@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 
 from canter.data.ragged import Array
-from canter.envs.batch import CALLS, COUNTERS, CURRENT_ENV
 from canter.envs.build import Factory
+from canter.envs.env_batch import CALLS, COUNTERS, CURRENT_ENV
 from canter.errors import UsageError
 from canter.machine import usable_cores
 from canter.workers.backend import WorkerLost

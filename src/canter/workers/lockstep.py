@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
-from canter.envs.batch import RESET_SECONDS, STEP_SECONDS, Actions
+from canter.envs.env_batch import RESET_SECONDS, STEP_SECONDS, Actions
 from canter.workers.pool import RESTARTED, Request, WorkerPool
 from canter.workers.shared_memory import Allocator
 from canter.workers.worker import Worker

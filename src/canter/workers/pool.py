@@ -9,9 +9,9 @@ from typing import Any, Final, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
-from canter.envs.batch import EnvDescription
 from canter.envs.buffers import BatchConfig
 from canter.envs.build import Factory
+from canter.envs.env_batch import EnvDescription
 from canter.errors import UsageError, WorkerError, require_choice, require_count, require_positive, warn
 from canter.machine import usable_cores
 from canter.workers.backend import Backend, InProcessBackend, WorkerLost
@@ -205,8 +205,8 @@ class WorkerPool:
 
     def by_worker(self, per_env: Mapping[int, Any]) -> dict[int, dict[int, Any]]:
         """Sorts something for each of some envs by worker, and by place in the worker's env batch."""
-        blocks = [{env - span.start: per_env[env] for env in span if env in per_env} for span in self.spans]
-        return {worker: env_batch for worker, env_batch in enumerate(blocks) if env_batch}
+        parts = [{env - span.start: per_env[env] for env in span if env in per_env} for span in self.spans]
+        return {worker: part for worker, part in enumerate(parts) if part}
 
     def visits(self, function: Callable[..., Any], arguments: Mapping[int, Request], doing: str) -> dict[int, Request]:
         """The requests that run `function(env, *arguments[index])` for each index named."""

@@ -77,7 +77,7 @@ def _serve(worker: Worker, channel: Channel, spins: bool, core: int | None) -> N
             channel.spin()
 
 
-def _interrupt(number: int, buffers: Any) -> None:
+def _interrupt(number: int, frame: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     raise KeyboardInterrupt
 

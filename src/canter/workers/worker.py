@@ -10,10 +10,10 @@ import numpy as np
 
 from canter.data.group import Group
 from canter.data.ragged import Array
-from canter.envs.batch import COUNTERS, EnvBatch, EnvDescription
-from canter.envs.batched import batch_size_of
+from canter.envs.batched_env import batch_size_of
 from canter.envs.buffers import BatchConfig, StepBuffers
 from canter.envs.build import Factory, batch_type, closing_on_error, make_envs
+from canter.envs.env_batch import COUNTERS, EnvBatch, EnvDescription
 from canter.envs.global_random import seeded_globals
 from canter.workers.shared_memory import Allocator
 

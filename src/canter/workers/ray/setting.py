@@ -11,7 +11,7 @@ from canter.workers.backend import Backend
 
 @dataclass(frozen=True)
 class Ray:
-    """A `workers` setting: that many Ray actors, each with an env batch of envs.
+    """A `workers` setting: that many Ray actors, each with a batch of envs.
 
     A Ray session that has already begun is joined and left running. Otherwise canter connects to
     `address`, or starts a local session, and ends that when the last of its pools closes.

@@ -12,8 +12,8 @@ from canter.collect.weights import WeightUpdate
 from canter.data.group import REWARD, TERMINATED, TRUNCATED
 from canter.data.ragged import Array
 from canter.data.trajectory import Trajectory
-from canter.envs.batch import Actions
 from canter.envs.buffers import StepBuffers
+from canter.envs.env_batch import Actions
 from canter.nets.model import Model
 
 Acting = Model | Callable[..., Any] | None

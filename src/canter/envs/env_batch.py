@@ -115,7 +115,7 @@ class EnvBatch(ABC):
         if not self.timer.is_warm() and self._unused_seed is None:
             self._step(self.steps, actions)
             return
-        seed, self._unused_seed, shares = self._unused_seed, None, self._shares_acting()
+        seed, self._unused_seed, shares = self._unused_seed, None, self._fractions_acting()
         with seeded_globals(seed, borrowed=True):
             self._step(self.timer.wrap(self.steps), actions)
         self.timer.note(shares)
@@ -162,7 +162,7 @@ class EnvBatch(ABC):
         self._counters[RESET_SECONDS] += seconds
         self._began += seconds  # So that it does not count as stepping too.
 
-    def _shares_acting(self) -> list[float]:
+    def _fractions_acting(self) -> list[float]:
         """For each env, the share of its agents that act in the next step."""
         return [1.0] * len(self.envs)
 

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from canter.data.group import INFO, IS_STAND_IN, MASK, MASK_KEY, RESETTING, Group, mask_size
 from canter.data.layout import Dense
 from canter.data.ragged import Array
-from canter.envs.batch import STEP_RESULT, Actions, EnvBatch, EnvDescription, call_reset, name_env_in, unpack
+from canter.envs.env_batch import STEP_RESULT, Actions, EnvBatch, EnvDescription, call_reset, name_env_in, unpack
 from canter.envs.step_timer import Step
 from canter.errors import ContractError
 
