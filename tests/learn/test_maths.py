@@ -42,6 +42,23 @@ def test_advantages_stop_at_episode_ends_and_bootstrap_only_time_limits():
     assert targets["explained_variance"] == pytest.approx(1 - 10.46 / 6.66)
 
 
+@pytest.mark.parametrize(("size", "expected"), [(3.0, 1.0), (0.002, 0.02)])
+def test_advantages_are_standardised_over_the_rollout_unless_they_are_only_noise(size, expected):
+    ended = jnp.ones(2, bool)
+    rollout = Rollout(
+        reward=jnp.array([size, -size]) + 0.5,
+        value=jnp.zeros(2),
+        next_value=jnp.zeros(2),
+        terminated=ended,
+        linked=~ended,
+        old_log_prob=None,
+        normalized=True,
+        _log_prob=None,
+        _weight=jnp.full(2, 0.5),
+    )
+    assert canter.PPO().targets(rollout)["advantage"].tolist() == pytest.approx([expected, -expected], rel=1e-4)
+
+
 def test_the_ppo_loss_matches_hand_worked_numbers_and_ignores_padding():
     batch = Minibatch(
         log_prob=jnp.log(jnp.array([1.5, 1.5, 0.5, 1.1, 9])) - 3,

@@ -114,7 +114,10 @@ class RandomActor(Actor):
             out = head.mask(np, np.zeros((self.columns, head.outputs)), self.buffers.inputs[MASK])
             for name, action in head.chooser()(out, out, self._noise[t]).items():
                 self._chosen[name][t] = action
-        return {name: chosen[t].copy() for name, chosen in self._chosen.items()}
+        actions = {}
+        for name, chosen in self._chosen.items():
+            actions[name] = chosen[t].copy()
+        return actions
 
     def give_back(self, steps: int) -> None:
         self._used -= steps

@@ -99,13 +99,17 @@ class EpisodeTracker:
     def cut(self, envs: range) -> list[Episode]:
         """Ends the open episodes of `envs` as truncated."""
         cut = np.array([env for env in envs if self._lengths[env]], int)
+        return self.end(cut, np.ones(len(cut), bool))
+
+    def end(self, envs: Array, truncated: Array) -> list[Episode]:
+        """Ends the open episodes of `envs` with the steps that have been added."""
         tables = [
-            (returns[cut], moves[cut], policies[cut])
+            (returns[envs], moves[envs], policies[envs])
             for returns, moves, policies in zip(self._returns, self._moves, self._policies, strict=True)
         ]
-        episodes = _episodes(self._groups, self._names, cut, self._lengths[cut], np.ones(len(cut), bool), tables)
+        episodes = _episodes(self._groups, self._names, envs, self._lengths[envs], truncated, tables)
         for running in (self._lengths, *self._returns, *self._moves):
-            running[cut] = 0
+            running[envs] = 0
         return episodes
 
 

@@ -104,7 +104,9 @@ class RolloutSampler:
                 return one_or_all(batches)
             self._begin()
             self._runner.catch_up()
-            steps = self._single_steps = SingleSteps(self._runner.loop, length, self._builder, self._policies.names[0])
+            steps = self._single_steps = SingleSteps(
+                self._runner.loop, length, self._builder.episodes, self._policies.names[0]
+            )
         self._unfinished = True
         batch = steps.take()
         self._unfinished = False

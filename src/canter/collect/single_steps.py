@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from canter.collect.batch_builder import BatchBuilder
+from canter.collect.episodes import EpisodeTracker
 from canter.collect.rollout_loop import Acting, Recording, RolloutLoop
 from canter.data.batch import Batch
-from canter.data.group import POLICY, REWARD, mask_size
+from canter.data.group import POLICY, REWARD, TERMINATED, mask_size
 from canter.data.layout import Layout
 from canter.data.ragged import Array, Tree
 from canter.data.trajectory import Trajectory
@@ -32,32 +32,32 @@ def steps_per_slab(layout: SharedLayout, acting: Acting) -> int:
 class SingleSteps:
     """An open rollout of `steps` steps. Rewards are added to their episodes only when one ends, and by `settle`."""
 
-    def __init__(self, loop: RolloutLoop, steps: int, builder: BatchBuilder, policy_names: Sequence[str]) -> None:
+    def __init__(self, loop: RolloutLoop, steps: int, episodes: EpisodeTracker, policy_names: Sequence[str]) -> None:
         loop.begin(steps)
         self._advance, self._recording = loop.advance, loop.buffers[0].recording
-        self._builder, self._names = builder, policy_names
+        self._episodes, self._names = episodes, policy_names
         self.steps, self.taken, self._settled = steps, 0, 0
-        self._continues = builder.episodes.is_open(self._recording.envs)
+        self._continues = episodes.is_open(self._recording.envs)
         self._all_continue = np.ones_like(self._continues)
 
     def take(self) -> Batch:
         self._advance(1)
         recording, t = self._recording, self.taken
-        batch: Batch
-        if t in recording.finals:
-            self.settle()
-            [batch], self._settled = self._builder.build([recording.row(t)]), t + 1
-            self._continues = self._builder.episodes.is_open(recording.envs)
-        else:
-            batch, self._continues = StepBatch(recording, t, self._continues, self._names), self._all_continue
-        self.taken = t + 1
-        return batch
+        self.taken, continues, self._continues = t + 1, self._continues, self._all_continue
+        if t not in recording.finals:
+            return StepBatch(recording, t, continues, self._names)
+        self.settle()
+        row = recording.row(t)
+        ended = row.done[0].nonzero()[0]
+        episodes = self._episodes.end(ended, ~row.outputs[TERMINATED][0, ended])
+        self._continues = self._episodes.is_open(recording.envs)
+        return Batch(row, recording.group, recording.envs, episodes, continues.copy(), self._names)
 
     def settle(self) -> None:
         rows, outputs = slice(self._settled, self.taken), self._recording.outputs
         if self._settled < self.taken:
             policy_ids = outputs[POLICY][self.taken - 1] if POLICY in outputs else 0
-            self._builder.episodes.add_without_ends(outputs[REWARD][rows], policy_ids)
+            self._episodes.add_without_ends(outputs[REWARD][rows], policy_ids)
         self._settled = self.taken
 
 
@@ -68,10 +68,10 @@ class StepBatch(Batch):
 
     def __init__(self, recording: Recording, t: int, continues: Array, policy_names: Sequence[str]) -> None:
         self._recording, self._t, self._continues, self._policy_names = recording, t, continues, policy_names
-        self.group, self._envs = recording.group, recording.envs
-        row, group, outputs = slice(t, t + 1), recording.group, recording.outputs
-        self.obs = _copy(group.obs, recording.inputs, row)
-        self.next_obs = _copy(group.obs, recording.inputs, slice(t + 1, t + 2))
+        self.group = group = recording.group
+        self._envs = recording.envs
+        row, following, outputs = slice(t, t + 1), slice(t + 1, t + 2), recording.outputs
+        self.obs, self.next_obs = _copy(group.obs, recording.inputs, row), _copy(group.obs, recording.inputs, following)
         self.action, self.reward = _copy(group.action, outputs, row), outputs[REWARD][row].copy()
 
     @cached_property

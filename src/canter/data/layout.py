@@ -202,6 +202,8 @@ class Layout:
 
     def value(self, cells: Mapping[str, Array], column: int) -> Tree:
         """One column of the cells, in the form that the env gave it."""
+        if self.is_leaf:
+            return self.leaves[0].value(cells[self.name][column])
         return self.join({leaf.name: leaf.value(cells[leaf.name][column]) for leaf in self.leaves})
 
     def rows(self, fields: Mapping[str, Array]) -> Iterator[Tree]:

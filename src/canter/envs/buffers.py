@@ -104,11 +104,16 @@ class StepBuffers:
         else:
             self.ended = []
 
-    def export(self) -> tuple[Any, ...] | None:
-        """What another process needs beside the shared arrays to read these buffers, if anything."""
+    def has_unshared(self) -> bool:
+        """Whether another process needs more than the shared arrays to read these buffers."""
+        for table in self.tables:
+            if table.unshared.forms or table.unshared.rest:
+                return True
+        return bool(self._objects)
+
+    def export(self) -> tuple[Any, ...]:
+        """All that is not in the shared arrays."""
         infos = [table.export() for table in self.tables]
-        if not (self._objects or any(infos)):
-            return None
         inputs = [leaf.pack(self.inputs[leaf.name]) for leaf in self._objects]
         finals = [leaf.pack(self.finals[leaf.name][self.ended]) for leaf in self._objects]
         return inputs, finals, self.ended, infos
@@ -120,5 +125,4 @@ class StepBuffers:
             self.inputs[leaf.name][columns] = leaf.unpack(current)
             self.finals[leaf.name][columns][ended] = leaf.unpack(final)
         for table, unshared in zip(self.tables, infos, strict=True):
-            if unshared:
-                table.absorb(unshared, columns.start)
+            table.absorb(unshared, columns.start)

@@ -56,7 +56,7 @@ class InfoTable:
         self._forms: dict[int, _Form] = {}
         self._by_signature: dict[tuple[Any, ...], _Form] = {}
         self._rest: dict[int, dict[Any, Any]] = {}
-        self._unshared = Unshared([], {})
+        self.unshared = Unshared([], {})
 
     def write(self, row: int, info: dict[Any, Any]) -> None:
         if not info:
@@ -77,7 +77,7 @@ class InfoTable:
         self.form_numbers[row] = form.number if form else _UNPACKED
         if not (form and form.whole):
             rest = {key: info[key] for key, kind in zip(info, form.kinds, strict=True) if not kind} if form else info
-            self._rest[row] = self._unshared.rest[row] = copy.deepcopy(rest)
+            self._rest[row] = self.unshared.rest[row] = copy.deepcopy(rest)
 
     def _learn(self, info: dict[Any, Any], signature: tuple[Any, ...]) -> _Form | None:
         kinds = tuple(type(value) if type(value) in _CODES else None for value in info.values())
@@ -86,7 +86,7 @@ class InfoTable:
             return None
         form = _Form(tuple(info), kinds)
         self._by_signature[signature] = self._forms[form.number] = form
-        self._unshared.forms.append((form.keys, form.kinds))
+        self.unshared.forms.append((form.keys, form.kinds))
         return form
 
     def read(self, row: int) -> dict[Any, Any]:
@@ -116,16 +116,13 @@ class InfoTable:
             batched[key], batched["_" + key] = records[key].copy(), everyone.copy()
         return batched
 
-    def export(self) -> Unshared | None:
-        """What has been written since the last export and is not in the shared arrays, if anything."""
-        unshared = self._unshared
-        if not (unshared.forms or unshared.rest):
-            return None
-        self._unshared = Unshared([], {})
+    def export(self) -> Unshared:
+        """What has been written since the last export and is not in the shared arrays."""
+        unshared, self.unshared = self.unshared, Unshared([], {})
         return unshared
 
     def export_again(self) -> None:
-        self._unshared = Unshared([(form.keys, form.kinds) for form in self._forms.values()], dict(self._rest))
+        self.unshared = Unshared([(form.keys, form.kinds) for form in self._forms.values()], dict(self._rest))
 
     def absorb(self, unshared: Unshared, first_row: int) -> None:
         self._forms.update((form.number, form) for form in (_Form(*known) for known in unshared.forms))

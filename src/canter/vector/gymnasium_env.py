@@ -86,6 +86,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         self.action_space = self._core.batched_action_space
         self._buffers, self._same_step = self._core.buffers, self.autoreset_mode is AutoresetMode.SAME_STEP
         self._pending: str | None = None
+        layout = self._buffers.group.obs
+        self._sole_array = self._buffers.inputs[layout.name] if layout.is_leaf and layout.dense else None
 
     def _take_spaces(self, descriptions: list[EnvDescription]) -> None:
         observed = [description.groups[0].obs.space for description in descriptions]
@@ -171,6 +173,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         return self._observations(), buffers.reward.copy(), buffers.terminated.copy(), buffers.truncated.copy(), infos
 
     def _observations(self) -> Any:
+        if self._sole_array is not None and self.copy:
+            return self._sole_array.copy()
         layout, cells = self._buffers.group.obs, self._buffers.inputs
         return layout.join({leaf.name: self._batched(leaf, cells[leaf.name]) for leaf in layout.leaves})
 

@@ -189,9 +189,10 @@ class CallerAndProcesses(LocalBackend):
             self._request = function, ()
 
     def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
-        others = [worker for worker in among if worker]
-        if len(others) == len(among) or any(not self.processes[worker].busy for worker in others):
-            return LocalBackend.receive(self, others, deadline, copy)
+        if 0 not in among:
+            return LocalBackend.receive(self, among, deadline, copy)
+        if len(among) > 1 and (done := [worker for worker in among if worker and not self.processes[worker].busy]):
+            return LocalBackend.receive(self, done, deadline, copy)
         function, args = self._request
         return 0, function(self._own, *args)
 

@@ -85,11 +85,13 @@ class Worker:
 
     def step(self) -> list[Any] | None:
         """Steps with the actions that the caller has put in the buffers."""
-        env_batch = self.env_batch
-        # Copies, since an env may keep its action and the caller will overwrite these.
-        env_batch.step(
-            [{name: cells.copy() for name, cells in buffers.action.items()} for buffers in env_batch.group_buffers]
-        )
+        actions: list[dict[str, Array]] = []
+        for buffers in self.env_batch.group_buffers:  # Before Python 3.12, each comprehension costs a call.
+            own: dict[str, Array] = {}
+            actions.append(own)
+            for name, cells in buffers.action.items():
+                own[name] = cells.copy()  # An env may keep its action, and the caller will overwrite these.
+        self.env_batch.step(actions)
         return self.export()
 
     def advance(self) -> None:
@@ -108,8 +110,10 @@ class Worker:
         return self.env_batch.visit(function, arguments, doing)
 
     def export(self) -> list[Any] | None:
-        exported = [buffers.export() for buffers in self.env_batch.group_buffers]
-        return exported if any(exported) else None
+        for buffers in self.env_batch.group_buffers:
+            if buffers.has_unshared():
+                return [own.export() for own in self.env_batch.group_buffers]
+        return None
 
     def export_all(self) -> list[Any] | None:
         """As `export`, for a caller that may have missed earlier replies."""
