@@ -39,6 +39,22 @@ def cost_of_timings():
     return {"value": 100 * (statistics.median(ratios) - 1)}
 
 
+def cost_of_learning_checks(algorithm, steps):
+    """Their share of a run on CartPole, whose rounds are about the cheapest there are. Compiling is left out."""
+    with canter.Trainer("CartPole-v1", getattr(canter, algorithm)()) as trainer:
+        trainer.train(4096)
+        check, seconds = trainer._check_learning, []
+
+        def timed(*args):
+            start, findings = time.perf_counter(), list(check(*args))
+            seconds.append(time.perf_counter() - start)
+            return findings
+
+        trainer._check_learning = timed
+        summary = trainer.train(steps)
+    return {"value": 100 * sum(seconds) / summary.seconds}
+
+
 def false_alarms(runs=5, seconds=10):
     found = [
         finding for env in HEALTHY for _ in range(runs) for finding in canter.doctor(env, seconds=seconds).findings
@@ -77,6 +93,13 @@ def copies_of_a_table():
 
 WORKLOADS = {
     "timings": Workload("% slower", {"canter": cost_of_timings}, rounds=1),
+    "learning-checks": Workload(
+        "% of the time",
+        {
+            "canter": partial(cost_of_learning_checks, "PPO", 100_000),
+            "DQN": partial(cost_of_learning_checks, "DQN", 50_000),
+        },
+    ),
     "healthy": Workload(
         "findings", {"canter": false_alarms, "busy": partial(beside_a_busy_process, false_alarms)}, rounds=1
     ),

@@ -175,6 +175,21 @@ def test_rewards_are_divided_by_the_deviation_of_their_discounted_sums_and_repor
     assert (rewards, returned) == (pytest.approx(np.array([1, 2, 3]) / np.std([1, 2.5, 4.25])), 6)
 
 
+def test_the_steps_on_the_way_to_a_target_stop_where_its_episode_does():
+    class Logs(canter.SAC):
+        def critic_loss(self, nets, batch):
+            # Episodes of three steps leave 3, 2 or 1 of them, and so 2, 1 or 0 observations on the way.
+            expected = jnp.select([batch.discount == 0.125, batch.discount == 0.25], [0.5 + 0.25, 0.5], 0.0)
+            error = abs(batch.between[1].sum(-1) - expected).max()
+            return super().critic_loss(nets, batch)[0], {"error": error, "discount": batch.discount}
+
+    env, seen = toys.toy(ends="truncated", action_space=spaces.Box(-1, 1)), []
+    algorithm = Logs(gamma=0.5, n_steps=4, rollout_steps=30, warmup_steps=0, updates=2)
+    with canter.Trainer(env, algorithm, network=canter.Network(hidden=(4,)), num_envs=1, workers=0) as trainer:
+        trainer.train(30, lambda _, progress: seen.append(progress.metrics))
+    assert (seen[0]["error"], seen[0]["discount"]) == (0, pytest.approx(0.875 / 3, abs=0.03))
+
+
 def test_atari_rewards_are_clipped_for_learning_alone():
     def make():  # The wrappers add up four frames.
         pays = iter(np.repeat([5.0, 0.125, -2.0], 4))
@@ -207,5 +222,5 @@ def test_running_moments_equal_those_of_all_the_rows():
 def test_discounted_sums_carry_across_batches_and_restart_with_each_episode():
     with canter.Collector(toys.Counter) as collector:
         carried = np.zeros(1)
-        sums = [discounted_sums(collector.collect(steps), 0.5, carried).ravel().tolist() for steps in (2, 1, 2)]
-    assert sums == [[1, 2.5], [4.25], [1, 2.5]]
+        sums = [discounted_sums(collector.collect(steps), 0.5, carried).ravel().tolist() for steps in (2, 1, 5)]
+    assert sums == [[1, 2.5], [4.25], [1, 2.5, 4.25, 1, 2.5]]
