@@ -140,3 +140,15 @@ def test_a_broken_run_gets_its_finding_and_the_advice_mends_it(kind):
 )
 def test_the_doctor_finds_what_stops_an_env_from_being_learnt(env, kinds):
     assert [finding.kind for finding in canter.doctor(env, seconds=1.5).findings] == kinds
+
+
+def test_a_loaded_policy_that_never_fails_is_not_told_that_its_reward_is_constant(tmp_path):
+    env = partial(Walk, far=50, shaped=False)
+    with canter.Trainer(env, FAST, workers=0, out=tmp_path) as trainer:
+        trainer.train(1)
+    with canter.load(tmp_path, env=env, workers=0) as trainer:
+        assert "constant_reward" not in [finding.kind for finding in trainer.train(6000).findings]
+
+
+def test_a_critic_is_not_blamed_for_inputs_that_are_out_of_scale():
+    assert run(partial(Cue, obs_unit=1e4), steps=90_000, normalize=False)[0] == ["unscaled_observation"]

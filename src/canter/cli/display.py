@@ -85,12 +85,12 @@ class Display(logging.Handler):
         return np.interp(np.linspace(steps[0], steps[-1], points), steps, values)
 
     def _trend(self) -> str:
-        """How the return has moved in the last quarter of the steps, against all that it has spanned."""
+        """How the return has moved in the last quarter of the steps, against its noise and all that it has spanned."""
         if len(self._returns) < 4:
             return ""
         curve = self._curve(_CURVE_WIDTH)
         change = curve[-1] - curve[-_CURVE_WIDTH // 4]
-        is_flat = abs(change) <= max(0.05 * np.ptp(curve), 0.05 * abs(curve[-1]))
+        is_flat = abs(change) <= max(0.05 * np.ptp(curve), 0.05 * abs(curve[-1]), 2 * np.diff(curve).std())
         return ", flat" if is_flat else ", rising" if change > 0 else ", falling"
 
     def _panel(self, progress: Progress, figures: Mapping[str, str]) -> RenderableType:

@@ -66,6 +66,7 @@ class LearningMonitor:
         self._first_returns: Returns | None = None
         self._first_entropy = math.nan
         self._weights: Array | None = None
+        self._is_unscaled = False
 
     def add_round(
         self, batches: Sequence[Batch], steps: int, metrics: Mapping[str, float], returns: Sequence[float]
@@ -102,11 +103,14 @@ class LearningMonitor:
         self.windows.append(Window(metrics, now, is_flat, _pinned(batches[0]), movement))
         self._steps, self._weights = 0, weights
 
-        yield from self._variety.findings()
+        # A policy that never fails may see one reward and no other.
+        yield from (one for one in self._variety.findings() if self._is_new or one.kind != "constant_reward")
         yield from self._variety.endless(len(set(batches[0].env.tolist())))
         for batch, model in zip(batches, self._models, strict=True):
             if not model.options["normalize"] and len(self.windows) < _FLAT_WINDOWS:
-                yield from task_checks.out_of_scale(batch, model.obs.leaves, rewards=not self._clips_rewards)
+                for finding in task_checks.out_of_scale(batch, model.obs.leaves, rewards=not self._clips_rewards):
+                    self._is_unscaled = True
+                    yield finding
             if model.network.encoder is None and len(self.windows) == _FLAT_WINDOWS // 2 and is_flat:
                 yield from task_checks.indexes_a_set(batch, model.obs.leaves)
         yield from self._values_diverge(metrics, 1.0 if self._clips_rewards else self._largest_reward * reward_scale)
@@ -169,7 +173,7 @@ class LearningMonitor:
             return Finding("updates_too_small", message, "Raise learning_rate to 0.001.")
         # Of so many windows, a few are high by chance.
         is_long = sum(window.is_flat for window in self.windows) >= 0.9 * _FLAT_WINDOWS_FOR_CRITIC
-        if is_long and (explained := _median(self.windows, "explained_variance")) < 0.05:
+        if is_long and not self._is_unscaled and (explained := _median(self.windows, "explained_variance")) < 0.05:
             message = f"{flat}, and the critic explains {max(explained, 0):.0%} of the variance of its targets."
             advice = "The observation does not tell what is to come. Give the network memory, or show it more."
             return Finding("critic_explains_nothing", message, advice)
