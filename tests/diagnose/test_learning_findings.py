@@ -152,3 +152,12 @@ def test_a_loaded_policy_that_never_fails_is_not_told_that_its_reward_is_constan
 
 def test_a_critic_is_not_blamed_for_inputs_that_are_out_of_scale():
     assert run(partial(Cue, obs_unit=1e4), steps=90_000, normalize=False)[0] == ["unscaled_observation"]
+
+
+def test_a_critic_is_not_blamed_for_a_sparse_reward():
+    class Rare(Cue):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, reward * (self.np_random.random() < 0.1), *rest
+
+    assert run(Rare, steps=90_000)[0] == []

@@ -114,7 +114,7 @@ class LearningMonitor:
             if model.network.encoder is None and len(self.windows) == _FLAT_WINDOWS // 2 and is_flat:
                 yield from task_checks.indexes_a_set(batch, model.obs.leaves)
         yield from self._values_diverge(metrics, 1.0 if self._clips_rewards else self._largest_reward * reward_scale)
-        if cause := self._why_flat():
+        if cause := self._why_flat(returns):
             yield cause
 
     def check_evaluation(self, evaluated: Sequence[float], returns: Sequence[float]) -> Iterator[Finding]:
@@ -146,7 +146,7 @@ class LearningMonitor:
                 "Lower learning_rate tenfold.",
             )
 
-    def _why_flat(self) -> Finding | None:
+    def _why_flat(self, returns: Sequence[float]) -> Finding | None:
         """The likeliest one cause of a return that has not risen."""
         recent = list(self.windows)[-_FLAT_WINDOWS:]
         if len(recent) < _FLAT_WINDOWS or not all(window.is_flat and window.metrics for window in recent):
@@ -173,7 +173,13 @@ class LearningMonitor:
             return Finding("updates_too_small", message, "Raise learning_rate to 0.001.")
         # Of so many windows, a few are high by chance.
         is_long = sum(window.is_flat for window in self.windows) >= 0.9 * _FLAT_WINDOWS_FOR_CRITIC
-        if is_long and not self._is_unscaled and (explained := _median(self.windows, "explained_variance")) < 0.05:
+        # A reward that few episodes find is hard to predict, whatever the observation shows.
+        is_sparse = returns.count(statistics.mode(returns)) > 0.75 * len(returns)
+        if (
+            is_long
+            and not (self._is_unscaled or is_sparse)
+            and (explained := _median(self.windows, "explained_variance")) < 0.05
+        ):
             message = f"{flat}, and the critic explains {max(explained, 0):.0%} of the variance of its targets."
             advice = "The observation does not tell what is to come. Give the network memory, or show it more."
             return Finding("critic_explains_nothing", message, advice)

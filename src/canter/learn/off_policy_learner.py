@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from canter.data.group import MASK
+from canter.data.group import MASK, REWARD, TERMINATED
 from canter.data.layout import Dense
 from canter.data.ragged import Array, Field
 from canter.errors import UsageError, require_choice, require_count
@@ -26,7 +26,7 @@ from canter.learn.optimizer import SOUND, Optimizer, Step
 from canter.learn.replay import Replay
 from canter.machine import require_memory
 from canter.nets.distributions import EXPLORATION
-from canter.nets.model import Model
+from canter.nets.model import LAST_BIAS, Model
 from canter.nets.ops import Params, Tensor
 from canter.nets.packing import Packing
 from canter.nets.readers import split_statistics
@@ -179,6 +179,8 @@ class OffPolicyLearner:
         algorithm, size = self._algorithm, self._algorithm.minibatch_size
         if state.replay is None:
             state.replay = self.new_replay()
+            if self._is_discrete and self._model.scale_free:
+                self._start_values(state, scale_rewards(experience.outputs[REWARD]), experience.outputs[TERMINATED])
         state.replay.add(experience)
         self._copy_targets(state, experience.rows)
         is_warm = state.transitions >= algorithm.warmup_steps
@@ -210,6 +212,19 @@ class OffPolicyLearner:
                 statistics,
                 scheduled(algorithm, progress),
             )
+
+    def _start_values(self, state: TrainState, rewards: Array, terminated: Array) -> None:
+        """Where a new policy's first rewards are mostly costs, starts its Q-values at what those add up to.
+
+        On centred inputs a ReLU network reaches a negative value by falling away from the centre. It would then think
+        worst of the states that it has seen least, and not explore.
+        """
+        value = rewards.mean() / max(1 - self._algorithm.gamma * (1 - terminated.mean()), 1 / len(rewards))
+        optimizer = self._optimizers[self._actor]
+        if value < 0 and not (params := optimizer.params(state.arrays))[LAST_BIAS].any():
+            flat = optimizer.packing.pack(params | {LAST_BIAS: np.full_like(params[LAST_BIAS], value)})
+            target = self._targets.pack(self._targets.unpack(state.arrays[_TARGET]) | {self._actor: flat})
+            state.arrays = state.arrays | {optimizer.name: flat, _TARGET: target}
 
     def _copy_targets(self, state: TrainState, new_transitions: int) -> None:
         for name, spec in self._specs.items():

@@ -20,7 +20,7 @@ from canter.nets.ops import Ops, Params, Tensor
 from canter.nets.packing import Packing
 from canter.nets.readers import Scaling
 
-LAST_LAYER = "actor/out/w"
+LAST_LAYER, LAST_BIAS = "actor/out/w", "actor/out/b"
 
 Forward = Callable[[Inputs], tuple[Tensor, Tensor | None]]
 """From inputs to the head's outputs, masked, and the memory after this step."""
