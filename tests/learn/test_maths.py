@@ -193,11 +193,11 @@ def test_the_steps_on_the_way_to_a_target_stop_where_its_episode_does():
 @pytest.mark.parametrize(
     ("pay", "ends", "value"), [(-7.0, "truncated", -5), (-7.0, "terminated", -2.5), (7.0, "truncated", 0)]
 )
-def test_dqn_starts_its_values_at_what_costs_add_up_to(pay, ends, value):
+def test_dqn_starts_its_values_below_what_costs_add_up_to(pay, ends, value):
     dqn = canter.DQN(gamma=0.8, rollout_steps=32)
     with canter.Trainer(toys.toy(4, ends, pay=lambda self, action: pay), dqn, num_envs=1, workers=0) as trainer:
         trainer.train(32)
-        assert trainer.policy.params["actor/out/b"].tolist() == pytest.approx([value] * 2)
+        assert trainer.policy.params["actor/out/b"].tolist() == pytest.approx([1.25 * value] * 2)
 
 
 def test_atari_rewards_are_clipped_for_learning_alone():

@@ -214,15 +214,15 @@ class OffPolicyLearner:
             )
 
     def _start_values(self, state: TrainState, rewards: Array, terminated: Array) -> None:
-        """Where a new policy's first rewards are mostly costs, starts its Q-values at what those add up to.
+        """Where a new policy's first rewards are mostly costs, starts its Q-values a little below their sum.
 
         On centred inputs a ReLU network reaches a negative value by falling away from the centre. It would then think
-        worst of the states that it has seen least, and not explore.
+        worst of the states that it has seen least, and not explore. Rising from below, it thinks best of them.
         """
         value = rewards.mean() / max(1 - self._algorithm.gamma * (1 - terminated.mean()), 1 / len(rewards))
         optimizer = self._optimizers[self._actor]
         if value < 0 and not (params := optimizer.params(state.arrays))[LAST_BIAS].any():
-            flat = optimizer.packing.pack(params | {LAST_BIAS: np.full_like(params[LAST_BIAS], value)})
+            flat = optimizer.packing.pack(params | {LAST_BIAS: np.full_like(params[LAST_BIAS], 1.25 * value)})
             target = self._targets.pack(self._targets.unpack(state.arrays[_TARGET]) | {self._actor: flat})
             state.arrays = state.arrays | {optimizer.name: flat, _TARGET: target}
 
