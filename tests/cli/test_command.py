@@ -229,6 +229,11 @@ def test_a_settings_file_is_read_as_people_save_it_and_flags_override_it(text):
             'hidden = 64\nobs_keys = "my_key"',
             {"hidden": [64], "obs_keys": ["my_key"]},
         ),
+        (
+            "E --hidden=8 8 --seed 9_007_199_254_740_993",
+            "hidden = [8, 8]\nseed = 9007199254740993",
+            {"hidden": [8, 8], "seed": 2**53 + 1},
+        ),
         ("E --hidden", "hidden = []", {"hidden": []}),
     ],
 )

@@ -2,11 +2,14 @@
 
 import ast
 import dataclasses
+import enum
 import inspect
 import json
+import math
 import shutil
 import subprocess
 import sys
+import warnings
 from dataclasses import dataclass
 from functools import partial
 
@@ -121,6 +124,58 @@ def test_a_subclass_changes_one_term_of_ppos_loss_and_never_loads_as_plain_ppo(t
         assert_same(critic(loaded), before)
 
 
+def test_settings_come_back_in_their_own_types_or_with_a_warning(tmp_path):
+    mode = enum.Enum("Mode", "A B")
+
+    @dataclass(frozen=True, kw_only=True)
+    class Odd(canter.PPO):
+        beta: float
+        window: object = None
+        way: object = mode.A
+        cap: float = 1.0
+
+    first = Odd(beta=1.0, window=(1, 2), way=mode.B, cap=math.inf)
+    with canter.Trainer("CartPole-v1", first, workers=0) as trainer:
+        trainer.save(tmp_path)
+    with pytest.raises(canter.UsageError, match="has beta=1.0"):  # noqa: RUF043
+        canter.load(tmp_path, algorithm=Odd(beta=5.0, way=mode.B, cap=math.inf))
+    with pytest.warns(RuntimeWarning) as said, canter.load(tmp_path, algorithm=Odd(beta=1.0), workers=0) as loaded:
+        assert loaded._spec.algorithm == Odd(beta=1.0, window=(1, 2))
+    assert [str(one.message).partition(",")[0] for one in said] == [
+        "This run had way=<Mode.B: 2>",
+        "This run had cap=inf",
+    ]
+    with warnings.catch_warnings(action="error"), canter.load(tmp_path, algorithm=first, workers=0) as loaded:
+        assert loaded._spec.algorithm == first
+
+
+def test_a_subclass_with_a_constructor_of_its_own_opens_again(tmp_path):
+    class Patient(canter.PPO):
+        def __init__(self, **settings):
+            super().__init__(gamma=0.9, **settings)
+
+    with canter.Trainer("CartPole-v1", Patient(epochs=2), workers=0) as trainer:
+        trainer.save(tmp_path)
+    with canter.load(tmp_path, algorithm=Patient(), workers=0) as loaded:
+        assert loaded._spec.algorithm == Patient(epochs=2)
+
+
+def test_a_scheduled_discount_reaches_the_targets_of_a_replay():
+    learnt = []
+    for algorithm in (Sarsa(gamma=0.0), variant(Sarsa, schedule=lambda self, progress: {"gamma": 0.0})):
+        with canter.Trainer("CartPole-v1", algorithm, workers=0, seed=0) as trainer:
+            trainer.train(1)
+            learnt.append(trainer.policy.params)
+    assert_same(*learnt)
+
+
+def test_a_network_that_sits_out_the_end_of_a_round_still_has_its_metrics():
+    seen = []
+    with canter.Trainer("Pendulum-v1", canter.TD3(warmup_steps=0, updates=257), workers=0) as trainer:
+        trainer.train(1, lambda _, progress: seen.append(progress.metrics["actor_loss"]))
+    assert math.isfinite(seen[0])
+
+
 def variant(base, **methods):
     return type("Mine", (base,), methods)()
 
@@ -143,6 +198,18 @@ def variant(base, **methods):
         (variant(Sarsa, loss=lambda self, nets, batch: nets.q(batch.obs)), "Mine's loss for 'q' must return a scalar"),
         (variant(Sarsa, networks=lambda self: {"q": self.loss}), "must return a dict of canter.Trainable"),
         (variant(Sarsa, networks=lambda self: {"t": canter.Trainable("coefficient", self.loss)}), "just one actor"),
+        (variant(A2C, schedule=lambda self, progress: {"epochs": 1}), "'epochs', but only a setting that is a float"),
+        (variant(A2C, loss=lambda self, b: (b.mean(b.value), {"steps": 1.0})), "logs 'steps', and so does canter"),
+        (
+            variant(
+                Sarsa,
+                networks=lambda s: {
+                    "q": canter.Trainable("actor", s.loss),
+                    "t": canter.Trainable("coefficient", s.loss),
+                },
+            ),
+            "logs 'q', and so does another part",
+        ),
         (object(), "subclass of canter.OnPolicyAlgorithm"),
     ],
 )

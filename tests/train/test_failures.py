@@ -9,6 +9,7 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 import psutil
 import pytest
@@ -325,6 +326,23 @@ def test_a_run_continued_on_a_harder_env_does_not_inherit_the_best_score(easy, h
         Checkpoint(tmp_path / f"{name}.safetensors").header["counters"]["best_return"] for name in ("same", "best")
     ]
     assert (bests, steps_in(tmp_path / "best.safetensors")) == ([10, 3], 16)
+
+
+def test_factories_of_one_name_in_two_files_are_two_envs(tmp_path):
+    for name, length in (("easy", 4), ("hard", 2)):
+        (tmp_path / f"{name}.py").write_text(f"import toys\n\ndef make():\n    return toys.Counter({length})\n")
+    with canter.Trainer(f"{tmp_path}/easy.py:make", QUICK, out=tmp_path / "run", **ONE) as trainer:
+        trainer.train(8)
+    with pytest.warns(RuntimeWarning, match="best.safetensors will be replaced"):
+        canter.load(tmp_path / "run", f"{tmp_path}/hard.py:make", workers=0).close()
+
+
+def test_an_env_may_hold_what_refuses_to_be_looked_at():
+    def make(key):
+        return toys.Counter(4) if key is not None else trainer
+
+    with canter.Trainer(make, QUICK, env_kwargs={"key": jax.random.key(0)}, **ONE) as trainer:
+        assert trainer.train(8).steps == 8
 
 
 def test_a_policys_name_stays_text_in_a_spreadsheet_and_loses_no_row(tmp_path):

@@ -166,13 +166,13 @@ def _take_switches(argv: Sequence[str], flags: Mapping[str, Flag], command: str)
             has_word = not equals and bool(waiting) and waiting[-1].lower() in _WORDS
             switches[flag.name] = flag.read(value if equals else waiting.pop() if has_word else "true")
         else:
-            words.append(spelling + equals + value)
+            words += [spelling, value] if equals and flag.several else [spelling + equals + value]
     return words, switches
 
 
 def _whole_number(word: str) -> int:
     """People write large counts as 1e6."""
-    number = int(word) if word.lstrip("+-").isdigit() else whole(float(word))
+    number = int(word) if word.lstrip("+-").replace("_", "").isdigit() else whole(float(word))
     if not isinstance(number, int):
         raise ValueError(word)
     return number

@@ -75,12 +75,20 @@ class Algorithm:
 
 def with_settings(algorithm: Any, settings: Mapping[str, Any]) -> Any:
     """As `dataclasses.replace`, but unchecked, since the values may be JAX's tracers."""
-    changed = copy.copy(algorithm)
+    changed = copy.copy(algorithm) if settings else algorithm
     for name, value in settings.items():
-        if not hasattr(algorithm, name):
-            raise UsageError(f"{type(algorithm).__name__}.schedule gives {name!r}, which is not one of its settings.")
         object.__setattr__(changed, name, value)
     return changed
+
+
+def require_schedulable(algorithm: Algorithm) -> None:
+    """Counts, such as `epochs`, decide the shapes of what is compiled."""
+    hints, who = {field.name: field.type for field in dataclasses.fields(algorithm)}, type(algorithm).__name__
+    for name in algorithm.schedule(0.0):
+        if not hasattr(algorithm, name):
+            raise UsageError(f"{who}.schedule gives {name!r}, which is not one of its settings.")
+        if hints.get(name) in (int, int | None, bool):
+            raise UsageError(f"{who}.schedule gives {name!r}, but only a setting that is a float can change.")
 
 
 def warn_of_undeclared_settings(algorithm: Algorithm) -> None:

@@ -1,13 +1,17 @@
 """Algorithms by the names that the command and stored runs use."""
 
 import dataclasses
-import json
+import math
+import re
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
+
+import numpy as np
 
 from canter.envs.lookup import import_source
 from canter.errors import UsageError, suggest, warn
-from canter.learn.algorithm import Algorithm
+from canter.learn.algorithm import Algorithm, with_settings
 from canter.learn.dqn import DQN
 from canter.learn.off_policy import OffPolicyAlgorithm
 from canter.learn.on_policy import OnPolicyAlgorithm
@@ -50,14 +54,20 @@ def require_algorithm(algorithm: Any) -> None:
 
 
 def describe_algorithm(algorithm: Algorithm) -> dict[str, Any]:
-    """Its name, and those of its settings that are data. Any other, such as a function, is passed again with it."""
-    settings = {}
-    for field in dataclasses.fields(algorithm):
-        try:
-            settings[field.name] = json.loads(json.dumps(to_plain(getattr(algorithm, field.name)), allow_nan=False))
-        except (TypeError, ValueError):
-            continue
-    return {"name": algorithm_name(type(algorithm)), "settings": settings}
+    """Its name, the settings that JSON gives back as they were, and a description of the others."""
+    values = {field.name: getattr(algorithm, field.name) for field in dataclasses.fields(algorithm)}
+    settings = {key: to_plain(value) for key, value in values.items() if _is_plain(value)}
+    others = {key: re.sub(r" at 0x\w+", "", repr(value))[:200] for key, value in values.items() if key not in settings}
+    return {"name": algorithm_name(type(algorithm)), "settings": settings} | ({"others": others} if others else {})
+
+
+def _is_plain(value: Any) -> bool:
+    return all(
+        math.isfinite(part)
+        if isinstance(part, float | np.floating)
+        else isinstance(part, int | str | np.integer | np.bool_ | None) and not isinstance(part, Enum)
+        for part in (value if type(value) is tuple else [value])
+    )
 
 
 def recall_algorithm(stored: Mapping[str, Any], given: Algorithm | None) -> Algorithm:
@@ -79,11 +89,16 @@ def recall_algorithm(stored: Mapping[str, Any], given: Algorithm | None) -> Algo
         warn(f"This run used {name.lstrip(':')}, and goes on with {kind.__name__}.")
     if dropped := sorted(settings.keys() - fields.keys() - kind.__dataclass_fields__.keys()):
         warn(f"{kind.__name__} does not have this run's settings {', '.join(dropped)}, so they are dropped.")
-    passed = describe_algorithm(given)["settings"]
-    kept: dict[str, Any] = {}
-    for key in settings.keys() & fields.keys() & passed.keys():
+    described = describe_algorithm(given)
+    passed, kept = described["settings"] | described.get("others", {}), {}
+    for key, text in stored.get("others", {}).items():
+        if key in fields and passed[key] != text:
+            warn(f"This run had {key}={text}, which cannot be stored. It goes on with {key}={passed[key]}.")
+    for key in settings.keys() & fields.keys():
         if passed[key] != settings[key]:
-            if fields[key].default is not dataclasses.MISSING and getattr(given, key) != fields[key].default:
+            if repr(getattr(given, key)) != repr(fields[key].default):
                 raise UsageError(f"This run has {key}={settings[key]!r}, and load cannot change that.")
-            kept[key] = tuple(settings[key]) if isinstance(getattr(given, key), tuple) else settings[key]
-    return dataclasses.replace(given, **kept)
+            kept[key] = tuple(settings[key]) if isinstance(settings[key], list) else settings[key]
+    if kept:  # Not through the constructor, which a subclass may have replaced.
+        (given := with_settings(given, kept)).__post_init__()
+    return given

@@ -155,8 +155,11 @@ class OffPolicyLearner:
 
     def acting_params(self, state: TrainState, progress: float) -> Params:
         [distribution], is_warm = self._model.head.distributions, state.transitions >= self._algorithm.warmup_steps
-        exploration = distribution.exploration(self._algorithm.exploration(progress), is_warm)
+        exploration = distribution.exploration(self._at(progress).exploration(progress), is_warm)
         return self._optimizers[self._actor].params(state.arrays) | {EXPLORATION: exploration}
+
+    def _at(self, progress: float) -> Any:
+        return with_settings(self._algorithm, self._algorithm.schedule(progress))
 
     def needs_acting_statistics(self, state: TrainState) -> bool:
         return False
@@ -176,7 +179,7 @@ class OffPolicyLearner:
     def jobs(
         self, state: TrainState, experience: Experience, scale_rewards: Callable[[Array], Array], progress: float
     ) -> Iterator[Job]:
-        algorithm, size = self._algorithm, self._algorithm.minibatch_size
+        algorithm, size = self._at(progress), self._algorithm.minibatch_size
         if state.replay is None:
             state.replay = self.new_replay()
             if self._is_discrete and self._model.scale_free:
@@ -210,7 +213,7 @@ class OffPolicyLearner:
                 *lines,
                 rows,
                 statistics,
-                scheduled(algorithm, progress),
+                scheduled(self._algorithm, progress),
             )
 
     def _start_values(self, state: TrainState, rewards: Array, terminated: Array) -> None:

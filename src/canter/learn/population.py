@@ -140,5 +140,7 @@ class Population:
             return {}
         updates = [int(report.updates) for report in reports]
         table = np.array([report.metrics for report in reports], np.float64)
-        means = table[0] if len(table) == 1 else np.average(table, 0, updates)
+        means = table[0]
+        if len(table) > 1:  # A network that learns only on some steps may sit out a short call, and has NaN for it.
+            means = np.ma.filled(np.ma.average(np.ma.array(table, mask=np.isnan(table)), 0, updates), np.nan)
         return dict(zip(self.learner.metrics, means.tolist(), strict=True)) | {"updates": float(sum(updates))}

@@ -1,10 +1,12 @@
 """What a stored run says of its envs, and when that is enough to make them again."""
 
 import ast
+import contextlib
 import hashlib
 import inspect
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +23,7 @@ def describe_env(env: EnvLike, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         "name": env if isinstance(env, str) else None,
         "kwargs": {key: _literal(value) for key, value in kwargs.items()},
         "short_name": _short_name(env),
+        "module": _module(env),
         "fingerprint": hashlib.blake2b(repr([_outline(name), _outline(kwargs)]).encode(), digest_size=8).hexdigest(),
     }
 
@@ -65,7 +68,8 @@ def recall_eval_env(stored: Mapping[str, Any] | None) -> str | None:
 def differ(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether two descriptions are of different envs, as far as can be told without running them."""
     if "fingerprint" in stored:
-        return bool(stored["fingerprint"] != now["fingerprint"])
+        modules = {stored.get("module"), now["module"]} - {None}
+        return stored["fingerprint"] != now["fingerprint"] or len(modules) > 1
     return stored["kwargs"] != now["kwargs"] or (
         bool(stored["name"]) and _short_name(stored["name"]) != now["short_name"]
     )
@@ -91,6 +95,15 @@ def _short_name(env: Any) -> str:
     return env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
 
 
+def _module(env: Any) -> str | None:
+    """The name of the file that defines it, if that is known. Many files have a `make_env`."""
+    if isinstance(env, partial):
+        return _module(env.func)
+    file = getattr(inspect.getmodule(env), "__file__", None) or ""
+    source = env.rpartition(":")[0] if isinstance(env, str) else file
+    return Path(source).stem if source.endswith(".py") else source.rpartition(".")[2] or None
+
+
 def _outline(value: Any, depth: int = 4) -> Any:
     """What can be seen of an env or its arguments without running anything: names, constants and tables' shapes."""
     inner = partial(_outline, depth=depth - 1)
@@ -104,14 +117,17 @@ def _outline(value: Any, depth: int = 4) -> Any:
         return list(map(inner, value[:1000]))
     if isinstance(value, partial):
         return _short_name(value), inner(value.args), inner(value.keywords)
-    if isinstance(value, FunctionType) and "<" in value.__qualname__:  # A lambda or a closure has no name to go by.
-        seen, code = inspect.getclosurevars(value), value.__code__
-        named = {
-            name: own for name, own in {**seen.globals, **seen.nonlocals}.items() if not isinstance(own, list | dict)
-        }
-        return inner(code.co_consts), code.co_names, inner(value.__defaults__), inner(named)
-    if hasattr(value, "__array__") and not isinstance(value, type):
-        return np.shape(value), np.asarray(value[:1] if np.ndim(value) else value).flat[:8].tolist()
+    with contextlib.suppress(Exception):  # A cell may be unset yet, and a tensor may refuse to become an array.
+        if isinstance(value, FunctionType) and "<" in value.__qualname__:  # A lambda or closure has no name to go by.
+            seen, code = inspect.getclosurevars(value), value.__code__
+            named = {
+                key: own
+                for key, own in (dict(seen.globals) | dict(seen.nonlocals)).items()
+                if not isinstance(own, list | dict)
+            }
+            return inner(code.co_consts), code.co_names, inner(value.__defaults__), inner(named)
+        if hasattr(value, "__array__") and not isinstance(value, type):
+            return np.shape(value), np.asarray(value[:1] if np.ndim(value) else value).flat[:8].tolist()
     return _short_name(value)
 
 

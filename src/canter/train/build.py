@@ -18,7 +18,7 @@ from canter.data.timings import Timings
 from canter.envs.build import Factory
 from canter.envs.lookup import EnvLike, asked_for, factories
 from canter.errors import UsageError
-from canter.learn.algorithm import Algorithm, warn_of_undeclared_settings
+from canter.learn.algorithm import Algorithm, require_schedulable, warn_of_undeclared_settings
 from canter.learn.catalogue import describe_algorithm, require_algorithm
 from canter.learn.device import device_binder, find_device
 from canter.learn.population import Population
@@ -28,6 +28,7 @@ from canter.nets.network import Network
 from canter.store.env_record import describe_env
 from canter.store.policies import describe_network
 from canter.train.evaluation import Evaluator
+from canter.train.loggers import require_distinct_columns
 from canter.train.policies import Matchmaker, PolicyMap, default_lineup
 from canter.train.settings import Purpose, Settings, derive_seeds
 from canter.workers.pool import WorkerPool, Workers
@@ -59,6 +60,7 @@ class RunSpec:
 
     def __post_init__(self) -> None:
         require_algorithm(self.algorithm)
+        require_schedulable(self.algorithm)
         warn_of_undeclared_settings(self.algorithm)
         if not isinstance(self.network, Network):
             raise UsageError(f"network must be a canter.Network(), not {self.network!r}.")
@@ -108,6 +110,7 @@ class RunSpec:
             )
             for at, group in enumerate(groups)
         ]
+        require_distinct_columns(populations[0].learner.metrics)
         return PolicyMap(groups, populations, default_lineup(groups, self.policy_for))
 
     def build_sampler(self, pool: WorkerPool, policies: PolicyMap, steps: int) -> RolloutSampler:

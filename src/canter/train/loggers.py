@@ -8,12 +8,24 @@ from contextlib import contextmanager
 from typing import Any
 
 from canter.data.timings import Timings
+from canter.errors import UsageError
 from canter.store import events
 from canter.store.folder import FINDINGS, METRICS, POLICY_METRICS, RunFolder, as_text, read_json, write_json
 from canter.train.progress import Counters, Progress
 
 _SECONDS_BETWEEN_EVENTS = 1.0
 _MOST_POLICIES_IN_EVENTS = 16
+_OWN_COLUMNS = (
+    "steps", "agent_steps", "episodes", "seconds", "steps_per_second", "mean_return", "mean_length", "eval_return",
+    "policy", "updates",
+)  # fmt: skip
+
+
+def require_distinct_columns(metrics: Sequence[str]) -> None:
+    for at, name in enumerate(metrics):
+        if name in _OWN_COLUMNS or name in metrics[:at]:
+            other = "canter" if name in _OWN_COLUMNS else "another part of it"
+            raise UsageError(f"The algorithm logs {name!r}, and so does {other}. Give the metric another name.")
 
 
 class Logger:
