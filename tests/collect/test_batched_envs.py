@@ -121,6 +121,8 @@ class Misshapen(gymnasium.vector.VectorWrapper):
         (lambda: canter.Collector(counters, num_envs=3, workers=0), "batch of 2 envs"),
         (lambda: canter.Collector(counters, num_envs=4, workers=0), "set workers=2"),
         (lambda: canter.Collector([toys.Counter, counters], workers=0), "another API"),
+        (lambda: canter.Collector([counters, lambda: counters()], workers=0), "not in a list"),
+        (lambda: canter.Trainer(counters, workers=0, atari=True), "atari wraps single envs"),
         (lambda: canter.VectorEnv([counters], workers=0), "a vector env already"),
         (
             lambda: canter.Collector(lambda: Misshapen(counters()), workers=0).collect(1),
@@ -131,6 +133,12 @@ class Misshapen(gymnasium.vector.VectorWrapper):
 def test_misuse_is_named(use, message):
     with pytest.raises((canter.UsageError, canter.ContractError), match=message):
         use()
+
+
+def test_the_doctor_only_notes_that_envpool_ignores_a_seed():
+    diagnosis = canter.doctor("envpool:make_gymnasium", env_kwargs={"task_id": "CartPole-v1", "num_envs": 4}, seconds=1)
+    assert "contract" not in [finding.kind for finding in diagnosis.findings]
+    assert "only when it is made" in diagnosis.notes[0]
 
 
 def test_a_killed_worker_is_restarted_with_its_whole_batch(new_children):

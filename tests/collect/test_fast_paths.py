@@ -53,11 +53,13 @@ def test_writing_to_a_single_step_changes_no_other():
                 getattr(batch, name)[...] = 1
 
 
-@pytest.mark.parametrize("size", [1, 1000, 100_000])
-def test_holding_one_step_keeps_little_else_alive(size):
+@pytest.mark.parametrize(("size", "extras"), [(1, 0), (1000, 0), (100_000, 0), (1, 2000)])
+def test_holding_one_step_keeps_little_else_alive(size, extras):
     env = toys.toy(-1, observation_space=spaces.Box(0, 1, (size,)), observe=lambda _: np.zeros(size, np.float32))
     tracemalloc.start()
     with canter.Collector(env, workers=0) as collector:
+        if extras:
+            collector.set_policy(lambda obs: (np.zeros(1, int), {"state": np.zeros((1, extras), np.float32)}))
         for _ in range(600):
             batch = collector.collect(1)
     del collector

@@ -133,6 +133,7 @@ def test_a_broken_run_gets_its_finding_and_the_advice_mends_it(kind):
         (partial(Walk, blind=True), ["constant_observation"]),
         (partial(Walk, deaf=True), ["actions_ignored"]),
         (lambda: wrappers.NormalizeReward(Walk()), ["stateful_wrapper"]),
+        (lambda: gymnasium.vector.SyncVectorEnv([lambda: wrappers.NormalizeReward(Walk())] * 2), ["stateful_wrapper"]),
         (Largest, ["action_indexes_set"]),
         (partial(Largest, places=True), []),
         (Walk, []),
@@ -148,6 +149,19 @@ def test_a_loaded_policy_that_never_fails_is_not_told_that_its_reward_is_constan
         trainer.train(1)
     with canter.load(tmp_path, env=env, workers=0) as trainer:
         assert "constant_reward" not in [finding.kind for finding in trainer.train(6000).findings]
+
+
+def test_sacs_early_entropy_bonus_is_not_taken_for_divergence():
+    class Wide(Walk):
+        action_space = spaces.Box(-1, 1, (6,))
+
+        def step(self, action):
+            return super().step(action[0] > 0)
+
+    sac = canter.SAC(learning_rate=3e-3, tau=0.1, minibatch_size=32)
+    options = {"normalize": False, "network": canter.Network(hidden=(16,)), "workers": 0, "seed": 0}
+    with canter.Trainer(partial(Wide, reward_unit=0.02), sac, **options) as trainer:
+        assert "q_values_diverge" not in [finding.kind for finding in trainer.train(6200).findings]
 
 
 def test_a_critic_is_not_blamed_for_inputs_that_are_out_of_scale():

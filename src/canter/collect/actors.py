@@ -33,7 +33,10 @@ class Actor(ABC):
 
     Attributes:
         inputs: `[N, ...]`, state of its own to record beside the observation. It is zeroed when an episode ends.
+        extra_bytes: Of the extras that a function has returned so far, for one column and step.
     """
+
+    extra_bytes = 0
 
     def __init__(self, buffers: StepBuffers) -> None:
         self.buffers, self.columns = buffers, len(buffers.reward)
@@ -201,6 +204,8 @@ class CallableActor(Actor):
         if name not in self._chosen:
             self._chosen[name] = np.zeros((self._steps, self.columns, *value.shape[1:]), value.dtype)
         kept = self._chosen[name] = self._chosen[name].astype(np.result_type(self._chosen[name], value), copy=False)
+        if name not in self._forms:
+            self.extra_bytes += kept[0, :1].nbytes
         self._forms[name] = kept.shape[2:], kept.dtype
         return kept
 

@@ -95,17 +95,17 @@ class RolloutSampler:
         start, steps = perf_counter(), self._single_steps
         if not steps or steps.taken == steps.steps or self._unfinished or self.pool.closed:
             # Rollouts grow while nothing interrupts them, so a caller who changes the policy often wastes little.
-            length = min(
-                4 * steps.steps if steps else self._first_length, steps_per_slab(self.pool.layout, self._spec.acting[0])
-            )
-            if length < 2 or self._unfinished or not isinstance(self._runner, InProcessRunner):
+            runner, length = self._runner, 4 * steps.steps if steps else self._first_length
+            if isinstance(runner, InProcessRunner):
+                length = min(length, steps_per_slab(self.pool.layout, self._spec.acting[0], runner.loop.actors[0]))
+            if length < 2 or self._unfinished or not isinstance(runner, InProcessRunner):
                 batches = self.sample(1)
                 self._first_length = 4
                 return one_or_all(batches)
             self._begin()
-            self._runner.catch_up()
+            runner.catch_up()
             steps = self._single_steps = SingleSteps(
-                self._runner.loop, length, self._builder.episodes, self._policies.names[0]
+                runner.loop, length, self._builder.episodes, self._policies.names[0]
             )
         self._unfinished = True
         batch = steps.take()

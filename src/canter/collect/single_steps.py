@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from canter.collect.actors import Actor
 from canter.collect.episodes import EpisodeTracker
 from canter.collect.rollout_loop import Acting, Recording, RolloutLoop
 from canter.data.batch import Batch
@@ -19,13 +20,13 @@ from canter.workers.worker import SharedLayout
 _SLAB_BYTES, _MOST_SLAB_STEPS = 1 << 15, 256
 
 
-def steps_per_slab(layout: SharedLayout, acting: Acting) -> int:
+def steps_per_slab(layout: SharedLayout, acting: Acting, actor: Actor) -> int:
     """How many single steps may share a recording. Holding one of them keeps it alive, so it must be small."""
     group = layout.groups[0]
     if group.multi_agent or group.flag or layout.config.info_keys or group.obs.dense != group.obs.leaves:
         return 0
     numbers = acting.memory_size + 3 * acting.head.outputs if isinstance(acting, Model) else 0
-    row = group.row_bytes + 4 * numbers + (mask_size(group.action) or 0) * bool(group.mask_source)
+    row = group.row_bytes + actor.extra_bytes + 4 * numbers + (mask_size(group.action) or 0) * bool(group.mask_source)
     return min(_SLAB_BYTES // (row * layout.num_envs), _MOST_SLAB_STEPS)
 
 

@@ -87,15 +87,19 @@ def doctor(
         return Diagnosis(findings=[*findings, _broken(error)])
     finally:
         pool.close()
-    if difference and not any(finding.kind == "stateful_wrapper" for finding in about_learning):
+    batch_size, message = pool.layout.config.batch_size, f"The same seed and actions gave a different {difference}."
+    notes = []
+    if difference and batch_size:
+        notes.append(f"{message} A batched env may take its seed only when it is made, as EnvPool does.")
+    elif difference and not any(finding.kind == "stateful_wrapper" for finding in about_learning):
         advice = "Call super().reset(seed=seed), draw only from self.np_random, and set all state in reset."
-        findings.append(Finding("contract", f"The same seed and actions gave a different {difference}.", advice))
+        findings.append(Finding("contract", message, advice))
     if idle_steps:
         message = f"Two sets of random actions gave the same observations and rewards for {idle_steps:,} steps."
         about_learning.append(Finding("actions_ignored", message, "Have step use its action, and show its effect."))
     if not any(finding.kind == "contract" for finding in findings):  # What an env breaks, it may seem not to vary.
         findings += about_learning
-    return _diagnosis([own[-1] for own in monitor.history], reset_seconds, findings, pool.layout.config.batch_size)
+    return _diagnosis([own[-1] for own in monitor.history], reset_seconds, findings, notes, batch_size)
 
 
 def _drive(sampler: RolloutSampler, monitor: Monitor, seconds: float, findings: list[Finding]) -> list[Finding]:
@@ -123,14 +127,16 @@ def _drive(sampler: RolloutSampler, monitor: Monitor, seconds: float, findings: 
 
 
 def _diagnosis(
-    latest: list[WorkerStats], reset_seconds: float, findings: list[Finding], batch_size: int | None
+    latest: list[WorkerStats], reset_seconds: float, findings: list[Finding], notes: list[str], batch_size: int | None
 ) -> Diagnosis:
     steps, resets = sum(now.steps * len(now.envs) for now in latest), sum(now.resets for now in latest)
     stepping, resetting = sum(now.step_seconds for now in latest), sum(now.reset_seconds for now in latest)
     asleep = statistics.median_low(now.asleep for now in latest)
     workers = workers_to_fill_cores(asleep) if asleep > 0.3 else usable_cores()
     per_step = (stepping + resetting) / steps
-    longest = max(now.longest_episode for now in latest)
+    if not resets:
+        longest = max(now.longest_episode for now in latest)
+        notes = [*notes, f"No episode ended within {longest:,} steps. Returns are logged only when one does."]
     return Diagnosis(
         step_seconds=stepping / steps,
         reset_seconds=resetting / resets if resets else reset_seconds,
@@ -138,7 +144,7 @@ def _diagnosis(
         workers=workers,
         num_envs=workers * (batch_size or min(2 ** max(math.ceil(math.log2(_BATCH_SECONDS / per_step)), 0), 16)),
         findings=findings,
-        notes=[] if resets else [f"No episode ended within {longest:,} steps. Returns are logged only when one does."],
+        notes=notes,
     )
 
 

@@ -66,7 +66,7 @@ class LearningMonitor:
         self._first_returns: Returns | None = None
         self._first_entropy = math.nan
         self._weights: Array | None = None
-        self._is_unscaled = False
+        self._is_unscaled, self._largest_bonus = False, 0.0
 
     def add_round(
         self, batches: Sequence[Batch], steps: int, metrics: Mapping[str, float], returns: Sequence[float]
@@ -79,6 +79,9 @@ class LearningMonitor:
             self._first_entropy = metrics.get("entropy", math.nan)
         if not self._models[0].head.is_stochastic:
             self._largest_reward = max(self._largest_reward, *(abs(batch.reward).max() for batch in batches))
+        # Q-values still hold SAC's entropy bonus long after its temperature has fallen.
+        bonus = metrics.get("temperature", 0.0) * abs(metrics.get("entropy", 0.0))
+        self._largest_bonus = max(self._largest_bonus, bonus)
         self._steps += steps
         return self._steps >= _WINDOW_STEPS
 
@@ -137,8 +140,7 @@ class LearningMonitor:
     def _values_diverge(self, metrics: Mapping[str, float], largest_reward: float) -> Iterator[Finding]:
         if "q" not in metrics or self._gamma == 1:
             return
-        bonus = metrics.get("temperature", 0.0) * abs(metrics.get("entropy", 0.0))
-        most = (largest_reward + bonus) / (1 - self._gamma)
+        most = (largest_reward + self._largest_bonus) / (1 - self._gamma)
         if abs(metrics["q"]) > max(3 * most, most + 10):
             yield Finding(
                 "q_values_diverge",

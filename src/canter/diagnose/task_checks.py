@@ -142,20 +142,24 @@ def _says_its_place(sets: Ragged) -> bool:
 def wrapper_findings(worker: Worker) -> list[Finding]:
     """Runs in a worker."""
     found: dict[type, Finding] = {}
-    for env in worker.env_batch.envs:
-        while env is not None:
-            name, own = type(env).__name__, getattr(env, "__dict__", {})
-            if any(key in own for key in _STATISTICS):
-                message = (
-                    f"{name} keeps statistics in each env. They start afresh in evaluation and are not stored, "
-                    "so the policy will not work without them."
-                    if "obs_rms" in own
-                    else f"{name} scales rewards by statistics in each env, so the returns shown are not the env's own."
-                )
-                found[type(env)] = Finding("stateful_wrapper", message, "Remove it: canter normalises by itself.")
-            elif isinstance(env, gymnasium.RewardWrapper | gymnasium.vector.VectorRewardWrapper):
-                message = f"{name} changes the rewards, so the returns shown are not the env's own."
-                advice = "If it only rescales or clips them, remove it: canter scales rewards by itself."
-                found[type(env)] = Finding("reward_wrapper", message, advice)
-            env = own.get("env")
+    waiting = list(worker.env_batch.envs)
+    while waiting:
+        env = waiting.pop()
+        name, own = type(env).__name__, getattr(env, "__dict__", {})
+        if any(key in own for key in _STATISTICS):
+            message = (
+                f"{name} keeps statistics in each env. They start afresh in evaluation and are not stored, "
+                "so the policy will not work without them."
+                if "obs_rms" in own
+                else f"{name} scales rewards by statistics in each env, so the returns shown are not the env's own."
+            )
+            found[type(env)] = Finding("stateful_wrapper", message, "Remove it: canter normalises by itself.")
+        elif isinstance(env, gymnasium.RewardWrapper | gymnasium.vector.VectorRewardWrapper):
+            message = f"{name} changes the rewards, so the returns shown are not the env's own."
+            advice = "If it only rescales or clips them, remove it: canter scales rewards by itself."
+            found[type(env)] = Finding("reward_wrapper", message, advice)
+        if own.get("env") is not None:
+            waiting.append(own["env"])
+        elif isinstance(env, gymnasium.vector.SyncVectorEnv):
+            waiting += env.envs
     return list(found.values())

@@ -50,6 +50,9 @@ class EnvFactory:
             return make(**self.kwargs)
         # The preprocessing skips frames itself, so the emulator must not.
         env = make(**{"frameskip": 1, **self.kwargs} if isinstance(self.env, str) else self.kwargs)
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            env.close()
+            raise UsageError("atari wraps single envs. Leave it out: a batched env must do its own preprocessing.")
         return gymnasium.wrappers.FrameStackObservation(gymnasium.wrappers.AtariPreprocessing(env), 4)
 
 

@@ -72,6 +72,7 @@ class WorkerPool:
         if timeout is not None:
             require_positive("timeout", timeout)
         self.num_envs, self._config, self._restarts_left = len(factories), config, restarts
+        self._has_one_factory = all(factory is factories[0] for factory in factories)
         self.may_restart, self.shares_memory = restarts > 0, not isinstance(workers, RemoteWorkers)
         self.backend, size = _make_backend(factories, workers, timeout, restarts, step_in_caller)
         self._finalizer, self.closed = weakref.finalize(self, self.backend.close), False
@@ -120,7 +121,7 @@ class WorkerPool:
                 "A factory has made a batch of envs, which is a vector env already. Each must make one env."
             )
         copies, rest = divmod(wanted or size, size)
-        if rest or sizes != [size] * workers:
+        if rest or sizes != [size] * workers or not self._has_one_factory:
             raise UsageError(
                 f"The factory makes a batch of {size:,} envs. Pass it by itself, and not in a list, "
                 "and leave num_envs out or set it to a multiple of that."
