@@ -57,6 +57,8 @@ class Channel:
         self.incoming, self._outgoing, self._file, self._is_caller = incoming, outgoing, file, is_caller
         self._pickler = cloudpickle.Pickler if is_caller else ReplyPickler
         os.set_blocking(outgoing, False)
+        self._poller = select.poll()
+        self._poller.register(incoming, select.POLLIN)
         self._lock, self._has_ended = threading.Lock(), False
         self._waits_without_spinning, self._penalty = 0, 0.0
         lines = map_file(file, _MESSAGE_START)[STACK_BYTES:]
@@ -79,7 +81,7 @@ class Channel:
         self._fence()  # What has been written for the other end must be there before it sees the signal.
         turn = self._ours[_POSTED] + _SIGNAL + 1 if self._is_caller else self._theirs[_POSTED]
         self._ours[_POSTED] = turn & _TURN | signal
-        self._fence()  # With that in `wait_for_any`: either it sees the signal, or we see that it sleeps.
+        self._fence()  # With that in `wait`: either it sees the signal, or we see that it sleeps.
         if self._theirs[_SLEEPS]:
             self.wake()
 
@@ -100,8 +102,22 @@ class Channel:
         return signal
 
     def wait(self, seconds: float | None) -> bool:
-        """Sleeps for at most that long, and says whether there is something for `receive`."""
-        return self.is_ready() or bool(wait_for_any([self], seconds))
+        """Sleeps for about that long at most, and says whether there is something for `receive`.
+
+        It is quicker than `wait_for_any`. With more workers than cores, every step comes through here.
+        """
+        if self.is_ready():
+            return True
+        try:
+            self._ours[_SLEEPS] = 1
+            self._fence()
+            while not (self.is_ready() or self._has_ended):
+                if seconds is not None and not self._poller.poll(1000 * seconds):
+                    return False
+                self._has_ended = not os.read(self.incoming, 4096)
+        finally:
+            self._ours[_SLEEPS] = 0
+        return True
 
     def spin(self) -> bool:
         """A brief `wait` that does not sleep, since waking a sleeper costs more than a fast env's step.
