@@ -229,4 +229,4 @@ class Throng(pettingzoo.ParallelEnv):
         for _ in actions:
             sum(range(500))
         self.agents = [0] if self.count < 50 else []
-        return dict.fromkeys(actions, np.zeros(1, np.float32)), {}, {}, {}, {}
+        return dict.fromkeys(actions, np.float32([self.count])), {0: float(actions[0])}, {}, {}, {}
