@@ -3,26 +3,28 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from operator import itemgetter
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from canter.data.ragged import Array, Ragged
+from canter.data.ragged import Ragged
 from canter.data.timings import Timings
 from canter.machine import usable_cores
+from canter.nets.ops import Tensor
 
-State = dict[str, Array]
+State = dict[str, Tensor]
 Update = Callable[[State, Any], tuple[State, Any]]
 Sizes = tuple[int, ...]
 
 # The first compile nearly fits. If sizes then grow, each new one allows for more growth.
 _HEADROOM = (1.1, 1.5, 2.0, 3.0, 4.0)
 _MOST_WASTE, _SMALL = 8, 4096
-# XLA would split each elementwise operation over the cores. On small arrays, waking them costs more than it saves.
-_ONE_CORE_PER_OPERATION: Any = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-_SMALL_WORK, _TINY_BYTES = 1 << 28, 1 << 16
+_TINY_WORK, _SMALL_WORK, _TINY_BYTES = 1 << 22, 1 << 28, 1 << 16
+_MOST_STACKED = 16
 _narrowed = cache(jax.dtypes.canonicalize_dtype)
 
 
@@ -31,11 +33,12 @@ class Compiled:
 
     A job is a tree of arrays whose first axes vary, and `update` must not mind zeros added along
     them. Its arrays are padded to sizes that have been compiled for before, if there are any that fit.
+    New states stay on the device, and the rest of each result comes to the host.
 
     Args:
         work: The multiplications in one minibatch's forward pass.
-        chunk: How many pairs one call takes, stacked. A CPU gains nothing from more than one, and
-            runs separate calls on separate cores instead.
+        chunk: The most pairs that one call takes, stacked. A CPU gains nothing from more than one, and
+            runs separate calls on separate cores instead. Nor does a network that fills a GPU by itself.
 
     Attributes:
         compiles: How often it has compiled.
@@ -43,8 +46,8 @@ class Compiled:
 
     def __init__(self, update: Update, device: Any, timings: Timings, *, work: int, chunk: int | None = None) -> None:
         self._update, self.device, self._timings = update, device, timings
-        self._chunk = chunk or (1 if device.platform == "cpu" else 16)
-        self._options = _ONE_CORE_PER_OPERATION if device.platform == "cpu" and work < _SMALL_WORK else None
+        self._chunk = chunk or (1 if device.platform == "cpu" or work >= _SMALL_WORK else _MOST_STACKED)
+        self._options = _cpu_options(work) if device.platform == "cpu" else None
         self._sizes: list[Sizes] = []
         self._programs: dict[tuple[Sizes, int], Any] = {}
 
@@ -61,26 +64,23 @@ class Compiled:
                 self._fitting(needs[at]) or self._new_sizes(needs[at], largest, len(jobs) > 1 and _is_tiny(jobs[at])),
                 [],
             ).append(at)
-        chunk = self._chunk if len(jobs) > 1 else 1
+        chunk = min(self._chunk, 1 << (len(jobs) - 1).bit_length())
         calls = [(sizes, own[k : k + chunk]) for sizes, own in by_sizes.items() for k in range(0, len(own), chunk)]
 
         def arguments(sizes: Sizes, places: list[int]) -> Any:
-            pairs = [(states[at], _padded(jobs[at], sizes)) for at in places]
             # A chunk that is not full repeats its last pair, and the extra results are dropped.
-            pairs += pairs[-1:] * (chunk - len(pairs))
-            return pairs[0] if chunk == 1 else jax.tree.map(lambda *arrays: np.stack(arrays), *pairs)
+            places = places + places[-1:] * (chunk - len(places))
+            padded = [_padded(jobs[at], sizes) for at in places]
+            job = padded[0] if chunk == 1 else jax.tree.map(_stacked, *padded)
+            return [states[at] for at in places], job
 
         def run(call: tuple[Sizes, list[int]]) -> list[Any]:
-            result = jax.tree.map(np.asarray, self._programs[call[0], chunk](*arguments(*call)))
-            return (
-                [result]
-                if chunk == 1
-                else [jax.tree.map(lambda a, k=k: a[k].copy(), result) for k in range(len(call[1]))]
-            )
+            results = self._programs[call[0], chunk](*arguments(*call))[: len(call[1])]
+            return [(state, jax.tree.map(np.asarray, rest)) for state, rest in results]
 
         for sizes, places in calls:
             if (sizes, chunk) not in self._programs:
-                self._programs[sizes, chunk] = self._compile(arguments(sizes, places), chunk)
+                self._programs[sizes, chunk] = self._compile(arguments(sizes, places))
         if len(calls) > 1 and self.device.platform == "cpu":
             with ThreadPoolExecutor(usable_cores()) as threads:
                 outcomes = list(threads.map(run, calls))
@@ -93,11 +93,17 @@ class Compiled:
         }
         return [results[at] for at in range(len(jobs))]
 
-    def _compile(self, arguments: Any, chunk: int) -> Any:
+    def _compile(self, arguments: Any) -> Any:
         with self._timings.measure("compiling"):
             here = jax.sharding.SingleDeviceSharding(self.device)
-            function = self._update if chunk == 1 else jax.vmap(self._update)
-            return jax.jit(function, in_shardings=here, out_shardings=here).lower(*arguments).compile(self._options)
+            function = jax.jit(self._update_each, in_shardings=here, out_shardings=here)
+            return function.lower(*arguments).compile(self._options)
+
+    def _update_each(self, states: list[State], job: Any) -> list[tuple[State, Any]]:
+        if len(states) == 1:
+            return [self._update(states[0], job)]
+        results = jax.vmap(self._update)(jax.tree.map(_stacked, *states), job)
+        return [jax.tree.map(itemgetter(at), results) for at in range(len(states))]
 
     def _fitting(self, need: Sizes) -> Sizes | None:
         def suits(sizes: Sizes) -> bool:
@@ -116,6 +122,20 @@ class Compiled:
         return self._sizes[-1]
 
 
+def _cpu_options(work: int) -> dict[str, Any]:
+    """XLA spreads all that it can over the cores, though for small arrays waking them costs more than it saves."""
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # Without AVX-512, this changes nothing.
+    if work < _SMALL_WORK:  # Elementwise operations are not split. Products are, and separate networks run abreast.
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    if work < _TINY_WORK:  # One operation follows another.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    return options
+
+
+def _stacked(*arrays: Tensor) -> Tensor:
+    return (np if all(isinstance(array, np.ndarray) for array in arrays) else jnp).stack(arrays)
+
+
 def _is_tiny(job: Any) -> bool:
     """Whether padding it costs next to nothing. Room for sets is computed on, and other padding only copied."""
     parts = jax.tree.leaves(job, is_leaf=lambda part: isinstance(part, Ragged))
@@ -125,7 +145,9 @@ def _is_tiny(job: Any) -> bool:
 def _padded(job: Any, sizes: Sizes) -> Any:
     lengths = iter(sizes)
 
-    def pad(array: Array) -> Array:
+    def pad(array: Tensor) -> Tensor:
+        if isinstance(array, jax.Array):
+            return _padded_on_device(array, next(lengths))
         # JAX computes in 32 bits, so nothing wider needs to cross to the device.
         dtype = _narrowed(array.dtype)
         if not array.ndim:
@@ -135,3 +157,8 @@ def _padded(job: Any, sizes: Sizes) -> Any:
         return padded
 
     return jax.tree.map(pad, job)
+
+
+@partial(jax.jit, static_argnums=1)
+def _padded_on_device(array: Tensor, length: int) -> Tensor:
+    return jnp.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))

@@ -1,5 +1,6 @@
 """The JAX device: choosing it, acting on it, and the cache of what has been compiled for it."""
 
+import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -16,10 +17,13 @@ from canter.nets.model import Forward, Model
 from canter.nets.ops import NUMPY, Params
 
 _MOST_CACHE_BYTES = 1 << 27
+_MEMORY_SETTINGS = {"XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"}
 
 
 def find_device(name: str | None) -> Any:
     """JAX's default device, which is a GPU if it has one, or that named: `"cpu"`, `"gpu"`, `"gpu:1"`."""
+    if not _MEMORY_SETTINGS & os.environ.keys():  # JAX would take 75% of a GPU, and starve a simulator or another run.
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if name is None:
         return jax.devices()[0]
     platform, _, index = str(name).partition(":")
@@ -29,6 +33,12 @@ def find_device(name: str | None) -> Any:
         known = ", ".join(f"{device.platform}:{device.id}" for device in jax.devices())
         hint = ' For an NVIDIA GPU: pip install "jax[cuda13]"' if platform in ("gpu", "cuda") else ""
         raise UsageError(f"JAX has no device {name!r}. It has {known}.{hint}") from None
+
+
+def free_device_memory(device: Any) -> int:
+    """The bytes that JAX may still take on an accelerator. A CPU has none of its own."""
+    stats = device.memory_stats() or {}
+    return int(stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0))
 
 
 def keep_compiled_updates(folder: Path) -> None:

@@ -1,6 +1,6 @@
 """The operations that networks are written in, done by JAX, and gathering rows inside a compiled update."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -32,7 +32,14 @@ class JaxOps(Ops):
         return x
 
     def multiplier(self, w: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        return jnp.matmul
+        return _matmul
+
+    def stored(self, x: Tensor) -> Tensor:
+        return jax.lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
+
+    def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
+        """The gradient of slices would be a sum of padded arrays. That of a split is one concatenation."""
+        return jnp.split(x, parts, -1)
 
     def segment_sum(self, values: Tensor, sets: Ragged) -> Tensor:
         return jax.ops.segment_sum(values, _owners(sets.offsets, len(values)), len(sets), indices_are_sorted=True)
@@ -48,6 +55,23 @@ class JaxOps(Ops):
 
 
 JAX = JaxOps()
+
+
+def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
+    """`x.T @ gradient`. XLA's fast CPU kernels take no transposed left side, so the narrower of the two is copied."""
+    if x.shape[1] <= gradient.shape[1]:
+        return JAX.stored(x.T) @ gradient
+    return JAX.stored(JAX.stored(gradient.T) @ x).T
+
+
+@jax.custom_vjp
+def _matmul(x: Tensor, w: Tensor) -> Tensor:
+    return x @ w
+
+
+_matmul.defvjp(
+    lambda x, w: (x @ w, (x, w)), lambda kept, gradient: (gradient @ kept[1].T, weight_gradient(kept[0], gradient))
+)
 
 
 def _owners(offsets: Tensor, elements: int) -> Tensor:

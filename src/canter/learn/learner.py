@@ -24,7 +24,8 @@ class TrainState:
     """One policy as it learns. This is the one owner of its weights: all else has copies.
 
     Attributes:
-        arrays: What the compiled update replaces: parameters, optimiser and target. They never change in place.
+        arrays: What the compiled update replaces: parameters, optimiser and target. They never change in place,
+            and after the first update they are on the device.
         statistics: The parameters that normalise observations, which follow `moments`.
         transitions: How many it has been given to learn from.
         frozen_at: If it is frozen, how far the schedules had run then.
@@ -53,6 +54,7 @@ class Report(NamedTuple):
     metrics: Tensor  # [metrics], each a mean over the call's gradient steps
     updates: Tensor
     faults: Tensor  # [optimizers], the first fault of each
+    is_finite: Tensor  # Of the new parameters.
 
 
 class Learner(Protocol):
@@ -83,8 +85,8 @@ class Learner(Protocol):
     def update(self, arrays: State, job: Any) -> tuple[State, Report]:
         """A pure JAX function. It must ignore zeros added along the first axis of any array in `job`."""
 
-    def new_replay(self) -> Replay | None:
-        """An empty replay, if the algorithm keeps one."""
+    def new_replay(self, stored: Any = None) -> Replay | None:
+        """A replay, if the algorithm keeps one: empty, or with the `stored` tensors."""
 
     def require_room(self, learning: Sequence[TrainState]) -> None:
         """Raises if what those policies will keep could outgrow the machine's memory."""

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from canter.data.group import MASK, MEMORY
 from canter.data.ragged import Field
 from canter.learn.jax_ops import JAX
+from canter.learn.recurrence import unroll
 from canter.nets.distributions import EXPLORATION
 from canter.nets.layers import MLP
 from canter.nets.model import Model
@@ -35,26 +35,11 @@ class ActorCritic:
         model = self._model
         for_actor = for_critic = model.features.bind(JAX, params)(inputs)
         if model.lstms:
-            for_actor, for_critic = self._remember(params, for_actor, inputs[MEMORY], starts)
+            recorded = zip(model.lstms, JAX.split(inputs[MEMORY], 2), strict=True)
+            for_actor, for_critic = [unroll(lstm, params, for_actor, own, starts) for lstm, own in recorded]
         out = model.actor.bind(JAX, params)(for_actor)
         value = self._critic.bind(JAX, params)(for_critic)[:, 0]
         return model.head.mask(jnp, out, inputs[MASK]) if MASK in inputs else out, value
-
-    def _remember(self, params: Params, features: Tensor, recorded: Tensor, starts: Tensor) -> list[Tensor]:
-        units, outputs = self._model.network.memory, []
-        for lstm, own in zip(self._model.lstms, jnp.split(recorded.reshape(*starts.shape, -1), 2, -1), strict=True):
-            project, step = lstm.bind(JAX, params)
-            # Working the gates out again for the gradient is quicker than storing each at every step.
-            step = jax.checkpoint(step, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
-
-            def advance(state: Tensor, row: tuple[Tensor, ...], step: Any = step) -> tuple[Tensor, Tensor]:
-                projected, start, recorded_state = row
-                state = step(projected, jnp.where(start[:, None], recorded_state, state))
-                return state, state[:, :units]
-
-            rows = project(features).reshape(*starts.shape, -1), starts, own
-            outputs.append(jax.lax.scan(advance, own[0], rows)[1].reshape(-1, units))
-        return outputs
 
 
 class Actor:

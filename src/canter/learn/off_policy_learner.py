@@ -17,12 +17,13 @@ from canter.data.ragged import Array, Field
 from canter.errors import UsageError, require_choice, require_count
 from canter.learn.algorithm import with_settings
 from canter.learn.compiled import State
+from canter.learn.device import free_device_memory
 from canter.learn.experience import Experience
 from canter.learn.jax_ops import Lines
 from canter.learn.learner import Report, TrainState, as_vector, require_room_for_minibatch, scheduled, split_loss
 from canter.learn.networks import Actor, Coefficient, Critics
 from canter.learn.off_policy import OffPolicyAlgorithm, Trainable, Transitions
-from canter.learn.optimizer import SOUND, Optimizer, Step
+from canter.learn.optimizer import SOUND, Optimizer, Step, all_finite
 from canter.learn.replay import Replay
 from canter.machine import require_memory
 from canter.nets.distributions import EXPLORATION
@@ -47,6 +48,7 @@ class Job(NamedTuple):
     rows: dict[str, Tensor]  # [U, ...]: actions, rewards, discounts and noise.
     statistics: Tensor  # [1, n]
     settings: dict[str, Tensor]
+    copies: dict[str, Tensor]  # For each network with a target_interval, whether to copy it to its target first.
 
 
 def n_step_return(rewards: Tensor, steps: Tensor, terminated: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
@@ -60,7 +62,8 @@ def n_step_return(rewards: Tensor, steps: Tensor, terminated: Tensor, gamma: flo
 class OffPolicyLearner:
     """Implements `Learner`."""
 
-    def __init__(self, algorithm: OffPolicyAlgorithm, model: Model, masked: bool) -> None:
+    def __init__(self, algorithm: OffPolicyAlgorithm, model: Model, masked: bool, device: Any) -> None:
+        self._device = device
         self._algorithm, self._model, self._name = algorithm, model, type(algorithm).__name__
         size, self._is_discrete = algorithm.minibatch_size, algorithm.policy_kind == "greedy"
         if not (self._is_discrete or model.head.distributions[0].bounded.all()):
@@ -156,7 +159,7 @@ class OffPolicyLearner:
     def acting_params(self, state: TrainState, progress: float) -> Params:
         [distribution], is_warm = self._model.head.distributions, state.transitions >= self._algorithm.warmup_steps
         exploration = distribution.exploration(self._at(progress).exploration(progress), is_warm)
-        return self._optimizers[self._actor].params(state.arrays) | {EXPLORATION: exploration}
+        return self._optimizers[self._actor].host_params(state.arrays) | {EXPLORATION: exploration}
 
     def _at(self, progress: float) -> Any:
         return with_settings(self._algorithm, self._algorithm.schedule(progress))
@@ -164,8 +167,15 @@ class OffPolicyLearner:
     def needs_acting_statistics(self, state: TrainState) -> bool:
         return False
 
-    def new_replay(self) -> Replay:
-        return Replay(self._leaves, self._model.head.width, self._algorithm.buffer_size)
+    def new_replay(self, stored: Any = None) -> Replay:
+        replay = Replay(self._leaves, self._model.head.width, self._algorithm.buffer_size)
+        if stored is not None:
+            replay.restore(stored)
+        if replay.capacity * self._transition_bytes < free_device_memory(self._device) / 2:
+            # The host must shift a field that is wider than JAX's floats, and pack sets.
+            plain = [leaf.name for leaf in self._model.obs.leaves if np.can_cast(leaf.dtype, np.float32)]
+            replay.copy_to(self._device, plain)
+        return replay
 
     def require_room(self, learning: Sequence[TrainState]) -> None:
         """Refuses replays that could not all fit once full. What they hold already is not among the free memory."""
@@ -185,7 +195,8 @@ class OffPolicyLearner:
             if self._is_discrete and self._model.scale_free:
                 self._start_values(state, scale_rewards(experience.outputs[REWARD]), experience.outputs[TERMINATED])
         state.replay.add(experience)
-        self._copy_targets(state, experience.rows)
+        intervals = {name: spec.target_interval for name, spec in self._specs.items() if spec.target_interval}
+        is_due = {name: state.transitions % interval < experience.rows for name, interval in intervals.items()}
         is_warm = state.transitions >= algorithm.warmup_steps
         updates = algorithm.updates or math.ceil(experience.rows / 2) if is_warm else 0
         for first in range(0, updates, self._chunk):
@@ -214,6 +225,7 @@ class OffPolicyLearner:
                 rows,
                 statistics,
                 scheduled(self._algorithm, progress),
+                {name: np.bool_(own and not first) for name, own in is_due.items()},
             )
 
     def _start_values(self, state: TrainState, rewards: Array, terminated: Array) -> None:
@@ -224,23 +236,22 @@ class OffPolicyLearner:
         """
         value = rewards.mean() / max(1 - self._algorithm.gamma * (1 - terminated.mean()), 1 / len(rewards))
         optimizer = self._optimizers[self._actor]
-        if value < 0 and not (params := optimizer.params(state.arrays))[LAST_BIAS].any():
+        if value < 0 and not (params := optimizer.host_params(state.arrays))[LAST_BIAS].any():
             flat = optimizer.packing.pack(params | {LAST_BIAS: np.full_like(params[LAST_BIAS], 1.25 * value)})
-            target = self._targets.pack(self._targets.unpack(state.arrays[_TARGET]) | {self._actor: flat})
+            target = self._targets.pack(self._targets.unpack(np.asarray(state.arrays[_TARGET])) | {self._actor: flat})
             state.arrays = state.arrays | {optimizer.name: flat, _TARGET: target}
 
-    def _copy_targets(self, state: TrainState, new_transitions: int) -> None:
-        for name, spec in self._specs.items():
-            if spec.target_interval and state.transitions % spec.target_interval < new_transitions:
-                targets = self._targets.unpack(state.arrays[_TARGET]) | {
-                    name: state.arrays[self._optimizers[name].name]
-                }
-                state.arrays = state.arrays | {_TARGET: self._targets.pack(targets)}
+    def _copied_targets(self, arrays: State, copies: Mapping[str, Tensor]) -> Tensor:
+        targets = self._targets.unpack(arrays[_TARGET])
+        for name, is_due in copies.items():
+            targets[name] = jnp.where(is_due, arrays[self._optimizers[name].name], targets[name])
+        return self._targets.pack(targets, jnp)
 
     def update(self, arrays: State, job: Job) -> tuple[State, Report]:
         algorithm, statistics = with_settings(self._algorithm, job.settings), self._statistics.unpack(job.statistics[0])
         specs, count = algorithm.networks(), job.between.number
         counter = next(iter(self._optimizers.values()))
+        arrays = arrays | {_TARGET: self._copied_targets(arrays, job.copies)}
 
         def step(number: Tensor, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             arrays, totals, times, faults = carry
@@ -265,7 +276,8 @@ class OffPolicyLearner:
         totals = {name: jnp.zeros(len(own)) for name, own in self._metrics_of.items()}
         start = arrays, totals, dict.fromkeys(specs, 0), jnp.full(len(specs), SOUND)
         arrays, totals, times, faults = jax.lax.fori_loop(0, count, step, start)
-        return arrays, Report(jnp.concatenate([totals[name] / times[name] for name in specs]), count, faults)
+        metrics = jnp.concatenate([totals[name] / times[name] for name in specs])
+        return arrays, Report(metrics, count, faults, all_finite(self._optimizers.values(), arrays))
 
     def _minibatch(self, job: Job, number: Tensor) -> Transitions:
         rows, used = {name: array[number] for name, array in job.rows.items()}, 0

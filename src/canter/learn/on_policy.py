@@ -56,12 +56,15 @@ class Rollout(_Rows):
 
     def discounted_sum(self, x: Tensor, discount: Tensor) -> Tensor:
         """`y[t] = x[t] + discount[t] * y[t + 1]`, stopping where an episode or the rollout ends."""
+        places = jnp.arange(len(x))
 
-        def back(later: Tensor, row: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-            total = row[0] + row[1] * later
-            return total, total
+        def double(power: Tensor, sums: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            """From each row's sum over its next `2 ** power` rows, and their discount, to those over twice as many."""
+            (total, kept), ahead = sums, places + (1 << power)
+            return total + kept * total.take(ahead, mode="clip"), kept * kept.take(ahead, mode="clip")
 
-        return jax.lax.scan(back, jnp.zeros((), x.dtype), (x, discount * self.linked), reverse=True)[1]
+        first = x, (discount * (self.linked & (places < len(x) - 1))).astype(x.dtype)
+        return jax.lax.fori_loop(0, (len(x) - 1).bit_length(), double, first)[0]
 
     def advantages(self, gamma: float, gae_lambda: float) -> Tensor:
         """Generalized advantage estimation (Schulman et al., 2016). A time limit bootstraps; termination does not."""
@@ -95,6 +98,8 @@ class OnPolicyAlgorithm(Algorithm):
     """Passes over each round's transitions."""
     max_grad_norm: float = 0.5
     """Longer gradients are scaled down to this."""
+    sequence_length: int | None = None
+    """With memory, the steps that a gradient reaches back over. Fewer are quicker. By default as many as fit."""
 
     policy_kind: ClassVar[Kind] = "stochastic"
     default_network: ClassVar[Network] = Network()
@@ -103,6 +108,7 @@ class OnPolicyAlgorithm(Algorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_counts(self, "epochs")
+        require_counts(self, "sequence_length", optional=True)
         require_positive("max_grad_norm", self.max_grad_norm)
 
     def targets(self, rollout: Rollout) -> dict[str, Tensor]:

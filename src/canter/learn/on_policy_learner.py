@@ -18,7 +18,7 @@ from canter.learn.jax_ops import Lines
 from canter.learn.learner import Report, TrainState, as_vector, require_room_for_minibatch, scheduled, split_loss
 from canter.learn.networks import ActorCritic
 from canter.learn.on_policy import Minibatch, OnPolicyAlgorithm, Rollout
-from canter.learn.optimizer import SOUND, Optimizer
+from canter.learn.optimizer import SOUND, Optimizer, all_finite
 from canter.machine import require_memory
 from canter.nets.model import LAST_LAYER, Model
 from canter.nets.ops import Params, Tensor
@@ -49,13 +49,13 @@ class OnPolicyLearner:
         require_room_for_minibatch(model, rows)
         order_bytes = 32 * algorithm.epochs * algorithm.rollout_steps * columns
         require_memory(order_bytes, "The order of a round's minibatches", "Lower epochs or rollout_steps.")
-        self._length = min(rows, algorithm.rollout_steps) if model.memory_size else 1
+        self._length = min(rows, algorithm.rollout_steps, algorithm.sequence_length or rows) if model.memory_size else 1
         self._width = rows // self._length
         self._networks = ActorCritic(model)
         example, statistics = split_statistics(self._networks.init(np.random.default_rng(0)))
         self._optimizer, self._statistics = Optimizer("params", example, epsilon=1e-5), Packing(statistics)
         self.optimizers = {f"{self._name}.loss": self._optimizer}
-        jax.eval_shape(self._find_metrics, example, jnp.zeros(self._length * self._width), scheduled(algorithm, 0.0))
+        jax.eval_shape(self._find_metrics, example, np.zeros(self._length * self._width), scheduled(algorithm, 0.0))
 
     def _find_metrics(self, params: Params, x: Tensor, settings: Mapping[str, Tensor]) -> None:
         """Traces the algorithm on made-up rows, which also shows most mistakes before any time is spent."""
@@ -76,12 +76,12 @@ class OnPolicyLearner:
         return TrainState(self._optimizer.init(params), statistics, rng)
 
     def acting_params(self, state: TrainState, progress: float) -> Params:
-        return self._optimizer.params(state.arrays)
+        return self._optimizer.host_params(state.arrays)
 
     def needs_acting_statistics(self, state: TrainState) -> bool:
-        return bool(self._optimizer.params(state.arrays)[LAST_LAYER].any())
+        return bool(self._optimizer.host_params(state.arrays)[LAST_LAYER].any())
 
-    def new_replay(self) -> None:
+    def new_replay(self, stored: Any = None) -> None:
         return None
 
     def require_room(self, learning: Sequence[TrainState]) -> None:
@@ -139,7 +139,7 @@ class OnPolicyLearner:
             (0, False, arrays, jnp.zeros(len(self._loss_metrics)), SOUND),
         )
         metrics = jnp.concatenate([totals / lines, as_vector(summary, list(summary))])
-        return arrays, Report(metrics, lines - stopped, jnp.atleast_1d(fault))
+        return arrays, Report(metrics, lines - stopped, jnp.atleast_1d(fault), all_finite([self._optimizer], arrays))
 
     def _rollout(self, params: Params, job: Job) -> Rollout:
         rows, head = job.rows, self._head

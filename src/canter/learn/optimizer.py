@@ -1,6 +1,6 @@
 """Adam over one flat vector. XLA on a CPU pays for each operation, so one long array beats many short ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -40,6 +40,9 @@ class Optimizer:
     def params(self, state: State) -> Params:
         return self.packing.unpack(state[self.name])
 
+    def host_params(self, state: State) -> Params:
+        return self.packing.unpack(np.asarray(state[self.name]))
+
     def steps_taken(self, state: State) -> Tensor:
         return state[self._adam_keys[0]]
 
@@ -61,3 +64,8 @@ class Optimizer:
         stepped = {self.name: state[self.name] - learning_rate * direction}
         fault = jnp.where(jnp.isfinite(value), jnp.where(jnp.isfinite(norm), SOUND, BAD_GRADIENT), BAD_LOSS)
         return Step(state | stepped | dict(zip(self._adam_keys, after, strict=True)), metrics, fault)
+
+
+def all_finite(optimizers: Iterable[Optimizer], state: State) -> Tensor:
+    """Whether no parameter of theirs is NaN or infinite."""
+    return jnp.isfinite(jnp.concatenate([state[optimizer.name] for optimizer in optimizers])).all()

@@ -13,7 +13,7 @@ from canter.data.group import MASK, MEMORY, Group
 from canter.data.ragged import Array
 from canter.data.timings import Timings
 from canter.learn.algorithm import Algorithm
-from canter.learn.compiled import Compiled, State
+from canter.learn.compiled import Compiled
 from canter.learn.experience import divide
 from canter.learn.learner import Learner, Report, TrainState
 from canter.learn.normalizer import Moments, Normalizer
@@ -56,7 +56,7 @@ class Population:
             self.learner = OnPolicyLearner(algorithm, model, columns)
         else:
             assert isinstance(algorithm, OffPolicyAlgorithm)
-            self.learner = OffPolicyLearner(algorithm, model, group.mask_source is not None)
+            self.learner = OffPolicyLearner(algorithm, model, group.mask_source is not None, device)
         work = model.multiplications * algorithm.minibatch_size
         self.compiled = Compiled(self.learner.update, device, timings, work=work)
         self.states: dict[str, TrainState] = {}
@@ -110,7 +110,7 @@ class Population:
                 del queues[name]
             results = self.compiled([self.states[name].arrays for name in jobs], list(jobs.values()))
             for name, (arrays, report) in zip(jobs, results, strict=True):
-                self._require_finite(name, arrays, report)
+                self._require_finite(name, report)
                 self.states[name].arrays = arrays
                 reports[name].append(report)
         return reports
@@ -119,8 +119,8 @@ class Population:
         if moments is not state.moments:
             state.moments, state.statistics = moments, self.normalizer.statistics(moments, state.statistics)
 
-    def _require_finite(self, name: str, arrays: State, report: Report) -> None:
-        if all(np.isfinite(arrays[optimizer.name]).all() for optimizer in self.learner.optimizers.values()):
+    def _require_finite(self, name: str, report: Report) -> None:
+        if report.is_finite:
             return
         cause = "Lower learning_rate, or set normalize=True if observations or rewards are very large."
         for loss, fault in zip(self.learner.optimizers, report.faults, strict=True):

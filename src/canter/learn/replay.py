@@ -1,18 +1,21 @@
-"""One policy's past transitions, in the host's memory."""
+"""One policy's past transitions."""
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from canter.data.group import REWARD, SAMPLE, TERMINATED, TRUNCATED
 from canter.data.layout import Leaf, Sets
 from canter.data.ragged import Array, Field, Ragged, arrays_of
+from canter.learn.device_table import DeviceTable
 from canter.learn.experience import Experience
 
 if TYPE_CHECKING:
     from _typeshed import SupportsGetItem
+
+_ROWS_PER_COPY = 4096
 
 
 class Drawn(NamedTuple):
@@ -39,6 +42,8 @@ class Replay:
     later transition starts from it, at the end of an episode or of what has been collected, it is
     in a small store of spares, and `next` is the complement of its place there. A slot is always
     overwritten before the one it points to. Sets are held unpadded, one cell each.
+
+    All of it is in the host's memory. Some fields may be on a device as well, and are then drawn there.
     """
 
     def __init__(self, leaves: Sequence[Leaf], width: int, capacity: int) -> None:
@@ -54,7 +59,16 @@ class Replay:
         self._next = np.zeros(capacity, np.int64)
         self._free: list[int] = []
         self._tails: dict[int, int] = {}  # For each column with an open episode, the number of its newest transition.
+        self._on_device: dict[str, DeviceTable] = {}
         self.added = 0
+
+    def copy_to(self, device: Any, names: Sequence[str]) -> None:
+        """Keeps these dense fields on `device` too, from now on."""
+        for name in names:
+            self._on_device[name] = table = DeviceTable(self._inputs[name], device)
+            for first in range(0, len(self), _ROWS_PER_COPY):
+                slots = np.arange(first, min(first + _ROWS_PER_COPY, len(self)))
+                table.write(slots, self._inputs[name][slots])
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -87,6 +101,8 @@ class Replay:
             cells = leaf.unpack(experience.inputs[leaf.name])
             self._inputs[leaf.name][slots] = cells[first : experience.rows]
             self._spares[leaf.name][spares] = cells[experience.next[rows][loose]]
+        for name, table in self._on_device.items():
+            table.write(slots, self._inputs[name][slots])
 
     def note_gap(self) -> None:
         """Some experience has been missed, so the next must not be joined on to what is here."""
@@ -109,8 +125,12 @@ class Replay:
         places = np.concatenate([slots, np.maximum(following, 0), *[passed.ravel()] * between])
         inputs = {}
         for leaf in self._leaves:
+            spares = self._spares[leaf.name][~following[spare]]
+            if leaf.name in self._on_device:
+                inputs[leaf.name] = self._on_device[leaf.name].take(places, count + spare, spares)
+                continue
             cells = self._inputs[leaf.name].take(places, 0)
-            cells[count + spare] = self._spares[leaf.name][~following[spare]]
+            cells[count + spare] = spares
             inputs[leaf.name] = leaf.pack(cells)
         return Drawn(inputs, self._rows[SAMPLE].take(slots, 0), rewards, steps, self._rows[TERMINATED][last])
 

@@ -78,8 +78,9 @@ class CNN:
             x = x.reshape(len(x), *self._sides, self._channels)
             for depth, (layer, (w, b)) in enumerate(zip(self._layers, convolutions, strict=True)):
                 x = _blocks_to_channels(ops, x, layer.stride)
-                x = ops.relu(ops.correlate(to_float(x) if depth == 0 else x, w, layer.kernel // layer.stride) + b)
-            return ops.relu(x.reshape(len(x), len(last_w)) @ last_w + last_b)
+                x = to_float(ops.stored(x)) if depth == 0 else x
+                x = ops.relu(ops.correlate(x, w, layer.kernel // layer.stride) + b)
+            return ops.relu(ops.multiplier(last_w)(x.reshape(len(x), len(last_w)), last_w) + last_b)
 
         return forward
 

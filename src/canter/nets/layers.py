@@ -80,37 +80,35 @@ class MLP:
 
 
 class LSTM:
-    """Hochreiter and Schmidhuber (1997). Its state is `[..., 2 * units]`: the output, then the cell."""
+    """Hochreiter and Schmidhuber (1997). Its state is its output and its cell, each `[..., units]`."""
 
     def __init__(self, name: str, inputs: int, network: Network) -> None:
         self._name, self._inputs, self._layer_norm = name, inputs, network.layer_norm
-        self.units = network.memory
+        self.units, self.prefix, self.recurrent = network.memory, f"{name}/", f"{name}/recurrent"
 
     def init(self, rng: np.random.Generator) -> Params:
         gates = 4 * self.units
         params = dense_params(rng, self._name, self._inputs, gates, 1.0)
-        params[f"{self._name}/recurrent"] = orthogonal(rng, self.units, gates, 1.0)
+        params[self.recurrent] = orthogonal(rng, self.units, gates, 1.0)
         if self._layer_norm:
             params[f"{self._name}/gain"] = np.ones(gates, np.float32)
             params[f"{self._name}/cell_gain"] = np.ones(self.units, np.float32)
         return params
 
-    def bind(self, ops: Ops, params: Params) -> tuple[Function, Callable[[Tensor, Tensor], Tensor]]:
-        """`project(x)`, which needs no state and so can take a whole sequence at once, and `step(projected, state)`."""
+    def bind(self, ops: Ops, params: Params) -> tuple[Function, Callable[..., tuple[Tensor, Tensor]]]:
+        """`project(x)`, which needs no state and so can take a whole sequence, and `step(projected, output, cell)`."""
         xp, n = ops.xp, self.units
         w, b, recurrent = (params[f"{self._name}/{part}"] for part in ("w", "b", "recurrent"))
         gain, cell_gain = params.get(f"{self._name}/gain"), params.get(f"{self._name}/cell_gain")
         # sigmoid(x) = tanh(x / 2) / 2 + 1 / 2, so one tanh serves all four gates, and nothing can overflow.
         halves = np.repeat(np.array([0.5, 0.5, 0.5, 1.0], np.float32), n)
-        shifts = 1 - halves
+        shifts, times = 1 - halves, ops.multiplier(w)
 
-        def step(projected: Tensor, state: Tensor) -> Tensor:
-            gates = projected + state[..., :n] @ recurrent
+        def step(projected: Tensor, output: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+            gates = projected + output @ recurrent
             gates = gates if gain is None else standardised(ops, gates) * gain + b
-            gates = xp.tanh(gates * halves) * halves + shifts
-            admit, keep, emit, candidate = (gates[..., k * n : (k + 1) * n] for k in range(4))
-            cell = keep * state[..., n:] + admit * candidate
-            output = emit * xp.tanh(cell if gain is None else standardised(ops, cell) * cell_gain)
-            return xp.concatenate([output, cell], -1)
+            admit, keep, emit, candidate = ops.split(xp.tanh(gates * halves) * halves + shifts, 4)
+            cell = keep * cell + admit * candidate
+            return emit * xp.tanh(cell if gain is None else standardised(ops, cell) * cell_gain), cell
 
-        return (lambda x: x @ w + b if gain is None else x @ w), step
+        return (lambda x: times(x, w) + b if gain is None else times(x, w)), step

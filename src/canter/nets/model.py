@@ -92,15 +92,15 @@ class Model:
 
     def bind(self, ops: Ops, params: Params) -> Forward:
         features, actor = self.features.bind(ops, params), self.actor.bind(ops, params)
-        lstms, xp, units = [lstm.bind(ops, params) for lstm in self.lstms], ops.xp, self.network.memory
+        lstms, xp = [lstm.bind(ops, params) for lstm in self.lstms], ops.xp
 
         def forward(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
             x, memory = features(inputs), None
             if lstms:
-                states = (inputs[MEMORY][..., : 2 * units], inputs[MEMORY][..., 2 * units :])
-                stepped = [step(project(x), state) for (project, step), state in zip(lstms, states, strict=True)]
-                memory = xp.concatenate(stepped, -1)
-                x = memory[..., :units]
+                before, after = iter(ops.split(inputs[MEMORY], 4)), list[Tensor]()
+                for project, step in lstms:
+                    after += step(project(x), next(before), next(before))
+                x, memory = after[0], xp.concatenate(after, -1)
             return self.head.mask(xp, actor(x), inputs[MASK]) if MASK in inputs else actor(x), memory
 
         return forward

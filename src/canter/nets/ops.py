@@ -1,6 +1,6 @@
 """The array operations that networks are written in, done by NumPy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,13 +35,22 @@ class Ops:
         """What computes `x @ w` fastest. On a few rows, `dot` saves a third of the time of `matmul`."""
         return np.ndarray.dot if w.ndim == 2 else np.matmul
 
+    def stored(self, x: Tensor) -> Tensor:
+        """`x`, worked out once and kept, where a compiler would work it out again for each use."""
+        return x
+
+    def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
+        """Equal parts of the last axis."""
+        width = x.shape[-1] // parts
+        return [x[..., start : start + width] for start in range(0, x.shape[-1], width)]
+
     def correlate(self, x: Tensor, w: Tensor, side: int) -> Tensor:
         """Slides `w` `[side * side * C, F]` over `x` `[B, H, W, C]`, giving `[B, H - side + 1, W - side + 1, F]`."""
-        height, width = x.shape[1] - side + 1, x.shape[2] - side + 1
+        x, height, width = self.stored(x), x.shape[1] - side + 1, x.shape[2] - side + 1
         patches = self.xp.concatenate(
             [x[:, i : i + height, j : j + width] for i in range(side) for j in range(side)], -1
         )
-        return (patches.reshape(-1, len(w)) @ w).reshape(len(x), height, width, w.shape[1])
+        return self.multiplier(w)(patches.reshape(-1, len(w)), w).reshape(len(x), height, width, w.shape[1])
 
     def segment_sum(self, values: Tensor, sets: Ragged) -> Tensor:
         """`[B, ...]`: the sum over each row's elements."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from canter.data.ragged import Array
@@ -54,7 +55,8 @@ def _capture(policies: PolicyMap) -> tuple[dict[str, Any], dict[str, Array]]:
             }
         )
         replay = {} if state.replay is None else state.replay.tensors()
-        parts = {"state": state.arrays, "statistics": state.statistics, "moments": state.moments, "replay": replay}
+        arrays = jax.device_get(state.arrays)
+        parts = {"state": arrays, "statistics": state.statistics, "moments": state.moments, "replay": replay}
         tensors[f"policies/{number}/acting"] = policies.weights(name)
         tensors |= {
             f"policies/{number}/{part}/{key}": array for part, own in parts.items() for key, array in own.items()
@@ -110,7 +112,5 @@ def _restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
         if stored["has_replay"]:
             learner = policies.populations[stored["group"]].learner
             learner.require_room([] if state.frozen else [state])
-            state.replay = learner.new_replay()
-            assert state.replay is not None
-            state.replay.restore(checkpoint.under(prefix + "replay/"))
+            state.replay = learner.new_replay(checkpoint.under(prefix + "replay/"))
     policies.require_room()
