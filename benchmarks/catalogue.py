@@ -8,6 +8,7 @@ from benchmarks import (
     observations,
     populations,
     scaling,
+    solving,
     starting,
     stepping,
     training,
@@ -15,6 +16,7 @@ from benchmarks import (
 )
 
 MODULES = (
+    solving,
     stepping,
     collecting,
     training,

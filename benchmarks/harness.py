@@ -18,8 +18,9 @@ class Workload:
     """The first contender is canter.
 
     Attributes:
-        slow: Peers that take long to start or run, and so run in the first round only.
+        slow: Peers that take long to start or run, and so run in the first `slow_rounds` only.
         rounds: A limit on the number of rounds, where canter itself takes minutes or the figure does not vary.
+        seeds: If set, there are this many rounds. They differ more by seed than by drift, so medians are compared.
         published: Figures by others to show beside those measured.
     """
 
@@ -27,6 +28,8 @@ class Workload:
     contenders: dict[str, Callable[[], Figures]]
     slow: frozenset[str] = field(default_factory=frozenset)
     rounds: int | None = None
+    slow_rounds: int = 1
+    seeds: int | None = None
     published: dict[str, float] = field(default_factory=dict)
 
 
@@ -50,9 +53,9 @@ def measure(
 ) -> dict[str, list[Figures] | str]:
     """Each contender's figures in each round, or why there are none."""
     results: dict[str, list[Figures] | str] = {contender: [] for contender in workload.contenders if wanted(contender)}
-    for number in range(min(rounds, workload.rounds or rounds)):
+    for number in range(workload.seeds or min(rounds, workload.rounds or rounds)):
         for contender, so_far in results.items():
-            if isinstance(so_far, str) or (number and contender in workload.slow):
+            if isinstance(so_far, str) or (number >= workload.slow_rounds and contender in workload.slow):
                 continue
             command = [sys.executable, "-m", "benchmarks.child", name, contender]
             environment = os.environ | {"BENCHMARK_ROUND": str(number)}
@@ -67,7 +70,7 @@ def measure(
 
 
 def rows(name: str, workload: Workload, results: dict[str, list[Figures] | str]) -> list[list[str]]:
-    """Medians. A ratio is the median of each round's own; against a peer that ran once, it is that of the medians."""
+    """Medians. A ratio is the median of each round's own; against a peer with fewer, it is that of the medians."""
     first = results.get(next(iter(workload.contenders)))
     ours = [figures["value"] for figures in first] if isinstance(first, list) else []
     table = []
@@ -79,8 +82,9 @@ def rows(name: str, workload: Workload, results: dict[str, list[Figures] | str])
         medians = {key: statistics.median(figures[key] for figures in own if key in figures) for key in keys}
         value, ratio = medians.pop("value"), ""
         if ours and own is not first and value:
-            pairs = zip(ours, own, strict=True) if len(own) == len(ours) else [(statistics.median(ours), own[0])]
-            ratio = f"{statistics.median(mine / theirs['value'] for mine, theirs in pairs):.3g}"
+            ratio = f"{statistics.median(ours) / value:.3g}"
+            if len(own) == len(ours) and not workload.seeds:
+                ratio = f"{statistics.median(a / b['value'] for a, b in zip(ours, own, strict=True)):.3g}"
         notes = [f"{key} {_number(figure)}" for key, figure in medians.items()] + ["one run"] * (len(own) == 1)
         table.append([name, contender, f"{_number(value)} {workload.unit}", ratio, ", ".join(notes)])
     return table + [[name, by, _number(figure), "", "published"] for by, figure in workload.published.items()]

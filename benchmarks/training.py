@@ -201,9 +201,7 @@ def workload(name, task):
         peers["canter, no memory"] = contenders["canter, no memory"] = partial(
             ours, replace(task, network=LSTM | {"memory": 0})
         )
-    return Workload(
-        "steps/s", contenders, slow=frozenset(peers), rounds=1 if name in ("ppo-pong", "sac-pendulum") else None
-    )
+    return Workload("steps/s", contenders, slow=frozenset(peers))
 
 
 WORKLOADS = {name: workload(name, task) for name, task in TASKS.items()}

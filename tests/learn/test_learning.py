@@ -230,9 +230,12 @@ def test_taxis_mask_is_used_and_announced_unless_it_is_turned_off(caplog):
             assert (trainer.evaluate(3, deterministic=False).mean >= -200) == masks  # Illegal pick-ups cost 10.
 
 
-def test_the_first_minibatch_with_memory_sees_the_probabilities_that_acted():
+@pytest.mark.parametrize("sequence_length", [None, 3])
+def test_the_first_minibatch_with_memory_sees_the_probabilities_that_acted(sequence_length):
     blind = lambda: gymnasium.make("CartPole-v1", max_episode_steps=7)  # noqa: E731
-    algorithm = canter.PPO(rollout_steps=10, minibatch_size=8, epochs=2, learning_rate=0)
+    algorithm = canter.PPO(
+        rollout_steps=10, minibatch_size=8, epochs=2, learning_rate=0, sequence_length=sequence_length
+    )
     network, metrics = canter.Network(memory=8), []
     with canter.Trainer(blind, algorithm, network=network, num_envs=3, workers=0, normalize=False) as trainer:
         member = trainer._policies.state("default")
@@ -240,6 +243,28 @@ def test_the_first_minibatch_with_memory_sees_the_probabilities_that_acted():
         trainer.train(90, lambda _, progress: metrics.append(progress.metrics))
     assert max(own["kl"] for own in metrics) < 1e-6
     assert metrics[-1]["entropy"] < 0.69
+
+
+@pytest.mark.parametrize(("sequence_length", "shape"), [(None, (32, 2)), (8, (8, 8)), (1000, (32, 2))])
+def test_sequence_length_divides_a_minibatch_into_more_and_shorter_sequences(sequence_length, shape, monkeypatch):
+    algorithm = canter.PPO(rollout_steps=32, minibatch_size=64, sequence_length=sequence_length)
+    with canter.Trainer("CartPole-v1", algorithm, network=canter.Network(memory=4), num_envs=4, workers=0) as trainer:
+        jobs = []
+        monkeypatch.setattr(trainer._policies.populations[0], "_run", lambda own: jobs.extend(own["default"]) or {})
+        trainer.train(1)
+    places = jobs[0].minibatches.places
+    assert places.shape == (8 * 2, *shape)
+    assert (np.diff(places, axis=1) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("warmup_steps", "total_steps", "first"),
+    [(None, 20_000, 1000), (None, 300_000, 3500), (None, 10**9, 10_000), (500, 10**9, 500)],
+)
+def test_the_warm_up_grows_with_the_run_unless_it_is_set(warmup_steps, total_steps, first):
+    algorithm = canter.SAC(rollout_steps=500, updates=1, warmup_steps=warmup_steps)
+    with canter.Trainer("Pendulum-v1", algorithm, total_steps=total_steps, workers=0) as trainer:
+        assert trainer.train(20_000, lambda _, progress: not progress.metrics).steps == first
 
 
 def test_a_kl_target_stops_a_rounds_learning_early():

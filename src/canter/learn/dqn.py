@@ -19,13 +19,14 @@ class DQN(OffPolicyAlgorithm):
 
     rollout_steps: int = 256
     minibatch_size: int = 64
-    learning_rate: float = 5e-4
     buffer_size: int = 100_000
+    warmup_steps: int | None = 1_000
+    """Transitions that a policy takes at random before it learns."""
     n_steps: int = 5
     """Real rewards in each target before it bootstraps. 1 is plain Q-learning."""
     double: bool = True
     """Let the online network choose the action that the target network values."""
-    target_interval: int = 1024
+    target_interval: int = 512
     """Transitions between copies to the target network, which happen at the start of a round."""
     final_epsilon: float = 0.02
     """The chance of a random action once exploration has ended."""

@@ -91,8 +91,8 @@ class OffPolicyAlgorithm(Algorithm):
     rollout_steps: int = 64
     buffer_size: int = 1_000_000
     """Transitions that each policy's replay holds."""
-    warmup_steps: int = 1_000
-    """Transitions that a policy takes at random before it learns."""
+    warmup_steps: int | None = None
+    """Transitions that a policy takes at random before it learns. By default 1% of the run, from 1,000 to 10,000."""
     updates: int | None = None
     """Gradient steps in a round. By default one for every two new transitions."""
     n_steps: int = 1
@@ -104,7 +104,7 @@ class OffPolicyAlgorithm(Algorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_counts(self, "buffer_size", "n_steps")
-        require_counts(self, "warmup_steps", least=0)
+        require_counts(self, "warmup_steps", least=0, optional=True)
         require_counts(self, "updates", optional=True)
 
     def networks(self) -> dict[str, Trainable]:

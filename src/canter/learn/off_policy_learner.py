@@ -157,9 +157,14 @@ class OffPolicyLearner:
         return self._train_state(*self._new_params(rng), rng)
 
     def acting_params(self, state: TrainState, progress: float) -> Params:
-        [distribution], is_warm = self._model.head.distributions, state.transitions >= self._algorithm.warmup_steps
+        [distribution], is_warm = self._model.head.distributions, self._is_warm(state, progress)
         exploration = distribution.exploration(self._at(progress).exploration(progress), is_warm)
         return self._optimizers[self._actor].host_params(state.arrays) | {EXPLORATION: exploration}
+
+    def _is_warm(self, state: TrainState, progress: float) -> bool:
+        """A long run can afford a long warm-up, without which it often settles on the first gait that it finds."""
+        steps = self._algorithm.warmup_steps
+        return state.transitions >= ((1_000 if progress >= 0.01 else 10_000) if steps is None else steps)
 
     def _at(self, progress: float) -> Any:
         return with_settings(self._algorithm, self._algorithm.schedule(progress))
@@ -197,8 +202,7 @@ class OffPolicyLearner:
         state.replay.add(experience)
         intervals = {name: spec.target_interval for name, spec in self._specs.items() if spec.target_interval}
         is_due = {name: state.transitions % interval < experience.rows for name, interval in intervals.items()}
-        is_warm = state.transitions >= algorithm.warmup_steps
-        updates = algorithm.updates or math.ceil(experience.rows / 2) if is_warm else 0
+        updates = algorithm.updates or math.ceil(experience.rows / 2) if self._is_warm(state, progress) else 0
         for first in range(0, updates, self._chunk):
             count = min(self._chunk, updates - first)
             drawn = state.replay.draw(state.rng, count * size, algorithm.n_steps, between=self._passed > 0)

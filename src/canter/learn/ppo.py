@@ -19,8 +19,7 @@ class PPO(OnPolicyAlgorithm):
     """Proximal policy optimisation, for any kind of action."""
 
     epochs: int = 8
-    gamma: float = 0.998
-    gae_lambda: float = 0.95
+    gae_lambda: float = 0.98
     """How far advantages look ahead: 0 is one step, 1 the whole rollout."""
     clip_range: float = 0.2
     """How far the ratio of new to old probability may move before it stops earning."""

@@ -48,15 +48,15 @@ class Replay:
 
     def __init__(self, leaves: Sequence[Leaf], width: int, capacity: int) -> None:
         self._leaves, self.capacity = leaves, capacity
-        # The system commits these pages only as they are written.
-        self._inputs = {leaf.name: np.zeros((capacity, *leaf.shape), leaf.dtype) for leaf in leaves}
+        # The system commits these pages only as they are written. Zeros would touch them, in all but huge arrays.
+        self._inputs = {leaf.name: np.empty((capacity, *leaf.shape), leaf.dtype) for leaf in leaves}
         self._spares = {leaf.name: np.zeros((0, *leaf.shape), leaf.dtype) for leaf in leaves}
         self._rows = {
-            SAMPLE: np.zeros((capacity, width), np.float32),
-            REWARD: np.zeros(capacity, np.float32),
-            TERMINATED: np.zeros(capacity, bool),
+            SAMPLE: np.empty((capacity, width), np.float32),
+            REWARD: np.empty(capacity, np.float32),
+            TERMINATED: np.empty(capacity, bool),
         }
-        self._next = np.zeros(capacity, np.int64)
+        self._next = np.empty(capacity, np.int64)
         self._free: list[int] = []
         self._tails: dict[int, int] = {}  # For each column with an open episode, the number of its newest transition.
         self._on_device: dict[str, DeviceTable] = {}

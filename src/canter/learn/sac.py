@@ -18,10 +18,7 @@ class SAC(OffPolicyAlgorithm):
 
     learning_rate: float = 1e-3
     """Adam's step size, for actor, critics and temperature."""
-    gamma: float = 0.995
-    n_steps: int = 5
-    """Real rewards in each target before it bootstraps. 1 is SAC as published."""
-    tau: float = 0.01
+    tau: float = 0.02
     """How far the target critics move towards the critics after each gradient step."""
 
     policy_kind: ClassVar[Kind] = "squashed"
