@@ -92,7 +92,7 @@ def copies_of_a_table():
 
 
 WORKLOADS = {
-    "timings": Workload("% slower", {"canter": cost_of_timings}, rounds=1),
+    "timings": Workload("% slower", {"canter": cost_of_timings}),
     "learning-checks": Workload(
         "% of the time",
         {
@@ -106,5 +106,5 @@ WORKLOADS = {
     "trading-doctor": Workload("s", {"canter": partial(seconds_to_name_the_line, False)}, rounds=1),
     "trading-warning": Workload("s", {"canter": partial(seconds_to_name_the_line, True)}, rounds=1),
     "trading-mended": Workload("× time per round", {"canter": mended_run}, rounds=1),
-    "trading-table": Workload("copies", {"canter": copies_of_a_table}, rounds=1),
+    "trading-table": Workload("copies", {"canter": copies_of_a_table}),
 }

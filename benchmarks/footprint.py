@@ -72,7 +72,7 @@ IMPORTS = {
 WORKLOADS = {
     "import": Workload("ms", {name: partial(import_time, statement) for name, statement in IMPORTS.items()}),
     "worker-memory": Workload(
-        "MB", {"canter": worker_memory, "bare process": lambda: {"value": float(python(BARE)) / 1e6}}, rounds=1
+        "MB", {"canter": worker_memory, "bare process": lambda: {"value": float(python(BARE)) / 1e6}}
     ),
     "build-envs": Workload("s", {"canter": partial(build_seconds, 10_000), "1,000 envs": partial(build_seconds, 1000)}),
     "long-run": Workload("× time per round", {"canter": long_run}, rounds=1),

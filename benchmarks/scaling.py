@@ -63,7 +63,7 @@ def round_model(sleep, workers, num_envs):
 
 WORKLOADS = {
     "model-2-workers": Workload("× predicted", {"canter": partial(round_model, 0, 2, 16)}),
-    "model-32-sleepy": Workload("× predicted", {"canter": partial(round_model, 0.005, 32, 32)}, rounds=1),
+    "model-32-sleepy": Workload("× predicted", {"canter": partial(round_model, 0.005, 32, 32)}),
     **{
         f"overlap-sleepy-{width}": Workload("× taking turns", {"canter": partial(sleepy_training, width)})
         for width in (64, 192)

@@ -71,7 +71,7 @@ TASKS = {
     "ppo-lunar": Task("lunar", "PPO", 1_000_000, 16, LUNAR, peer_steps=65_536),
     "ppo-pendulum": Task("pendulum", "PPO", 200_000, 4, PENDULUM, peer_steps=40_960),
     "lstm-cartpole": Task("blind-cartpole", "PPO", 100_000, 8, CARTPOLE, LSTM, normalize=True, peer_steps=5_120),
-    "ppo-pong": Task("pong", "PPO", 20_000, 8, PONG, {"hidden": ()}),
+    "ppo-pong": Task("pong", "PPO", 20_000, 8, PONG, {"hidden": ()}, peer_steps=8_192),
     "dqn-cartpole": Task("cartpole", "DQN", 50_000, 1, DQN, WIDE),
     "sac-pendulum": Task("pendulum", "SAC", 20_000, 1, SAC, WIDE, peer_steps=2_000),
 }
@@ -198,9 +198,7 @@ def workload(name, task):
     if name == "ppo-pendulum":
         peers["RLtools"] = contenders["RLtools"] = partial(rltools, task)
     if name == "lstm-cartpole":
-        peers["canter, no memory"] = contenders["canter, no memory"] = partial(
-            ours, replace(task, network=LSTM | {"memory": 0})
-        )
+        contenders["canter, no memory"] = partial(ours, replace(task, network=LSTM | {"memory": 0}))
     return Workload("steps/s", contenders, slow=frozenset(peers))
 
 

@@ -103,10 +103,10 @@ CASES = {  # The broken run, and what following the advice changes. Most are the
     "stateful_wrapper": ({"env": lambda: wrappers.NormalizeObservation(Walk())}, {"env": Walk}),
     "reward_wrapper": ({"env": lambda: wrappers.ClipReward(Walk(), -0.1, 0.1)}, {"env": Walk}),
     "action_indexes_set": ({"env": Largest, "steps": 40_000}, {"env": partial(Largest, places=True)}),
-    "updates_too_large": ({"env": "CartPole-v1", **ppo(learning_rate=0.1)}, {**ppo(learning_rate=0.01), "least": 100}),
+    "updates_too_large": ({"env": "CartPole-v1", **ppo(learning_rate=0.3)}, {**ppo(learning_rate=0.03), "least": 100}),
     "updates_too_small": ({"env": Walk, **ppo(learning_rate=1e-7), "steps": 30_000}, ppo(learning_rate=1e-3)),
     "policy_collapsed": ({"env": Order, "normalize": False, "steps": 30_000}, {"normalize": None}),
-    "critic_explains_nothing": ({"env": Cue, "steps": 90_000}, {"network": canter.Network(memory=8), "steps": 25_000}),
+    "critic_explains_nothing": ({"env": Cue, "steps": 3e5}, {"network": canter.Network(memory=8), "steps": 25_000}),
     "q_values_diverge": ({"env": Walk, **dqn(3.0)}, dqn(0.003)),
     "evaluation_below_training": (
         {"env": Walk, "eval_env": partial(Walk, obs_unit=-1), "eval_every": 2048},
