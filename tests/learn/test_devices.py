@@ -85,3 +85,19 @@ def test_jax_takes_memory_as_it_needs_it_unless_the_user_has_chosen(chosen, prea
     monkeypatch.setattr(os, "environ", dict(chosen))
     find_device(None)
     assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocates
+
+
+def test_an_encoder_of_unknown_cost_may_use_every_core():
+    class Encoder:
+        def init(self, rng, space):
+            return {}
+
+        def apply(self, ops, params, obs):
+            return obs
+
+    def limits(encoder):
+        with canter.Trainer("CartPole-v1", network=canter.Network(encoder=encoder), workers=0) as trainer:
+            return trainer._policies.populations[0].compiled._options.keys() - {"xla_cpu_prefer_vector_width"}
+
+    assert limits(None)
+    assert not limits(Encoder())

@@ -44,7 +44,7 @@ class Compiled:
         compiles: How often it has compiled.
     """
 
-    def __init__(self, update: Update, device: Any, timings: Timings, *, work: int, chunk: int | None = None) -> None:
+    def __init__(self, update: Update, device: Any, timings: Timings, *, work: float, chunk: int | None = None) -> None:
         self._update, self.device, self._timings = update, device, timings
         self._chunk = chunk or (1 if device.platform == "cpu" or work >= _SMALL_WORK else _MOST_STACKED)
         self._options = _cpu_options(work) if device.platform == "cpu" else None
@@ -122,7 +122,7 @@ class Compiled:
         return self._sizes[-1]
 
 
-def _cpu_options(work: int) -> dict[str, Any]:
+def _cpu_options(work: float) -> dict[str, Any]:
     """XLA spreads all that it can over the cores, though for small arrays waking them costs more than it saves."""
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # Without AVX-512, this changes nothing.
     if work < _SMALL_WORK:  # Elementwise operations are not split. Products are, and separate networks run abreast.

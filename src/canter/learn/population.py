@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -57,7 +58,8 @@ class Population:
         else:
             assert isinstance(algorithm, OffPolicyAlgorithm)
             self.learner = OffPolicyLearner(algorithm, model, group.mask_source is not None, device)
-        work = model.multiplications * algorithm.minibatch_size
+        # A user's encoder may do any amount of work with few parameters.
+        work = model.multiplications * algorithm.minibatch_size if model.network.encoder is None else math.inf
         self.compiled = Compiled(self.learner.update, device, timings, work=work)
         self.states: dict[str, TrainState] = {}
         self._inputs = {leaf.name for leaf in model.obs.leaves} | {MASK, MEMORY}
