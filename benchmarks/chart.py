@@ -15,9 +15,9 @@ COLOURS = {"canter": "#c2571a", PEER: "#a9b1ba"}
 text = (DOCS / "benchmarks.md").read_text("utf-8")
 rows = re.findall(r"^\| (solve-\S+) \| (.+?) \| ([\d.]+) s \|.*?\|(.*)\|", text, re.M)
 times = {(name, who): (float(seconds), notes) for name, who, seconds, notes in rows}
-names = list(dict.fromkeys(name for name, _ in times))
+names = [name for name, who in times if who == PEER]
 with matplotlib.rc_context({"font.size": 9, "svg.hashsalt": "canter", "svg.fonttype": "none"}):
-    figure = Figure((7, 3.7), layout="constrained")
+    figure = Figure((7, 0.9 + 0.42 * len(names)), layout="constrained")
     for axes, name in zip(figure.subplots(len(names)), names, strict=True):
         for place, (who, colour) in enumerate(COLOURS.items()):
             seconds, notes = times[name, who]
