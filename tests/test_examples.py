@@ -15,18 +15,22 @@ import trading
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_a_plain_pytorch_learner_learns_from_a_collector():
     assert torch_learner.main(400) > 60  # Random play gets 22.
 
 
+@pytest.mark.slow
 def test_stable_baselines_learns_on_canters_workers():
     assert stable_baselines.main(10_000) > 100
 
 
+@pytest.mark.slow
 def test_the_attention_encoder_finds_the_marked_entity():
     assert attention.main() > 0.95
 
 
+@pytest.mark.slow
 def test_the_league_learns_connect_four():
     assert league.main(45_000) > 0.65
 

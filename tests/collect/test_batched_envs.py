@@ -178,6 +178,7 @@ def test_a_learner_is_not_shown_the_steps_that_only_reset(algorithm, network):
         assert trainer.evaluate(20).mean == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "kwargs"),
     [("gymnasium:make_vec", {"id": "CartPole-v1"}), ("envpool:make_gymnasium", {"task_id": "CartPole-v1"})],

@@ -129,9 +129,17 @@ def plot_everything(trainer, progress):
     [
         ("slow_callback", "CartPole-v1", canter.PPO(), sleep),
         ("slow_callback", "CartPole-v1", canter.PPO(), plot_everything),
-        ("slow_learner", "CartPole-v1", canter.PPO(epochs=500, minibatch_size=64), None),
+        pytest.param(
+            "slow_learner", "CartPole-v1", canter.PPO(epochs=500, minibatch_size=64), None, marks=pytest.mark.slow
+        ),
         ("slow_learner", "CartPole-v1", canter.DQN(warmup_steps=0, updates=1024), None),
-        ("repeated_compiles", partial(patients.Crowds, 1), canter.PPO(rollout_steps=2, epochs=1), None),
+        pytest.param(
+            "repeated_compiles",
+            partial(patients.Crowds, 1),
+            canter.PPO(rollout_steps=2, epochs=1),
+            None,
+            marks=pytest.mark.slow,
+        ),
         ("repeated_compiles", partial(patients.Crowds, 2), canter.DQN(**patients.FORGETFUL), None),
     ],
 )

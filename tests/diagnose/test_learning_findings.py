@@ -106,16 +106,21 @@ CASES = {  # The broken run, and what following the advice changes. Most are the
     "updates_too_large": ({"env": "CartPole-v1", **ppo(learning_rate=0.3)}, {**ppo(learning_rate=0.03), "least": 100}),
     "updates_too_small": ({"env": Walk, **ppo(learning_rate=1e-7), "steps": 30_000}, ppo(learning_rate=1e-3)),
     "policy_collapsed": ({"env": Order, "normalize": False, "steps": 30_000}, {"normalize": None}),
-    "critic_explains_nothing": ({"env": Cue, "steps": 3e5}, {"network": canter.Network(memory=8), "steps": 25_000}),
+    # The bonus keeps the blind policy from settling on one side, which the first observation would then foretell.
+    "critic_explains_nothing": (
+        {"env": Cue, "steps": 3e5, "seed": 2, **ppo(entropy_coef=0.1)},
+        {"network": canter.Network(memory=8), "steps": 25_000},
+    ),
     "q_values_diverge": ({"env": Walk, **dqn(3.0)}, dqn(0.003)),
     "evaluation_below_training": (
         {"env": Walk, "eval_env": partial(Walk, obs_unit=-1), "eval_every": 2048},
         {"env": [Walk, partial(Walk, obs_unit=-1)] * 8, "steps": 40_000, **ppo(epochs=8)},
     ),
 }
+LONG = ("action_indexes_set", "endless_episodes", "evaluation_below_training", "policy_collapsed")
 
 
-@pytest.mark.parametrize("kind", CASES)
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind in LONG)) for kind in CASES])
 def test_a_broken_run_gets_its_finding_and_the_advice_mends_it(kind):
     broken, advice = CASES[kind]
     assert run(**broken, stop_at=kind)[0][-1:] == [kind]

@@ -34,11 +34,11 @@ def last_metrics(env, algorithm, steps, **options):
     ("env", "algorithm", "steps", "goal"),
     [
         ("CartPole-v1", canter.PPO(), 100_000, 475),
-        ("Acrobot-v1", canter.PPO(), 200_000, -100),
-        ("Pendulum-v1", canter.PPO(), 300_000, -250),
-        ("Pendulum-v1", canter.SAC(), 20_000, -250),
-        ("Pendulum-v1", canter.TD3(), 20_000, -250),
-        ("CartPole-v1", canter.DQN(), 60_000, 200),
+        pytest.param("Acrobot-v1", canter.PPO(), 200_000, -100, marks=pytest.mark.slow),
+        pytest.param("Pendulum-v1", canter.PPO(), 300_000, -250, marks=pytest.mark.slow),
+        pytest.param("Pendulum-v1", canter.SAC(), 20_000, -250, marks=pytest.mark.slow),
+        pytest.param("Pendulum-v1", canter.TD3(), 20_000, -250, marks=pytest.mark.slow),
+        pytest.param("CartPole-v1", canter.DQN(), 60_000, 200, marks=pytest.mark.slow),
     ],
 )
 def test_default_settings_solve_the_classics(env, algorithm, steps, goal):
@@ -94,7 +94,10 @@ def test_ppo_learns_every_kind_of_action_at_once():
     assert trained(env, canter.PPO(rollout_steps=32), 15_000) > 3.8
 
 
-@pytest.mark.parametrize(("algorithm", "steps"), [(canter.PPO(rollout_steps=32), 25_000), (EAGER_DQN, 5000)])
+@pytest.mark.parametrize(
+    ("algorithm", "steps"),
+    [pytest.param(canter.PPO(rollout_steps=32), 25_000, marks=pytest.mark.slow), (EAGER_DQN, 5000)],
+)
 def test_a_task_that_needs_one_entity_of_sets_that_are_sometimes_empty(algorithm, steps):
     with canter.Trainer(attention.FindTheMarked, algorithm) as trainer:
         trainer.train(steps)
@@ -106,8 +109,8 @@ def test_a_task_that_needs_one_entity_of_sets_that_are_sometimes_empty(algorithm
     ("shape", "brightest", "algorithm", "act_in"),
     [
         ((2, 16, 16), 255, canter.PPO(rollout_steps=16, epochs=4), "caller"),
-        ((7, 7, 3), 2, canter.PPO(rollout_steps=16, epochs=4), "workers"),
-        ((7, 7, 3), 2, EAGER_DQN, "workers"),
+        pytest.param((7, 7, 3), 2, canter.PPO(rollout_steps=16, epochs=4), "workers", marks=pytest.mark.slow),
+        pytest.param((7, 7, 3), 2, EAGER_DQN, "workers", marks=pytest.mark.slow),
     ],
 )
 def test_pixels_are_learnt_from_be_they_colours_or_small_codes(shape, brightest, algorithm, act_in):
@@ -120,6 +123,7 @@ def test_pixels_are_learnt_from_be_they_colours_or_small_codes(shape, brightest,
     assert trained(env, algorithm, 2500, act_in=act_in) == 1
 
 
+@pytest.mark.slow
 def test_minigrid_is_learnt_from_its_image_and_its_mission_is_named():
     with pytest.raises(canter.UsageError, match=r"obs\['mission'\].*obs_keys=\['direction', 'image'\]"):
         canter.Trainer("MiniGrid-Empty-8x8-v0", num_envs=1)
@@ -129,6 +133,7 @@ def test_minigrid_is_learnt_from_its_image_and_its_mission_is_named():
     )
 
 
+@pytest.mark.slow
 def test_a_picture_entities_and_a_mask_are_remembered_together():
     network = canter.Network(hidden=(32,), memory=16, layer_norm=True)
     # Rollouts of 16 steps end in the middle of episodes of 3.

@@ -49,6 +49,7 @@ class Sarsa(canter.OffPolicyAlgorithm):
         return ((value - target) ** 2).mean(), {"q": value}
 
 
+@pytest.mark.slow
 def test_the_example_reaches_475_across_a_resume(tmp_path):
     assert own_algorithm.main(tmp_path) >= 475
     assert (tmp_path / "metrics.csv").read_text().splitlines()[0].count("policy_loss,value_loss,entropy,updates") == 1

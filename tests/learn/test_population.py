@@ -47,6 +47,7 @@ def test_sizes_that_grow_a_hundredfold_compile_at_most_eight_times():
     assert compiled.compiles <= 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "steps"),
     [
@@ -78,6 +79,7 @@ def test_thirty_independent_policies_all_learn(algorithm, steps):
     assert "step_time_grows" not in [finding.kind for finding in findings]
 
 
+@pytest.mark.slow
 def test_a_shared_policy_beats_random_play_on_simple_spread():
     with canter.Trainer(
         "mpe/simple_spread-v4", canter.PPO(gamma=0.9, rollout_steps=50, epochs=4), workers=2

@@ -47,6 +47,7 @@ def test_overlap_repeats_bit_for_bit(algorithm, env):
     assert_same(weights(algorithm, env, overlap=True), weights(algorithm, env, overlap=True))
 
 
+@pytest.mark.slow
 def test_overlap_acts_with_weights_one_round_old_and_still_learns():
     divergences = {False: [], True: []}
     for overlap, own in divergences.items():
@@ -191,6 +192,7 @@ def test_a_heavy_network_acts_in_the_caller_and_says_so(caplog):
     assert "is an image" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_needlessly_large_image_is_pointed_out(caplog):
     caplog.set_level("INFO", "canter")
     canter.Trainer("ALE/Pong-v5", num_envs=1, workers=0).close()

@@ -100,6 +100,7 @@ def test_an_actor_that_ray_kills_for_memory_is_a_lost_worker(cluster, monkeypatc
             assert collector.collect(3).reward.sum() == 6
 
 
+@pytest.mark.slow
 def test_training_survives_the_loss_of_a_node_and_goes_on_learning(cluster):
     def pull_the_plug(trainer, progress):
         if progress.rounds == 3:
