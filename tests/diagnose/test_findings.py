@@ -1,6 +1,7 @@
 import linecache
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import patients
@@ -10,7 +11,7 @@ import trading
 
 import canter
 from canter.data.timings import Timings
-from canter.diagnose import monitor
+from canter.diagnose import env_checks, monitor
 from canter.diagnose.monitor import _check_training
 from canter.machine import usable_cores
 
@@ -41,6 +42,22 @@ def test_a_planted_fault_is_found_with_its_line(patient, kind, said):
     [finding] = [finding for finding in findings if finding.kind == kind]
     assert said in str(finding)
     assert line_at(finding.where).endswith("# here\n")
+
+
+@pytest.mark.parametrize(("life", "said"), [(256, "into an episode"), (16384, "of the env's life")])
+def test_growth_that_has_lasted_many_episodes_is_put_down_to_the_envs_life(life, said):
+    rising = lambda last: {last >> 3 - at: 1e-4 * 2**at for at in range(4)}  # noqa: E731
+    stats = SimpleNamespace(by_age=rising(256), by_life=rising(life), growing=None)
+    assert said in next(env_checks.step_time_grows([[stats]])).finding.message
+
+
+def test_one_slow_look_does_not_put_off_the_next_but_two_do(monkeypatch):
+    clock = iter([0, 1, 10, 11])
+    with canter.Trainer("CartPole-v1", workers=0) as trainer:
+        monkeypatch.setattr(monitor, "monotonic", lambda: next(clock))
+        for due in (2, 110):
+            trainer._monitor.look([])
+            assert trainer._monitor._next_look == due
 
 
 def test_the_profile_waits_for_a_stall_that_comes_seldom():
@@ -98,12 +115,14 @@ def test_a_long_episode_is_a_note_and_not_a_finding():
 
 def test_plain_training_names_the_slow_line_of_the_trading_env_once(caplog, tmp_path):
     def until_a_while_after(trainer, progress):
-        found.extend(progress.findings)
-        return not found or progress.findings != []
+        new = [one for one in progress.findings if one.kind != "endless_episodes"]  # Which is true of it too.
+        found.extend(new)
+        return not found or new != []
 
     found = []
     with canter.Trainer(partial(trading.SlowTrading, trading.market(100_000)), num_envs=2, out=tmp_path) as trainer:
-        [finding] = trainer.train(150_000, until_a_while_after).findings
+        trainer.train(150_000, until_a_while_after)
+    [finding] = found
     assert (finding.kind, "np.diff" in line_at(finding.where), "self.net_worths" in finding.message) == (
         "step_time_grows",
         True,

@@ -31,7 +31,11 @@ class Suspicion(NamedTuple):
 
 def step_time_grows(history: History) -> Iterator[Suspicion]:
     for worker, (*_, now) in enumerate(history):
-        for medians, when in ((now.by_age, "steps into an episode"), (now.by_life, "steps of the env's life")):
+        clocks = [(now.by_age, "steps into an episode"), (now.by_life, "steps of the env's life")]
+        # Few samples fall early in an episode, so those kept are old, and growth over the life shows by age too.
+        if max(now.by_life, default=0) >= 8 * max(now.by_age, default=0):
+            clocks.reverse()
+        for medians, when in clocks:
             if growth := _growth(medians):
                 (_, fast), (late, slow) = growth
                 message = f"step took {duration(fast)} at first, and {duration(slow)} by {late:,} {when}."

@@ -39,7 +39,7 @@ class Monitor:
     def attach(self, pool: WorkerPool) -> None:
         """Starts to watch these workers, in place of any before."""
         self._pool = pool
-        self._next_look = monotonic() + _SECONDS_BETWEEN_LOOKS
+        self._next_look, self._look_seconds = monotonic() + _SECONDS_BETWEEN_LOOKS, 0.0
         self._checks = env_checks.OF_ENVS + (
             [] if isinstance(pool.backend, InProcessBackend) else env_checks.OF_PROCESSES
         )
@@ -81,9 +81,10 @@ class Monitor:
                 found.append(self._completed(suspicion.finding, suspected[kind]))
             elif kind not in self._said and kind not in self._suspected:
                 self._pursue(suspicion)
-        # Looking never takes more than a hundredth of the time.
+        # Looking takes at most a hundredth of the time. One slow look does not count: the first has imports to do.
+        before, self._look_seconds = self._look_seconds, monotonic() - start
         pause = _SECONDS_BETWEEN_LOOKS / (4 if self._suspected else 1)
-        self._next_look = start + max(pause, 100 * (monotonic() - start))
+        self._next_look = start + max(pause, 100 * min(before, self._look_seconds))
         return self.look_at_data(batches) + self.only_new(found)
 
     def look_at_data(self, batches: Sequence[Batch]) -> list[Finding]:
