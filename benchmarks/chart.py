@@ -13,15 +13,15 @@ DOCS = Path(__file__).parents[1] / "docs"
 COLOURS = {"canter": "#c2571a", PEER: "#a9b1ba"}
 
 text = (DOCS / "benchmarks.md").read_text("utf-8")
-rows = re.findall(r"^\| (solve-\S+) \| (.+?) \| ([\d.]+) s \|.*?\|(.*)\|", text, re.M)
-times = {(name, who): (float(seconds), notes) for name, who, seconds, notes in rows}
+rows = re.findall(r"^\| (solve-\S+) \| (.+?) \| ([\d.,]+) s \|.*?\|(.*)\|", text, re.M)
+times = {(name, who): (float(seconds.replace(",", "")), notes) for name, who, seconds, notes in rows}
 names = [name for name, who in times if who == PEER]
 with matplotlib.rc_context({"font.size": 9, "svg.hashsalt": "canter", "svg.fonttype": "none"}):
     figure = Figure((7, 0.9 + 0.42 * len(names)), layout="constrained")
     for axes, name in zip(figure.subplots(len(names)), names, strict=True):
         for place, (who, colour) in enumerate(COLOURS.items()):
             seconds, notes = times[name, who]
-            label = f"{'over ' * ('gave up' in notes and who == PEER)}{seconds:.{seconds < 10:d}f} s"
+            label = f"{'over ' * ('gave up' in notes and who == PEER)}{seconds:,.{seconds < 10:d}f} s"
             axes.bar_label(axes.barh(-place, seconds, color=colour, label=who), [label], padding=3)
         env = re.sub(r".*:MiniGrid-|-v\d+$", "", TASKS[name].env)
         axes.set_yticks([-0.5], [f"{env}, {TASKS[name].algorithm}"])
