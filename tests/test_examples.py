@@ -7,6 +7,7 @@ from pathlib import Path
 
 import attention
 import league
+import own_network
 import pytest
 import stable_baselines
 import torch_learner
@@ -28,6 +29,12 @@ def test_stable_baselines_learns_on_canters_workers():
 @pytest.mark.slow
 def test_the_attention_encoder_finds_the_marked_entity():
     assert attention.main() > 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("framework", "steps", "least"), [("torch", 60_000, 0.85), ("flax", 40_000, 300)])
+def test_a_module_of_ones_own_learns_and_resumes(framework, steps, least):
+    assert own_network.main(framework, steps) > least
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from canter.errors import UsageError as UsageError
     from canter.errors import WorkerError as WorkerError
     from canter.learn.dqn import DQN as DQN
+    from canter.learn.flax_encoder import from_flax as from_flax
     from canter.learn.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
     from canter.learn.off_policy import Trainable as Trainable
     from canter.learn.on_policy import OnPolicyAlgorithm as OnPolicyAlgorithm
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from canter.learn.td3 import TD3 as TD3
     from canter.nets.network import Network as Network
     from canter.nets.policy import Policy as Policy
+    from canter.nets.pytorch.encoder import from_torch as from_torch
     from canter.store.policies import load_policy as load_policy
     from canter.train.loading import load as load
     from canter.train.trainer import Trainer as Trainer
@@ -50,6 +52,8 @@ _HOMES = {
     "VectorEnv": "vector.gymnasium_env",
     "WorkerError": "errors",
     "doctor": "diagnose.doctor",
+    "from_flax": "learn.flax_encoder",
+    "from_torch": "nets.pytorch.encoder",
     "load": "train.loading",
     "load_policy": "store.policies",
     "make_vec": "vector.gymnasium_env",

@@ -1,6 +1,7 @@
 """The errors that canter raises itself. An env's own exception keeps its type."""
 
 import difflib
+import importlib
 import logging
 import math
 import warnings
@@ -34,6 +35,18 @@ def suggest(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     near = difflib.get_close_matches(word.lower(), by_lower, n=1)
     return f" Did you mean {by_lower[near[0]]!r}?" if near else ""
+
+
+def import_extra(module: str, feature: str, packages: str | None = None) -> Any:
+    """A module that only `feature` needs, or an error that says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise UsageError(
+            f"{feature} needs a package that is not installed: pip install {packages or error.name}"
+        ) from None
 
 
 def whole(value: Any) -> Any:

@@ -1,8 +1,8 @@
 """What chooses actions in the rollout loop: the interface, random actions, and a function of the user's."""
 
-import contextlib
-import inspect
 import math
+import pickle
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from canter.collect.callables import batch_caller
+from canter.collect.weights import WeightUpdate
 from canter.data.group import EXTRA, MASK, bounds, choice_counts
 from canter.data.layout import Dense, Leaf
 from canter.data.ragged import Array
@@ -52,6 +54,9 @@ class Actor(ABC):
     @abstractmethod
     def act(self, t: int) -> dict[str, Array]:
         """Each action leaf `[N, ...]` for what the buffers now hold. The env may keep or change the arrays."""
+
+    def set_weights(self, update: WeightUpdate) -> None:  # noqa: B027 (random actions have none)
+        """Takes in what has changed, between rollouts."""
 
     def give_back(self, steps: int) -> None:  # noqa: B027 (not every actor draws numbers)
         """That many steps of the rollout were not taken. Their random numbers serve the next."""
@@ -152,20 +157,28 @@ def _uniform(rng: np.random.Generator, leaf: Leaf, leading: tuple[int, ...]) -> 
 
 
 class CallableActor(Actor):
-    """Calls `function(obs)` on the columns that must act, adding `mask=` if the function names such a parameter."""
+    """Calls a function on the observations of the columns that must act.
 
-    def __init__(self, buffers: StepBuffers, function: Callable[..., Any]) -> None:
+    Args:
+        entropy: Seeds PyTorch's global generator, if a function that is sent uses that. None leaves it alone.
+    """
+
+    def __init__(self, buffers: StepBuffers, function: Callable[..., Any], entropy: Sequence[int] | None) -> None:
         super().__init__(buffers)
-        self._function, self._group = function, buffers.group
-        self._wants_mask = False
-        with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
-            self._wants_mask = "mask" in inspect.signature(function).parameters
+        self._call, self._group, self._entropy = batch_caller(function), buffers.group, entropy
         self._fitters = [(leaf, _fitter(leaf)) for leaf in buffers.group.action.dense]
         self._forms = {leaf.name: (leaf.shape, leaf.dtype) for leaf in buffers.group.action.dense}
         space = buffers.group.action.space
         self._looks_like_extras = (
             isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)
         )
+
+    def set_weights(self, update: WeightUpdate) -> None:
+        for function in update.weights.values():
+            self._call = batch_caller(pickle.loads(function))
+        if self._entropy and "torch" in sys.modules:
+            seeds, self._entropy = np.random.SeedSequence([*self._entropy, self.buffers.envs.start]), None
+            sys.modules["torch"].manual_seed(int(seeds.generate_state(1)[0]))
 
     def begin(self, steps: int) -> tuple[dict[str, Array], Extras]:
         self._steps = steps
@@ -179,8 +192,7 @@ class CallableActor(Actor):
         count = len(self.buffers.reward[rows])
         if count:
             inputs = self.buffers.pack({name: cells[rows].copy() for name, cells in self.buffers.inputs.items()})
-            obs = self._group.obs.join(inputs)
-            result = self._function(obs, mask=inputs.get(MASK)) if self._wants_mask else self._function(obs)
+            result = self._call(self._group.obs.join(inputs), inputs.get(MASK))
             actions, extras = result if self._has_extras(result) else (result, {})
             try:
                 for leaf, fit in self._fitters:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
+from canter.collect.callables import pickled, sent_as_weights
 from canter.collect.rollout_loop import Acting
 from canter.collect.sampler import Place, RolloutSampler, one_or_all, open_pool
 from canter.data.group import DEFAULT_POLICY, Agent, Group
@@ -33,7 +34,7 @@ class Collector:
         copy: If False, a batch may be a view of memory that the next call overwrites.
         info_keys: The keys of each step's info to keep as `batch.info`.
         masks: Whether to look for an action mask and obey it.
-        act_in: `"workers"` or `"caller"`. By default the workers, where the policy allows.
+        act_in: `"workers"` or `"caller"`. By default a callable acts in the caller, and the rest in the workers.
         timeout: Seconds after which one call of an env counts as hung.
         restarts: How many times in all a dead or hung worker is rebuilt.
         step_in_caller: Have this process step one worker's share of the envs, which is faster. Those envs can then
@@ -105,8 +106,9 @@ class Collector:
         Args:
             policy: None is uniformly random among legal actions. A `Policy` acts in the workers with
                 the parameters that it has now; a dict gives each agent its own, or None. Any other
-                callable runs here: it takes a NumPy batch of observations (and `mask`, if it has such
-                a parameter), and returns actions, or actions and a dict to keep as `batch.extras`.
+                callable takes a NumPy batch of observations (and `mask`, if it has such a parameter), and
+                returns actions, or actions and a dict to keep as `batch.extras`. A `torch.nn.Module` may take
+                and return tensors. With `act_in="workers"`, each worker gets a copy of it as it is now.
         """
         groups = self._sampler.groups
         if isinstance(policy, Mapping) and (unknown := set(policy) ^ {a for group in groups for a in group.agents}):
@@ -118,6 +120,10 @@ class Collector:
         chosen = [_for_group(policy, group) for group in groups]
         acting = [own for own, _, _ in chosen]
         weights = [{name: own.model.packing.pack(own.params) for name, own in named.items()} for _, named, _ in chosen]
+        if callable(policy) and (self._act_in == "workers" or not self._pool.shares_memory):
+            advice = "Open files, locks and connections on its first call, or let it act in the caller."
+            acting = [sent_as_weights] * len(groups)
+            weights = [{DEFAULT_POLICY: pickled(policy, "The policy", advice)}] * len(groups)
         # The same networks keep their actors, and so their memories, and are not sent again.
         is_same = len(acting) == len(self._acting) and all(map(_same_acting, acting, self._acting))
         if not (is_same and list(map(list, weights)) == list(map(list, self._sampler.policy_ids))):
@@ -186,9 +192,9 @@ def _for_group(policy: PolicyLike, group: Group) -> tuple[Acting, dict[str, Poli
         return policy, {}, dict.fromkeys(group.agents)
     if not policies:
         return None, {}, lineup
-    model = next(iter(policies.values())).model
-    model.require_fit(group)
-    if not all(model.same_as(own.model) for own in policies.values()):
+    first = next(iter(policies.values())).model
+    (model := first.for_actions(group.action.space)).require_fit(group)
+    if not all(first.same_as(own.model) for own in policies.values()):
         raise UsageError("The policies of agents with the same spaces must have the same network.")
     return model, policies, lineup
 

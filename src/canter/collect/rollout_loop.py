@@ -28,12 +28,16 @@ class ActorSpec(NamedTuple):
     """Seeds all their draws."""
     deterministic: bool = False
     binder: Binder = bind_numpy
+    own_process: bool = False
+    """Whether they act in a worker process, whose global random generators are not the user's."""
 
     def build(self, group: int, buffers: StepBuffers) -> Actor:
         acting, entropy = self.acting[group], (*self.entropy, group)
         if isinstance(acting, Model):
             return PolicyActor(buffers, acting, entropy, self.deterministic, self.binder)
-        return RandomActor(buffers, entropy) if acting is None else CallableActor(buffers, acting)
+        if acting is None:
+            return RandomActor(buffers, entropy)
+        return CallableActor(buffers, acting, entropy if self.own_process else None)
 
 
 class Envs(Protocol):
@@ -68,9 +72,8 @@ class RolloutLoop:
     def set_weights(self, updates: Sequence[WeightUpdate]) -> None:
         """Not in the middle of a rollout: any that is open ends here."""
         for actor, update in zip(self.actors, updates, strict=False):
-            if isinstance(actor, PolicyActor):
-                self._close()
-                actor.set_weights(update)
+            self._close()
+            actor.set_weights(update)
 
     def run(self, steps: int, stop: Callable[[], object] = bool) -> list[Trajectory]:
         """A trajectory for each group, of that many steps or up to the first after which `stop()` is true."""

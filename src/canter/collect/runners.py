@@ -290,7 +290,7 @@ def _actors_request(spec: ActorSpec, policies: PolicySet, envs: range, restarts:
 
 
 def _start_actors(worker: Worker, spec: ActorSpec, updates: Sequence[WeightUpdate]) -> None:
-    worker.kept["loop"] = loop = RolloutLoop(worker.env_batch, spec)
+    worker.kept["loop"] = loop = RolloutLoop(worker.env_batch, spec._replace(own_process=worker.own_process))
     loop.set_weights(updates)
 
 

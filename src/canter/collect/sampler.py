@@ -142,7 +142,7 @@ class RolloutSampler:
 
     def require_workers_act(self, feature: str) -> None:
         if self.place == "caller":
-            raise UsageError(f"{feature} needs acting in the workers: None or a canter.Policy, and act_in='workers'.")
+            raise UsageError(f"{feature} needs acting in the workers. Pass act_in='workers'.")
 
     def require_room(self, steps: int, setting: str) -> None:
         """Refuses a rollout that cannot fit, even if only one agent of each env acts at a time."""
@@ -253,19 +253,16 @@ def _require_alike(descriptions: list[EnvDescription]) -> None:
 
 
 def _choose_place(acting: Sequence[Acting], act_in: Place | None, pool: WorkerPool) -> Place:
-    """`act_in` if it is given. Otherwise the workers, unless a function acts or a network is too heavy for them.
+    """`act_in` if it is given. Otherwise the workers, unless a function acts, or a network is heavy or needs JAX.
 
     The rule looks only at sizes, never at a clock, so that a run repeats.
     """
     require_choice("act_in", act_in, (None, "workers", "caller"))
-    has_function = any(map(callable, acting))
-    if has_function and act_in == "workers":
-        raise UsageError("Only None or a canter.Policy can act in the workers. Any other callable acts in the caller.")
     if not pool.shares_memory:
-        if has_function or act_in == "caller":
-            raise UsageError(
-                "Workers on Ray must act by themselves: use None or a canter.Policy, and not act_in='caller'."
-            )
+        if act_in == "caller":
+            raise UsageError("Workers on Ray must act by themselves, so they cannot go with act_in='caller'.")
         return "workers"
-    is_heavy = any(isinstance(own, Model) and own.multiplications > _HEAVY_MULTIPLICATIONS for own in acting)
-    return act_in or ("caller" if has_function or is_heavy else "workers")
+    models = [own for own in acting if isinstance(own, Model)]
+    is_heavy = any(model.multiplications > _HEAVY_MULTIPLICATIONS for model in models)
+    needs_jax = any(getattr(model.network.encoder, "needs_jax", False) for model in models)
+    return act_in or ("caller" if any(map(callable, acting)) or is_heavy or needs_jax else "workers")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from canter.data.ragged import Array, Field, Ragged, Tree, map_tree, offsets_of, tree_leaves
+from canter.data.ragged import Array, Field, Ragged, Tree, arrays_of, map_tree, offsets_of, tree_leaves
 from canter.errors import ContractError
 
 Space = spaces.Space[Any]
@@ -23,7 +23,7 @@ class Leaf:
     """A part of a space that is not a `Dict` or `Tuple`.
 
     While envs step, every leaf is one array of *cells*, a cell per column. This class serves
-    spaces that canter cannot see into, such as `Text` and `Graph`: a cell is a copy of the value.
+    spaces that canter cannot see into, such as `Text`: a cell is a copy of the value.
     """
 
     shape: tuple[int, ...] = ()
@@ -31,6 +31,11 @@ class Leaf:
 
     def __init__(self, name: str, path: tuple[Any, ...], space: Any) -> None:
         self.name, self.path, self.space = name, path, space
+
+    @property
+    def field_name(self) -> str:
+        """What users call it: its keys joined by dots, or `obs` or `action` if it is the whole space."""
+        return ".".join(str(getattr(key, "name", key)) for key in self.path) or self.name
 
     def convert(self, value: Any) -> Any:
         """One value from an env as a cell, or a `ContractError`."""
@@ -51,6 +56,14 @@ class Leaf:
     def unpack(self, field: Field) -> Array:
         """The inverse of `pack`, for a field with one leading axis."""
         return field  # type: ignore[no-any-return]
+
+    def to_arrays(self, cells: Array) -> list[Array]:
+        """Cells `[n]` as arrays of numbers, to be stored."""
+        return arrays_of(self.pack(cells))
+
+    def from_arrays(self, arrays: Iterator[Array]) -> Array:
+        """The inverse of `to_arrays`. It takes as many as it needs."""
+        return next(arrays)
 
     def value(self, cell: Any) -> Any:
         """A cell in the form that the env gave it."""
@@ -153,9 +166,63 @@ class Sets(Leaf):
             cells[row] = map_tree(itemgetter(slice(bounds[row], bounds[row + 1])), field.values)
         return cells
 
+    def from_arrays(self, arrays: Iterator[Array]) -> Array:
+        offsets = next(arrays)
+        return self.unpack(
+            Ragged(self.element.join({leaf.name: next(arrays) for leaf in self.element.leaves}), offsets)
+        )
+
     def value(self, cell: Tree) -> Any:
         length = len(tree_leaves(cell)[0])
         return Ragged(map_tree(np.copy, cell), np.array([0, length]), stacked=self.space.stack)[0]
+
+
+class Graphs(Leaf):
+    """A `Graph` of dense nodes and edges. Users get back the very values that the env gave, so a cell is a copy.
+
+    Attributes:
+        parts: The nodes, the edges if they have features, and the edge links, each as a leaf of sets.
+    """
+
+    def __init__(self, name: str, path: tuple[Any, ...], space: Any) -> None:
+        super().__init__(name, path, space)
+        own = space.node_space, space.edge_space, spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32)
+        self.parts: dict[str, Any] = {
+            part: _leaf(f"{name}.{part}", (), spaces.Sequence(element, stack=True))
+            for part, element in zip(spaces.GraphInstance._fields, own, strict=True)
+            if element is not None
+        }
+
+    def as_sets(self, cells: Array) -> Any:
+        """Cells `[B]` as networks take them: one `GraphInstance` of `Ragged`s. Links count within their own graph."""
+        packed = {}
+        for part, leaf in self.parts.items():
+            own = np.empty(len(cells), object)
+            for row, graph in enumerate(cells):
+                if graph is not None and not isinstance(graph, spaces.GraphInstance):
+                    raise ContractError(f"{self.name}: expected a GraphInstance, got {reprlib.repr(graph)}")
+                if (values := getattr(graph, part, None)) is not None:
+                    own[row] = leaf.convert(values)
+            packed[part] = leaf.pack(own)
+            if not all(np.isfinite(array).all() for array in tree_leaves(packed[part].values)):
+                raise ContractError(f"{leaf.name} holds NaN or infinity.")
+        nodes, links = packed["nodes"], packed["edge_links"]
+        if (packed.get("edges", links).offsets != links.offsets).any():
+            raise ContractError(f"{self.name}: a graph's edges and edge_links differ in length")
+        if ((links.values < 0) | (links.values >= nodes.lengths.repeat(links.lengths)[:, None])).any():
+            raise ContractError(f"{self.name}: edge_links names a node that its graph does not have")
+        return spaces.GraphInstance(nodes, packed.get("edges"), links)
+
+    def to_arrays(self, cells: Array) -> list[Array]:
+        return [array for sets in self.as_sets(cells) if sets is not None for array in arrays_of(sets)]
+
+    def from_arrays(self, arrays: Iterator[Array]) -> Array:
+        parts = {part: leaf.from_arrays(arrays) for part, leaf in self.parts.items()}
+        cells = np.empty(len(parts["nodes"]), object)
+        for row, nodes in enumerate(parts["nodes"]):
+            edges = parts["edges"][row] if "edges" in parts else None
+            cells[row] = spaces.GraphInstance(nodes, edges, parts["edge_links"][row])
+        return cells
 
 
 class Layout:
@@ -221,4 +288,8 @@ def _leaf(name: str, path: tuple[Any, ...], space: Space) -> Leaf:
         element = Layout(space.feature_space, f"{name}[:]")
         if element.leaves and element.dense == element.leaves:
             return Sets(name, path, space, element)
+    if isinstance(space, spaces.Graph):
+        graphs = Graphs(name, path, space)
+        if all(isinstance(part, Sets) for part in graphs.parts.values()):
+            return graphs
     return Leaf(name, path, space)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from canter.data.layout import Space
+from canter.data.layout import Layout, Space
 from canter.errors import UsageError
 
 
@@ -27,6 +27,9 @@ def to_json(space: Space, *, bounds: bool = True, stored: bool = False) -> dict[
         return {"type": "Tuple", "spaces": list(map(inner, space.spaces))}
     if isinstance(space, spaces.Sequence):
         return {"type": "Sequence", "space": inner(space.feature_space), "stack": space.stack}
+    if isinstance(space, spaces.Graph):
+        edges = None if space.edge_space is None else inner(space.edge_space)
+        return {"type": "Graph", "nodes": inner(space.node_space), "edges": edges}
     if isinstance(space, spaces.Box):
         box = {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype)}
         return box | {"low": _bound(space.low), "high": _bound(space.high)} if bounds else box
@@ -48,6 +51,9 @@ def from_json(data: dict[str, Any]) -> Space:
             return spaces.Tuple([from_json(part) for part in data["spaces"]])
         case "Sequence":
             return spaces.Sequence(from_json(data["space"]), stack=data["stack"])
+        case "Graph":
+            nodes, edges = (data[part] and from_json(data[part]) for part in ("nodes", "edges"))
+            return spaces.Graph(nodes, edges)
         case "Box":
             low, high = (np.array(data[end], data["dtype"]) for end in ("low", "high"))
             shape = tuple(data["shape"])
@@ -64,6 +70,17 @@ def from_json(data: dict[str, Any]) -> Space:
 def same_form(one: Space, other: Space) -> bool:
     """Whether values of the two spaces fill the same arrays and mean the same, whatever a `Box`'s bounds."""
     return to_json(one, bounds=False) == to_json(other, bounds=False)
+
+
+def first_difference(one: Space, other: Space, name: str) -> str:
+    """A sentence on the first field in which two nested spaces differ in form, or nothing if they are not nested."""
+    ours, theirs = ({leaf.name: leaf.space for leaf in Layout(space, name).leaves} for space in (one, other))
+    for field in ours | theirs:
+        if field not in ours or field not in theirs:
+            return f" Only the {'first' if field in ours else 'second'} has {field}."
+        if field != name and not same_form(ours[field], theirs[field]):
+            return f" They differ in {field}."
+    return ""
 
 
 def plain_key(key: Any, stored: bool = False) -> Any:

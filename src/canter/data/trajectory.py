@@ -105,7 +105,7 @@ def join_steps(trajectories: Sequence[Trajectory]) -> Trajectory:
     return Trajectory(
         {name: concatenate([*(t.inputs[name][:-1] for t in earlier), last.inputs[name]]) for name in last.inputs},
         {name: concatenate([trajectory.finals[name] for trajectory in trajectories]) for name in last.finals},
-        {name: np.concatenate([trajectory.outputs[name] for trajectory in trajectories]) for name in last.outputs},
+        _joined_outputs(trajectories, 0),
     )
 
 
@@ -118,8 +118,20 @@ def join_columns(trajectories: Sequence[Trajectory]) -> Trajectory:
     return Trajectory(
         {name: concatenate([trajectory.inputs[name] for trajectory in trajectories], 1) for name in first.inputs},
         {name: concatenate([trajectory.finals[name] for trajectory in trajectories])[order] for name in first.finals},
-        {name: np.concatenate([trajectory.outputs[name] for trajectory in trajectories], 1) for name in first.outputs},
+        _joined_outputs(trajectories, 1),
     )
+
+
+def _joined_outputs(trajectories: Sequence[Trajectory], axis: int) -> dict[str, Array]:
+    """An extra that a function has given in only some of them is zero in the others."""
+    every = {name: array for trajectory in trajectories for name, array in trajectory.outputs.items()}
+
+    def own(outputs: dict[str, Array], name: str) -> Array:
+        if name in outputs:
+            return outputs[name]
+        return np.zeros(outputs[REWARD].shape + every[name].shape[2:], every[name].dtype)
+
+    return {name: np.concatenate([own(one.outputs, name) for one in trajectories], axis) for name in every}
 
 
 def accumulate(grid: Array) -> None:

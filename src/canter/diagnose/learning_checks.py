@@ -115,7 +115,8 @@ class LearningMonitor:
                     self._is_unscaled = True
                     yield finding
             if model.network.encoder is None and len(self.windows) == _FLAT_WINDOWS // 2 and is_flat:
-                yield from task_checks.indexes_a_set(batch, model.obs.leaves)
+                unpointed = model.obs.leaves if model.network.pointer is None else []
+                yield from task_checks.indexes_a_set(batch, unpointed)
         yield from self._values_diverge(metrics, 1.0 if self._clips_rewards else self._largest_reward * reward_scale)
         if cause := self._why_flat(returns):
             yield cause

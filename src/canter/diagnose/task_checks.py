@@ -127,7 +127,8 @@ def indexes_a_set(batch: Batch, leaves: Sequence[Leaf]) -> Iterator[Finding]:
                 "action_indexes_set",
                 f"There is an action for each item of {leaf.name}, up to {lengths.max()}. A Sequence is pooled, "
                 "so the network cannot see which item is at which place.",
-                f"If action i means item i, give each item its place, as a field Discrete({action.n}).",
+                f"If action i means item i, set pointer={leaf.field_name!r} in Network (--pointer), "
+                f"or give each item its place, as a field Discrete({action.n}).",
             )
 
 

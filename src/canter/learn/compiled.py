@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.data.ragged import Ragged
 from canter.data.timings import Timings
+from canter.learn.jax_ops import is_ragged
 from canter.machine import usable_cores
 from canter.nets.ops import Tensor
 
@@ -138,8 +138,8 @@ def _stacked(*arrays: Tensor) -> Tensor:
 
 def _is_tiny(job: Any) -> bool:
     """Whether padding it costs next to nothing. Room for sets is computed on, and other padding only copied."""
-    parts = jax.tree.leaves(job, is_leaf=lambda part: isinstance(part, Ragged))
-    return not any(isinstance(part, Ragged) for part in parts) and sum(part.nbytes for part in parts) < _TINY_BYTES
+    parts = jax.tree.leaves(job, is_ragged)
+    return not any(map(is_ragged, parts)) and sum(part.nbytes for part in parts) < _TINY_BYTES
 
 
 def _padded(job: Any, sizes: Sizes) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from canter.data.layout import Sets
+from canter.data.layout import Dense
 from canter.errors import UsageError
 from canter.learn.jax_ops import JAX
 from canter.nets.features import Inputs
@@ -58,7 +58,7 @@ def device_binder(device: Any) -> Callable[[Model, Params], Forward]:
         return jax.jit(lambda params, inputs: model.bind(JAX, params)(inputs))
 
     def bind(model: Model, params: Params) -> Forward:
-        if any(isinstance(leaf, Sets) for leaf in model.obs.leaves):  # Their sizes would compile anew on every step.
+        if not all(isinstance(leaf, Dense) for leaf in model.obs.leaves):  # Sets would compile anew on every step.
             return model.bind(NUMPY, params)
         forward, there = compiled(model), jax.device_put(jax.tree.map(np.copy, params), device)
 

@@ -1,7 +1,7 @@
 """The operations that networks are written in, done by JAX, and gathering rows inside a compiled update."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,22 @@ import numpy as np
 from canter.data.ragged import Array, Field, Ragged, map_tree
 from canter.nets.ops import Ops, Tensor
 
+
+def _rebuilt_sets(stacked: bool, parts: Any) -> Ragged:
+    values, offsets, room = parts
+    rows = getattr(offsets, "shape", (1,))[-1] - 1  # JAX also rebuilds trees around things that are not arrays.
+    sets = Ragged(values, offsets, (rows,), stacked)
+    sets._room = room
+    return sets
+
+
 jax.tree_util.register_pytree_node(
-    Ragged,
-    lambda sets: ((sets.values, sets.offsets), sets.stacked),
-    lambda stacked, parts: Ragged(*parts, shape=_rows(parts[1]), stacked=stacked),
+    Ragged, lambda sets: ((sets.values, sets.offsets, sets._room), sets.stacked), _rebuilt_sets
 )
 
 
-def _rows(offsets: Tensor) -> tuple[int]:
-    return (getattr(offsets, "shape", (1,))[-1] - 1,)  # JAX also rebuilds trees around things that are not arrays.
+def is_ragged(field: Field) -> bool:
+    return isinstance(field, Ragged)
 
 
 class JaxOps(Ops):
@@ -26,6 +33,15 @@ class JaxOps(Ops):
 
     def relu(self, x: Tensor) -> Tensor:
         return jax.nn.relu(x)
+
+    def erf(self, x: Tensor) -> Tensor:
+        return jax.lax.erf(x)
+
+    def stop_gradient(self, x: Tensor) -> Tensor:
+        return jax.lax.stop_gradient(x)
+
+    def index_sum(self, values: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return jax.ops.segment_sum(values, index, rows)
 
     def shift(self, x: Tensor, origin: Tensor) -> Tensor:
         """JAX has only 32 bits, so `Features.shifted` has done this on the host."""
@@ -50,8 +66,13 @@ class JaxOps(Ops):
         return jnp.where(sets.lengths.reshape(-1, *[1] * (values.ndim - 1)) > 0, largest, 0.0)
 
     def spread(self, rows: Tensor, sets: Ragged) -> Tensor:
-        elements = len(jax.tree.leaves(sets.values)[0])
-        return jnp.take(rows, _owners(sets.offsets, elements), 0, mode="clip")
+        return self.take(rows, self.owners(sets))
+
+    def owners(self, sets: Ragged) -> Tensor:
+        return _owners(sets.offsets, len(jax.tree.leaves(sets.values)[0]))
+
+    def longest(self, sets: Ragged) -> Tensor:
+        return len(jax.tree.leaves(sets.values)[0] if sets._room is None else sets._room)
 
 
 JAX = JaxOps()
@@ -85,21 +106,19 @@ class Lines(NamedTuple):
     Attributes:
         places: `[K, ...]`. A row that only fills out a line is the complement of a real one, and so is negative.
         number: K, since `places` may be padded.
-        rooms: For each ragged field, an array as long as the most elements in any line. Shapes are fixed when an
+        rooms: For each `Ragged` field, an array as long as the most elements in any line. Shapes are fixed when an
             update is compiled, so this is how `take` learns how much room to make.
     """
 
     places: Tensor
     number: Tensor
-    rooms: dict[str, Tensor]
+    rooms: Iterable[Tensor]
 
     @classmethod
     def of(cls, table: Mapping[str, Field], index: Array) -> "Lines":
         rows = np.maximum(index, ~index).reshape(len(index), -1)
-        totals = {name: field.lengths[rows].sum(1) for name, field in table.items() if isinstance(field, Ragged)}
-        return cls(
-            index, np.int32(len(index)), {name: np.zeros(max(own.max(), 1), bool) for name, own in totals.items()}
-        )
+        totals = [sets.lengths[rows].sum(1) for sets in jax.tree.leaves(table, is_ragged) if is_ragged(sets)]
+        return cls(index, np.int32(len(index)), [np.zeros(max(own.max(), 1), bool) for own in totals])
 
     def rows(self, line: Tensor) -> Tensor:
         index = self.places[line].ravel()
@@ -109,16 +128,15 @@ class Lines(NamedTuple):
         return _take_rows(table, self.rows(line), self.rooms) if self.places.size else {}
 
 
-def _take_rows(table: Mapping[str, Field], rows: Tensor, rooms: Mapping[str, Tensor]) -> dict[str, Field]:
-    taken: dict[str, Field] = {}
-    for name, field in table.items():
-        if not isinstance(field, Ragged):
-            taken[name] = jnp.take(field, rows, 0, mode="clip")
-            continue
-        starts = field.offsets[rows]
+def _take_rows(table: Mapping[str, Field], rows: Tensor, rooms: Iterable[Tensor]) -> dict[str, Field]:
+    sizes = map(len, rooms)
+
+    def take(field: Field) -> Field:
+        if not is_ragged(field):
+            return JAX.take(field, rows)
+        starts, room = field.offsets[rows], next(sizes)
         offsets = jnp.cumulative_sum(field.offsets[rows + 1] - starts, include_initial=True)
-        room = len(rooms[name])
-        sources = jnp.arange(room) + jnp.take(starts - offsets[:-1], _owners(offsets, room), mode="clip")
-        values = map_tree(lambda values, at=sources: jnp.take(values, at, 0, mode="clip"), field.values)
-        taken[name] = Ragged(values, offsets, stacked=field.stacked)
-    return taken
+        sources = jnp.arange(room) + JAX.take(starts - offsets[:-1], _owners(offsets, room))
+        return field.with_values(map_tree(lambda values: JAX.take(values, sources), field.values), offsets)
+
+    return jax.tree.map(take, dict(table), is_leaf=is_ragged)  # type: ignore[no-any-return]

@@ -119,6 +119,7 @@ def as_vector(metrics: Mapping[str, Tensor], names: Sequence[str]) -> Tensor:
 
 
 def require_room_for_minibatch(model: Model, rows: int) -> None:
-    widths = model.features.size + 8 * model.network.memory + sum(model.network.hidden)
+    hidden = max(sum(model.network.hidden), sum(model.network.for_critic().hidden))
+    widths = model.features.size + 8 * model.network.memory + hidden
     # Each layer's input, output and gradient, in an actor and a critic.
     require_memory(24 * rows * widths, f"A minibatch of {rows:,}", "Lower minibatch_size, or the sizes in hidden.")

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from canter.data.group import MASK, MEMORY
+from canter.data.group import MEMORY
 from canter.data.ragged import Field
 from canter.learn.jax_ops import JAX
 from canter.learn.recurrence import unroll
@@ -21,7 +21,7 @@ class ActorCritic:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._critic = MLP("critic", model.core_size, model.network, 1)
+        self._critic = MLP("critic", model.core_size, model.network.for_critic(), 1)
 
     def init(self, rng: np.random.Generator) -> Params:
         return self._model.init(rng) | self._critic.init(rng)
@@ -33,13 +33,13 @@ class ActorCritic:
         recorded. At the start of an episode that is empty.
         """
         model = self._model
-        for_actor = for_critic = model.features.bind(JAX, params)(inputs)
+        for_actor, entities = model.features.bind_with_entities(JAX, params)(inputs)
+        for_critic = for_actor
         if model.lstms:
             recorded = zip(model.lstms, JAX.split(inputs[MEMORY], 2), strict=True)
             for_actor, for_critic = [unroll(lstm, params, for_actor, own, starts) for lstm, own in recorded]
-        out = model.actor.bind(JAX, params)(for_actor)
-        value = self._critic.bind(JAX, params)(for_critic)[:, 0]
-        return model.head.mask(jnp, out, inputs[MASK]) if MASK in inputs else out, value
+        out = model.bind_actor(JAX, params)(for_actor, entities, inputs)
+        return out, self._critic.bind(JAX, params)(for_critic)[:, 0]
 
 
 class Actor:
@@ -62,7 +62,7 @@ class Critics:
     def __init__(self, model: Model, count: int) -> None:
         self._features = model.new_features("critic/encoder")
         inputs = self._features.size + model.head.width
-        self._mlps = [MLP(f"critic/{number}", inputs, model.network, 1) for number in range(count)]
+        self._mlps = [MLP(f"critic/{number}", inputs, model.network.for_critic(), 1) for number in range(count)]
 
     def init(self, rng: np.random.Generator) -> Params:
         layers: list[Any] = [self._features, *self._mlps]

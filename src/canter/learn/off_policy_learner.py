@@ -1,5 +1,6 @@
 """Runs an off-policy algorithm: fills a replay, draws a round's minibatches, and steps each network on each."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -121,7 +122,7 @@ class OffPolicyLearner:
 
         def trace(arrays: State, statistics: Params, table: dict[str, Field], settings: Params) -> None:
             def obs(rows: int) -> dict[str, Field]:
-                return Lines(jnp.zeros((1, rows), int), 1, dict.fromkeys(table, range(rows))).take(table, 0)
+                return Lines(jnp.zeros((1, rows), int), 1, itertools.repeat(range(rows))).take(table, 0)
 
             def between() -> tuple[dict[str, Field], Tensor]:
                 self._passed = passed
@@ -136,7 +137,8 @@ class OffPolicyLearner:
                 self._metrics_of[name] = list(metrics)
                 batch.metrics.update(metrics)
 
-        example, table = self._example, self._model.features.made_up_inputs()
+        example, features = self._example, self._model.features
+        table = features.shifted(example.statistics, features.made_up_inputs())
         jax.eval_shape(trace, example.arrays, example.statistics, table, scheduled(self._algorithm, 0.0))
         self.metrics = [metric for own in self._metrics_of.values() for metric in own]
         del self._example
@@ -197,7 +199,7 @@ class OffPolicyLearner:
         algorithm, size = self._at(progress), self._algorithm.minibatch_size
         if state.replay is None:
             state.replay = self.new_replay()
-            if self._is_discrete and self._model.scale_free:
+            if self._is_discrete and self._model.scale_free and self._model.network.pointer is None:
                 self._start_values(state, scale_rewards(experience.outputs[REWARD]), experience.outputs[TERMINATED])
         state.replay.add(experience)
         intervals = {name: spec.target_interval for name, spec in self._specs.items() if spec.target_interval}

@@ -58,8 +58,7 @@ class Population:
         else:
             assert isinstance(algorithm, OffPolicyAlgorithm)
             self.learner = OffPolicyLearner(algorithm, model, group.mask_source is not None, device)
-        # A user's encoder may do any amount of work with few parameters.
-        work = model.multiplications * algorithm.minibatch_size if model.network.encoder is None else math.inf
+        work = model.multiplications * algorithm.minibatch_size if model.features.is_work_known else math.inf
         self.compiled = Compiled(self.learner.update, device, timings, work=work)
         self.states: dict[str, TrainState] = {}
         self._inputs = {leaf.name for leaf in model.obs.leaves} | {MASK, MEMORY}

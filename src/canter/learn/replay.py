@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from canter.data.group import REWARD, SAMPLE, TERMINATED, TRUNCATED
-from canter.data.layout import Leaf, Sets
-from canter.data.ragged import Array, Field, Ragged, arrays_of
+from canter.data.layout import Leaf
+from canter.data.ragged import Array, Field
 from canter.learn.device_table import DeviceTable
 from canter.learn.experience import Experience
 
@@ -153,7 +153,7 @@ class Replay:
         tensors |= {"next": following, "added": np.array(self.added)}
         for store, arrays, used in (("inputs", self._inputs, size), ("spares", self._spares, spares)):
             for leaf in self._leaves:
-                parts = arrays_of(leaf.pack(arrays[leaf.name][:used]))
+                parts = leaf.to_arrays(arrays[leaf.name][:used])
                 tensors |= {f"{store}/{leaf.name}/{number}": part for number, part in enumerate(parts)}
         return tensors
 
@@ -170,8 +170,5 @@ class Replay:
         self._free = sorted(set(range(max(taken, default=-1) + 1)) - taken, reverse=True)
         for store, arrays in (("inputs", self._inputs), ("spares", self._spares)):
             for leaf in self._leaves:
-                parts = (tensors[f"{store}/{leaf.name}/{number}"] for number in itertools.count())
-                field: Field = next(parts)
-                if isinstance(leaf, Sets):
-                    field = Ragged(leaf.element.join({part.name: next(parts) for part in leaf.element.leaves}), field)
-                arrays[leaf.name][: len(field)] = leaf.unpack(field)
+                cells = leaf.from_arrays(tensors[f"{store}/{leaf.name}/{number}"] for number in itertools.count())
+                arrays[leaf.name][: len(cells)] = cells

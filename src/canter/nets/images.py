@@ -77,7 +77,7 @@ class CNN:
             x = ops.xp.moveaxis(x, (self._axes[0] + 1, self._axes[1] + 1), (1, 2))
             x = x.reshape(len(x), *self._sides, self._channels)
             for depth, (layer, (w, b)) in enumerate(zip(self._layers, convolutions, strict=True)):
-                x = _blocks_to_channels(ops, x, layer.stride)
+                x = blocks_to_channels(ops, x, layer.stride)
                 x = to_float(ops.stored(x)) if depth == 0 else x
                 x = ops.relu(ops.correlate(x, w, layer.kernel // layer.stride) + b)
             return ops.relu(ops.multiplier(last_w)(x.reshape(len(x), len(last_w)), last_w) + last_b)
@@ -85,7 +85,7 @@ class CNN:
         return forward
 
 
-def _blocks_to_channels(ops: Ops, x: Tensor, side: int) -> Tensor:
+def blocks_to_channels(ops: Ops, x: Tensor, side: int) -> Tensor:
     """`[B, H, W, C]` to `[B, H / side, W / side, side * side * C]`, padding so that no edge is dropped."""
     if side == 1:
         return x

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from canter.nets.activations import ACTIVATIONS
 from canter.nets.network import Network
 from canter.nets.ops import Ops, Params, Tensor
 
@@ -30,10 +31,15 @@ def dense_params(rng: np.random.Generator, name: str, inputs: int, outputs: int,
     return {f"{name}/w": orthogonal(rng, inputs, outputs, gain), f"{name}/b": np.zeros(outputs, np.float32)}
 
 
-def standardised(ops: Ops, x: Tensor) -> Tensor:
+def dense(ops: Ops, params: Params, name: str, x: Tensor) -> Tensor:
+    w = params[f"{name}/w"]
+    return ops.multiplier(w)(x, w) + params[f"{name}/b"]
+
+
+def standardised(ops: Ops, x: Tensor, epsilon: float = 1e-5) -> Tensor:
     """Zero mean and unit variance over the last axis: layer normalisation (Ba et al., 2016) before its gain."""
     centred = x - x.sum(-1, keepdims=True) / x.shape[-1]
-    return centred / ops.xp.sqrt((centred * centred).sum(-1, keepdims=True) / x.shape[-1] + 1e-5)
+    return centred / ops.xp.sqrt((centred * centred).sum(-1, keepdims=True) / x.shape[-1] + epsilon)
 
 
 class MLP:
@@ -62,10 +68,7 @@ class MLP:
 
     def bind(self, ops: Ops, params: Params) -> Function:
         layers = self.layers(params)
-        times, activation = (
-            ops.multiplier(layers[0][0]),
-            ops.xp.tanh if self._network.activation == "tanh" else ops.relu,
-        )
+        times, activation = ops.multiplier(layers[0][0]), ACTIVATIONS[self._network.activation](ops)
         out_w, out_b = (None, None) if self._outputs is None else layers.pop()
         hidden = [(w, b, params.get(f"{self._name}/{depth}/gain")) for depth, (w, b) in enumerate(layers)]
 

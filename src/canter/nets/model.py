@@ -9,9 +9,10 @@ from gymnasium import spaces
 
 from canter.data.group import MASK, MASK_KEY, MEMORY, Group, mask_size
 from canter.data.layout import Layout, Space
-from canter.data.spaces import plain_key, same_form, to_json
+from canter.data.spaces import first_difference, plain_key, same_form, to_json
 from canter.errors import UsageError
 from canter.machine import require_memory
+from canter.nets.entities import QUERY_SIZE, Entities, point
 from canter.nets.features import Features, Inputs, select
 from canter.nets.head import Head, Kind
 from canter.nets.layers import LSTM, MLP
@@ -62,20 +63,26 @@ class Model:
         self.obs = Layout(select(observation_space, obs_keys), "obs")
         self.features = self.new_features("encoder")
         self.head = Head(self.action, kind, scale_free)
+        if network.pointer is not None and not isinstance(action_space, spaces.Discrete):
+            raise UsageError(f"pointer needs a Discrete action, and this env's are {action_space}.")
         self.lstms = [
             LSTM(f"{name}/lstm", self.features.size, network) for name in ("actor", "critic") if network.memory
         ]
         self.memory_size = 2 * network.memory * len(self.lstms)
         self.core_size = network.memory or self.features.size
-        weights = 2 * network.count_weights(self.features.size, self.head.outputs)
+        outputs = self.head.outputs if network.pointer is None else QUERY_SIZE
+        weights = sum(own.count_weights(self.features.size, outputs) for own in (network, network.for_critic()))
         # An actor and a critic, each with its gradient, Adam's two averages and the copies that an update makes.
         require_memory(32 * weights, f"A network of {weights:,} weights", "Lower the sizes in hidden, or memory.")
         # A near-uniform first policy explores best (Andrychowicz et al., 2020).
-        self.actor = MLP("actor", self.core_size, network, self.head.outputs, output_gain=0.01)
+        self.actor = MLP("actor", self.core_size, network, outputs, output_gain=0.01)
+
+    @property
+    def scaling(self) -> Scaling:
+        return "scale_free" if self.scale_free else "standard" if self.options["normalize"] else "off"
 
     def new_features(self, name: str) -> Features:
-        scaling: Scaling = "scale_free" if self.scale_free else "standard" if self.options["normalize"] else "off"
-        return Features(name, self.obs, self.network.encoder, scaling)
+        return Features(name, self.obs, self.network, self.scaling)
 
     def init(self, rng: np.random.Generator) -> Params:
         layers: list[Any] = [self.features, *self.lstms, self.actor]
@@ -91,19 +98,35 @@ class Model:
         return self.packing.size + self.features.multiplications
 
     def bind(self, ops: Ops, params: Params) -> Forward:
-        features, actor = self.features.bind(ops, params), self.actor.bind(ops, params)
+        features, actor = self.features.bind_with_entities(ops, params), self.bind_actor(ops, params)
         lstms, xp = [lstm.bind(ops, params) for lstm in self.lstms], ops.xp
 
         def forward(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-            x, memory = features(inputs), None
+            (x, entities), memory = features(inputs), None
             if lstms:
                 before, after = iter(ops.split(inputs[MEMORY], 4)), list[Tensor]()
                 for project, step in lstms:
                     after += step(project(x), next(before), next(before))
                 x, memory = after[0], xp.concatenate(after, -1)
-            return self.head.mask(xp, actor(x), inputs[MASK]) if MASK in inputs else actor(x), memory
+            return actor(x, entities, inputs), memory
 
         return forward
+
+    def bind_actor(self, ops: Ops, params: Params) -> Callable[[Tensor, Entities | None, Inputs], Tensor]:
+        """From the features, or the LSTM's output, to the head's outputs, masked."""
+        mlp, head = self.actor.bind(ops, params), self.head
+
+        def actor(x: Tensor, entities: Entities | None, inputs: Inputs) -> Tensor:
+            out = mlp(x) if entities is None else point(ops, mlp(x), entities, head.outputs)
+            return head.mask(ops.xp, out, inputs[MASK]) if MASK in inputs else out
+
+        return actor
+
+    def for_actions(self, space: Space) -> "Model":
+        """A pointer's weights serve any number of entities, so this gives it another `Discrete`. Others stay."""
+        if self.network.pointer is None or not isinstance(space, spaces.Discrete) or space == self.action.space:
+            return self
+        return Model(self.observation_space, space, self.network, **self.options)
 
     def require_fit(self, group: Group, who: str = "The policy", env: str = "the env") -> None:
         """Raises unless this model can read the group's observations and give its actions."""
@@ -115,7 +138,8 @@ class Model:
         ):
             theirs = select(theirs, self._obs_keys)
         if not same_form(theirs, self.obs.space):
-            raise UsageError(f"{who} is for observations {self.obs.space}, but {env} gives {group.obs.space}.")
+            field = first_difference(self.obs.space, theirs, "obs")
+            raise UsageError(f"{who} is for observations {self.obs.space}, but {env} gives {group.obs.space}.{field}")
         if to_json(group.action.space) != to_json(self.action.space):
             raise UsageError(f"{who} is for actions {self.action.space}, but {env} takes {group.action.space}.")
 

@@ -1,14 +1,18 @@
 """The settings of a network."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from canter.errors import UsageError, require_choice, require_count, require_counts, whole
+from canter.errors import UsageError, require_between, require_choice, require_count, require_counts, whole
+from canter.nets.activations import ACTIVATIONS
 from canter.nets.ops import Ops, Params, Tensor
+
+_MOST_LAYERS = 100
 
 
 @runtime_checkable
@@ -19,7 +23,10 @@ class Encoder(Protocol):
         """New parameters for observations from `space`: a flat dict of NumPy arrays."""
 
     def apply(self, ops: Ops, params: Params, obs: Any) -> Tensor:
-        """Features `[B, F]` of B observations, nested as the space is. A `Sequence` comes as a `Ragged`."""
+        """Features `[B, F]` of B observations, nested as the space is. A `Sequence` comes as a `Ragged`.
+
+        A `Graph` comes as one `GraphInstance` whose parts are each a `Ragged`.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,26 +35,48 @@ class Network:
 
     hidden: Sequence[int] = (64, 64)
     """The width of each hidden layer."""
-    activation: Literal["tanh", "relu"] = "tanh"
+    critic_hidden: Sequence[int] | None = None
+    """The same for the critics, if they should differ from the actor."""
+    activation: Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"] = "tanh"
     """What follows each hidden layer."""
     memory: int = 0
     """The number of LSTM units, or 0 for no memory."""
     layer_norm: bool = False
     """Normalise the hidden layers, and the LSTM's gates and cell."""
+    attention: int = 0
+    """Layers in which the entities of each set, or the nodes of each graph, attend to one another."""
+    graph_layers: int = 3
+    """Rounds of message passing in a Graph field. Each carries news one edge further."""
+    pointer: str | None = None
+    """The Sequence or Graph field of which a Discrete action picks one entity: its key, or "obs" for the whole."""
     encoder: Encoder | None = None
     """By default vectors are flattened, choices made one-hot, images convolved and sequences pooled."""
 
     def __post_init__(self) -> None:
-        if isinstance(self.hidden, str) or not isinstance(self.hidden, Sequence):
-            raise UsageError(f"hidden must list the layers' widths, as in (64, 64), not be {self.hidden!r}.")
-        for width in self.hidden:
-            require_count("Each width in hidden", whole(width))
-        object.__setattr__(self, "hidden", tuple(map(int, self.hidden)))
-        require_choice("activation", self.activation, ("tanh", "relu"))
-        require_counts(self, "memory", least=0)
+        for name in ["hidden", *["critic_hidden"] * (self.critic_hidden is not None)]:
+            if isinstance(widths := getattr(self, name), str) or not isinstance(widths, Sequence):
+                raise UsageError(f"{name} must list the layers' widths, as in (64, 64), not be {widths!r}.")
+            for width in widths:
+                require_count(f"Each width in {name}", whole(width))
+            object.__setattr__(self, name, tuple(map(int, widths)))
+        require_choice("activation", self.activation, ACTIVATIONS)
+        require_counts(self, "memory", "attention", "graph_layers", least=0)
+        for name in ("attention", "graph_layers"):
+            require_between(name, getattr(self, name), 0, _MOST_LAYERS)
+        if not isinstance(self.pointer, str | None):
+            raise UsageError(f"pointer must be the name of a field, not {self.pointer!r}.")
         require_choice("layer_norm", self.layer_norm, (False, True))
         if self.encoder is not None and (isinstance(self.encoder, type) or not isinstance(self.encoder, Encoder)):
-            raise UsageError("encoder must be an object with init(rng, space) and apply(ops, params, obs).")
+            raise UsageError(
+                "encoder must be an object with init(rng, space) and apply(ops, params, obs). "
+                "Make one of a module with canter.from_torch or canter.from_flax."
+            )
+        if self.encoder is not None and (self.attention or self.pointer):
+            raise UsageError("attention and pointer belong to the default encoder, so they cannot go with encoder.")
+
+    def for_critic(self) -> Self:
+        """The same, with the critics' widths as `hidden`."""
+        return self if self.critic_hidden is None else dataclasses.replace(self, hidden=self.critic_hidden)
 
     def count_weights(self, inputs: int, outputs: int) -> int:
         """Of the LSTM and the dense layers of one actor or critic, without building them."""

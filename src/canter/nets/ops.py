@@ -27,6 +27,31 @@ class Ops:
     def relu(self, x: Tensor) -> Tensor:
         return np.maximum(x, _ZERO)
 
+    def erf(self, x: Tensor) -> Tensor:
+        from scipy.special import erf  # It is slow to import, and few networks need it.
+
+        return erf(x)
+
+    def stop_gradient(self, x: Tensor) -> Tensor:
+        return x
+
+    def softmax(self, x: Tensor, axis: int = -1) -> Tensor:
+        weights = self.xp.exp(x - self.stop_gradient(x.max(axis, keepdims=True)))
+        return weights / weights.sum(axis, keepdims=True)
+
+    def count(self, x: Tensor) -> Tensor:
+        """`len(x)`, for arithmetic. In an exported network it is not known until that runs."""
+        return len(x)
+
+    def take(self, x: Tensor, index: Tensor) -> Tensor:
+        """`x[index]`. An index past either end finds the row at that end."""
+        return self.xp.take(x, index, 0, mode="clip")
+
+    def index_sum(self, values: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        """`[rows, ...]`: row `r` is the sum of the `values` whose `index` is `r`."""
+        order = np.argsort(index, kind="stable")
+        return self.segment_sum(values[order], Ragged(None, index[order].searchsorted(np.arange(rows + 1))))
+
     def shift(self, x: Tensor, origin: Tensor) -> Tensor:
         """`x - origin`, for an `x` with more digits than a 32-bit float has."""
         return x - origin.astype(np.float64)
@@ -68,6 +93,14 @@ class Ops:
     def spread(self, rows: Tensor, sets: Ragged) -> Tensor:
         """`[B, ...]` to `[E, ...]`: gives each element the value of its row."""
         return np.repeat(rows, sets.lengths, axis=0)
+
+    def owners(self, sets: Ragged) -> Tensor:
+        """`[E]`: the row of each element, or B for one that belongs to none."""
+        return np.repeat(np.arange(len(sets)), sets.lengths)
+
+    def longest(self, sets: Ragged) -> Tensor:
+        """A length that no row passes. It is at least 1."""
+        return sets.lengths.max(initial=1)
 
     def _reduce(self, operation: np.ufunc, values: Tensor, sets: Ragged) -> Tensor:
         filled = sets.lengths > 0

@@ -1,19 +1,18 @@
-"""How the default encoder reads each kind of observation leaf."""
+"""How the default encoder reads each kind of dense observation leaf."""
 
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 
 from canter.data.group import choice_counts
-from canter.data.layout import Leaf, Sets
-from canter.data.ragged import Array, Field, Ragged
+from canter.data.layout import Leaf
+from canter.data.ragged import Array, Field
 from canter.errors import UsageError
-from canter.nets.images import CNN, image_axes
-from canter.nets.layers import MLP, Function
-from canter.nets.network import Network
+from canter.nets.images import CNN
+from canter.nets.layers import Function
 from canter.nets.ops import NUMPY, Ops, Params, Tensor
 
 STATISTICS = "statistics/"
@@ -23,7 +22,6 @@ CLIP = 10.0
 """The furthest that a standardised value may be from 0."""
 
 _LOWEST, _HIGHEST = np.array(-CLIP, np.float32), np.array(CLIP, np.float32)
-_ELEMENT_NETWORK = Network(hidden=(64, 64), activation="relu")
 _MOST_CHOICES = 1_000_000
 _PIXELS_SAMPLED = 1 << 18
 
@@ -76,6 +74,10 @@ class Numbers:
     def prepare(self, ops: Ops, params: Params, field: Field) -> Field:
         """The field as a user's encoder gets it: in its own shape, with only floats changed."""
         return self.bind(ops, params)(field).reshape(field.shape) if self.leaf.dtype.kind == "f" else field
+
+    def made_up(self, length: int) -> Any:
+        """One cell of zeros. A set has `length` elements."""
+        return np.zeros(self.leaf.shape, self.leaf.dtype)
 
     def statistics(self, params: Params) -> tuple[Tensor, Tensor] | None:
         """The mean and scale, if the leaf is standardised."""
@@ -152,54 +154,7 @@ class Image(Numbers):
         return field
 
 
-class Pooled(Numbers):
-    """A `Sequence`: a small network on each element, then their mean, maximum and number (Zaheer et al., 2017)."""
-
-    stackable = False
-
-    def __init__(self, leaf: Sets, scaling: Scaling, name: str) -> None:
-        super().__init__(leaf, "off")
-        self._element = leaf.element
-        self._parts = [_flat_reader(part, scaling) for part in leaf.element.leaves]
-        self._mlp = MLP(f"{name}/{leaf.name}", sum(part.size for part in self._parts), _ELEMENT_NETWORK)
-        self.size = 2 * _ELEMENT_NETWORK.hidden[-1] + 1
-
-    def init(self, rng: np.random.Generator) -> Params:
-        return {name: array for part in self._parts for name, array in part.init(rng).items()} | self._mlp.init(rng)
-
-    def samples(self, field: Ragged) -> Iterator[tuple[str, Array]]:
-        for part in self._parts:
-            yield from part.samples(part.leaf.pick(field.values))
-
-    def shifted(self, statistics: Params, field: Ragged) -> Ragged:
-        values = {part.leaf.name: part.shifted(statistics, part.leaf.pick(field.values)) for part in self._parts}
-        return Ragged(self._element.join(values), field.offsets, stacked=field.stacked)
-
-    def bind(self, ops: Ops, params: Params) -> Function:
-        xp, mlp = ops.xp, self._mlp.bind(ops, params)
-        parts = [(part.leaf.pick, part.bind(ops, params)) for part in self._parts]
-
-        def pool(sets: Ragged) -> Tensor:
-            elements = mlp(xp.concatenate([read(pick(sets.values)) for pick, read in parts], -1))
-            count = sets.lengths.astype(np.float32)[:, None]
-            mean = ops.segment_sum(elements, sets) / xp.maximum(count, 1.0)
-            return xp.concatenate([mean, ops.segment_max(elements, sets), xp.log1p(count)], -1)
-
-        return pool
-
-    def prepare(self, ops: Ops, params: Params, field: Ragged) -> Ragged:
-        values = {part.leaf.name: part.prepare(ops, params, part.leaf.pick(field.values)) for part in self._parts}
-        return Ragged(self._element.join(values), field.offsets, stacked=field.stacked)
-
-
-def reader(leaf: Leaf, scaling: Scaling, name: str) -> Numbers:
-    if isinstance(leaf, Sets):
-        return Pooled(leaf, scaling, name)
-    axes = image_axes(leaf)
-    return Image(leaf, axes, scaling, name) if axes else _flat_reader(leaf, scaling)
-
-
-def _flat_reader(leaf: Leaf, scaling: Scaling) -> Numbers:
+def flat_reader(leaf: Leaf, scaling: Scaling) -> Numbers:
     counts = None if isinstance(leaf.space, spaces.MultiBinary) else choice_counts(leaf)
     return Numbers(leaf, scaling) if counts is None else Choices(leaf, counts)
 

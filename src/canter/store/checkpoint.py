@@ -18,7 +18,7 @@ from canter.data.ragged import Array
 from canter.data.spaces import plain_key
 from canter.errors import UsageError, suggest
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SUFFIX = ".safetensors"
 LATEST, BEST, RUN = "checkpoint" + SUFFIX, "best" + SUFFIX, "run.json"
 

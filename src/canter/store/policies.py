@@ -95,10 +95,9 @@ def read_model(checkpoint: Checkpoint, group: int, encoder: Encoder | None) -> M
 
 
 def read_policy(checkpoint: Checkpoint, number: int, model: Model) -> Policy:
-    require_packing(
-        checkpoint.header["groups"][checkpoint.header["policies"][number]["group"]]["model"]["packing"], model.packing
-    )
+    group = checkpoint.header["groups"][checkpoint.header["policies"][number]["group"]]
+    require_packing(group["model"]["packing"], model.packing)
     flat = checkpoint.tensor(f"policies/{number}/acting")
     if flat.shape != (model.packing.size,):
         raise ValueError(f"policy {number} should have {model.packing.size} parameters")
-    return Policy.of(model, model.packing.unpack(flat))
+    return Policy.of(model, model.packing.unpack(flat), group["masked"])

@@ -24,6 +24,7 @@ from canter.learn.device import device_binder, find_device
 from canter.learn.population import Population
 from canter.nets.images import image_axes
 from canter.nets.model import Model
+from canter.nets.module_encoder import ModuleEncoder
 from canter.nets.network import Network
 from canter.store.env_record import describe_env
 from canter.store.policies import describe_network
@@ -145,10 +146,13 @@ class RunSpec:
         settings, algorithm = self.settings, self.algorithm
         algorithm.check(group.action.space, self.network)
         normalize, has_encoder = settings.normalize, self.network.encoder is not None
-        if normalize is None:  # An encoder of the user's may count on the env's own units.
+        scale_free = normalize is not False and not has_encoder
+        if normalize is None and isinstance(self.network.encoder, ModuleEncoder):  # Its weights may be pretrained.
+            normalize = scale_free = True  # With an encoder, that leaves the observations alone.
+        elif normalize is None:  # An encoder of the user's may count on the env's own units.
             has_box = any(isinstance(leaf.space, spaces.Box) for leaf in group.action.leaves)
             normalize = not has_encoder or (algorithm.policy_kind == "stochastic" and has_box)
-        scaling = stored or {"normalize": normalize, "scale_free": bool(normalize) and not has_encoder}
+        scaling = stored or {"normalize": normalize, "scale_free": scale_free}
         options: dict[str, Any] = {
             "kind": algorithm.policy_kind,
             "obs_keys": settings.obs_keys,

@@ -135,9 +135,11 @@ class Evaluator:
         weights: list[dict[str, Any]] = [{} for _ in groups]
         for at, group in enumerate(groups):
             for name in dict.fromkeys(name for agent in group.agents if (name := lineup[agent]) is not None):
-                if (policy := policies[name]).model is not models[at]:
-                    policy.model.require_fit(group, f"Policy {name!r}", "the env to evaluate on")
-                models[at], weights[at][name] = policy.model, policy.model.packing.pack(policy.params)
+                policy = policies[name]
+                if models[at] is None:
+                    models[at] = model = policy.model.for_actions(group.action.space)
+                    model.require_fit(group, f"Policy {name!r}", "the env to evaluate on")
+                weights[at][name] = policy.model.packing.pack(policy.params)
         chosen = PolicySet(groups)
         chosen.set_weights(weights)
         chosen.set_lineups([lineup] * self.pool.num_envs)

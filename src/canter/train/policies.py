@@ -159,8 +159,8 @@ class PolicyMap(Mapping[str, Policy]):
             raise UsageError(f"Agent {agent!r} cannot play policy {name!r}, which is for agents with other spaces.")
 
     def __getitem__(self, name: str) -> Policy:
-        model = self.populations[self.group_of[name]].model
-        return Policy.of(model, model.packing.unpack(self.weights(name)))
+        model, group = self.populations[self.group_of[name]].model, self.groups[self.group_of[name]]
+        return Policy.of(model, model.packing.unpack(self.weights(name)), group.mask_source is not None)
 
     def __contains__(self, name: object) -> bool:
         return name in self.group_of

@@ -59,7 +59,7 @@ class Worker:
         *,
         own_process: bool = True,
     ) -> None:
-        self._unpickle_factories, self._map_shared, self._own_process = unpickle, map_shared, own_process
+        self._unpickle_factories, self._map_shared, self.own_process = unpickle, map_shared, own_process
         self._envs: list[Any] = []
         self.kept: dict[str, Any] = {}
 
@@ -71,12 +71,12 @@ class Worker:
         If the factory turns out to make a batched env, this keeps it and returns its size, and must be asked again.
         """
         if not self._envs:
-            with seeded_globals(seeds[0] if seeds else None, borrowed=not self._own_process):
+            with seeded_globals(seeds[0] if seeds else None, borrowed=not self.own_process):
                 self._envs = make_envs(self._unpickle_factories(pickled), envs.start)
         if not config.batch_size and (size := batch_size_of(self._envs[0])):
             return size
         with closing_on_error(self._envs):
-            self.env_batch = batch_type(self._envs[0])(self._envs, envs, config, own_process=self._own_process)
+            self.env_batch = batch_type(self._envs[0])(self._envs, envs, config, own_process=self.own_process)
             return self.env_batch.describe(seeds)
 
     def attach(self, layout: SharedLayout, worker: int) -> None:

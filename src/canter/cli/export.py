@@ -1,0 +1,42 @@
+"""`canter export`. It needs no JAX."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from canter.cli.flags import POSITIONAL, parse
+from canter.errors import UsageError, import_extra
+from canter.store.policies import load_policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """Write a stored policy as an ONNX file, which runs without canter."""
+
+    run: str = field(metadata=POSITIONAL)
+    """A run's folder, or a checkpoint file such as its best.safetensors."""
+    file: str = field(metadata=POSITIONAL)
+    """The .onnx file to write."""
+    policy: str | None = None
+    """Which policy, if the run has several."""
+    json: bool = False
+    """Print the result as one JSON object, and all else to standard error."""
+
+
+def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
+    command = parse(Command, argv, "export")
+    if Path(command.file).suffix.lower() != ".onnx":
+        raise UsageError(f"canter export writes a file that ends in .onnx, not {command.file}.")
+    file = load_policy(command.run, command.policy).to_onnx(command.file)
+    onnx = import_extra("onnx", "Export to ONNX")
+    graph, result = onnx.load(file).graph, {"file": str(file)}
+    print(f"Wrote {file}")
+    for title, values in (("inputs", graph.input), ("outputs", graph.output)):
+        forms = {}
+        for value in values:
+            tensor = value.type.tensor_type
+            sides = ", ".join(side.dim_param or str(side.dim_value) for side in tensor.shape.dim)
+            forms[value.name] = f"{onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} [{sides}]"
+            print(f"  {title[:-1]:7}{value.name}: {forms[value.name]}")
+        result |= {title: forms}  # type: ignore[dict-item]
+    return 0, result
