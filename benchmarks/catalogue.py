@@ -12,6 +12,7 @@ from benchmarks import (
     solving,
     starting,
     stepping,
+    studies,
     training,
     units,
 )
@@ -25,6 +26,7 @@ MODULES = (
     observations,
     own_networks,
     populations,
+    studies,
     diagnosis,
     scaling,
     footprint,

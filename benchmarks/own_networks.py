@@ -49,15 +49,8 @@ def encoder_in_stable_baselines():
 
 def policy_module():
     import torch
-    from torch import nn
 
-    class Policy(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.logits = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
-
-        def forward(self, obs):
-            return torch.multinomial(self.logits(obs).softmax(-1), 1)[..., 0]
+    from benchmarks.torch_policy import Policy
 
     torch.set_num_threads(1)
     return Policy()

@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 # Two virtual devices, so that placement can be tested without a GPU.
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["SDL_VIDEODRIVER"] = "dummy"
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
+os.environ["DO_NOT_TRACK"] = "true"
 # Hundreds of workers import the package, and many tests compile the same update.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 _caches = tempfile.TemporaryDirectory()

@@ -42,6 +42,13 @@ def test_the_league_learns_connect_four():
     assert league.main(45_000) > 0.65
 
 
+@pytest.mark.slow
+def test_the_trading_study_gains_by_fine_tuning_and_leaves_a_report_and_a_trace(tmp_path):
+    assert trading.study(tmp_path, trials=2, steps=20_000) > 0
+    assert "Evaluation profit" in (tmp_path / "report.html").read_text()
+    assert len((tmp_path / "trace.csv").read_text().splitlines()) == 1 + 50 * 100
+
+
 def test_the_mended_trading_env_gives_the_rewards_of_the_slow_one():
     table = trading.market(1000)
     slow, mended = trading.SlowTrading(table), trading.MendedTrading(table)

@@ -63,6 +63,17 @@ def toy(length=3, ends="terminated", **parts):
     return lambda: type("Toy", (Counter,), parts)(length, ends)
 
 
+class Ledger(Counter):
+    """Its info has its profit so far, which is its level times the steps taken, and a note."""
+
+    def __init__(self, level=1, length=3):
+        super().__init__(length)
+        self.level = level
+
+    def info(self):
+        return {"profit": self.level * self.count, "note": "=1+1", "is_success": self.count == self.length}
+
+
 class Picky(Exception):
     """Its `__init__` takes other arguments than it passes on, so it does not unpickle."""
 

@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from canter.nets.policy import Policy as Policy
     from canter.nets.pytorch.encoder import from_torch as from_torch
     from canter.store.policies import load_policy as load_policy
+    from canter.study.tuning import tune as tune
     from canter.train.loading import load as load
+    from canter.train.trackers import MLflowLogger as MLflowLogger
+    from canter.train.trackers import WandbLogger as WandbLogger
     from canter.train.trainer import Trainer as Trainer
     from canter.vector.gymnasium_env import VectorEnv as VectorEnv
     from canter.vector.gymnasium_env import make_vec as make_vec
@@ -37,6 +40,7 @@ _HOMES = {
     "Collector": "collect.collector",
     "ContractError": "errors",
     "DQN": "learn.dqn",
+    "MLflowLogger": "train.trackers",
     "Network": "nets.network",
     "OffPolicyAlgorithm": "learn.off_policy",
     "OnPolicyAlgorithm": "learn.on_policy",
@@ -50,6 +54,7 @@ _HOMES = {
     "Trainer": "train.trainer",
     "UsageError": "errors",
     "VectorEnv": "vector.gymnasium_env",
+    "WandbLogger": "train.trackers",
     "WorkerError": "errors",
     "doctor": "diagnose.doctor",
     "from_flax": "learn.flax_encoder",
@@ -57,6 +62,7 @@ _HOMES = {
     "load": "train.loading",
     "load_policy": "store.policies",
     "make_vec": "vector.gymnasium_env",
+    "tune": "study.tuning",
 }
 __all__ = list(_HOMES)
 

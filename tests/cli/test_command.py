@@ -17,6 +17,7 @@ import toys
 
 import canter
 from canter.cli.main import _run
+from canter.cli.train import Command
 from canter.cli.train_flags import given_settings
 from canter.learn.catalogue import ALGORITHMS
 from canter.store.checkpoint import Checkpoint
@@ -24,7 +25,7 @@ from canter.train.settings import Settings
 
 CANTER = str(Path(sys.executable).with_name("canter"))
 QUICK = ["--num-envs", "2", "--rollout-steps", "32", "--eval-episodes", "2"]
-MODULES = {"train": "train_flags", "eval": "evaluate"}
+MODULES = {"eval": "evaluate"}
 NOISY = """
 import os, warnings, gymnasium
 warnings.simplefilter("error")
@@ -160,7 +161,7 @@ def test_a_terminal_gets_a_live_display_and_ctrl_c_saves():
         ("train CartPole-v1 --num-envs 10000000000", "num_envs must be a number from 1 to"),
         ("train CartPole-v1 --video film.txt", ".mp4 or .gif"),
         ("train CartPole-v1 --resume", "no run of CartPole-v1"),
-        ("train --resume --out STORED --gamma 0.5", "--resume cannot change that"),
+        ("train --resume --out STORED --hidden 5", "--resume cannot change that"),
         ("train CartPole-v1 --out STORED", "holds another run"),
         ("train CartPole-v1 --out settings.toml", "is a file"),
         ("eval", "canter eval --help"),
@@ -193,7 +194,7 @@ def test_a_mistake_gets_one_clear_line(words, message, capsys):
 def test_a_settings_file_is_read_as_people_save_it_and_flags_override_it(text):
     Path("s.toml").write_bytes(text.encode())
     words = ["E", "--config=s.toml", "--gamma", "0.5", "--no-double", "--env-kwargs", '{"b": true}']
-    given = given_settings(words, None)
+    given = given_settings(words, Command, "train")
     assert given == {
         "env": "E",
         "algo": "dqn",
@@ -239,7 +240,10 @@ def test_a_settings_file_is_read_as_people_save_it_and_flags_override_it(text):
 )
 def test_a_setting_in_a_file_acts_as_its_flag_does(words, line, expected):
     Path("s.toml").write_text(line)
-    from_file, from_flags = given_settings(["E", "--config", "s.toml"], None), given_settings(words.split(), None)
+    from_file, from_flags = (
+        given_settings(["E", "--config", "s.toml"], Command, "train"),
+        given_settings(words.split(), Command, "train"),
+    )
     del from_file["config"]
     assert repr(sorted(from_file.items())) == repr(sorted(from_flags.items()))
     assert from_flags == {"env": "E", "algo": "ppo", **expected}

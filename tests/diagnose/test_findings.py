@@ -56,8 +56,8 @@ def test_one_slow_look_does_not_put_off_the_next_but_two_do(monkeypatch):
     with canter.Trainer("CartPole-v1", workers=0) as trainer:
         monkeypatch.setattr(monitor, "monotonic", lambda: next(clock))
         for due in (2, 110):
-            trainer._monitor.look([])
-            assert trainer._monitor._next_look == due
+            trainer._diagnosis.monitor.look([])
+            assert trainer._diagnosis.monitor._next_look == due
 
 
 def test_the_profile_waits_for_a_stall_that_comes_seldom():

@@ -49,7 +49,8 @@ RUN_WITHOUT_CANTER = """
 import pickle, sys, onnxruntime
 sys.modules["canter"] = None
 jobs = pickle.load(sys.stdin.buffer)
-results = {name: [onnxruntime.InferenceSession(file).run(None, one) for one in feeds] for name, (file, feeds) in jobs.items()}
+session = onnxruntime.InferenceSession
+results = {name: [session(file).run(None, one) for one in feeds] for name, (file, feeds) in jobs.items()}
 pickle.dump(results, sys.stdout.buffer)
 """
 

@@ -55,7 +55,7 @@ def test_numpy_and_jax_agree_also_through_a_padded_minibatch(space, network):
     model = Model(space, spaces.Discrete(3), canter.Network(**network), normalize=True)
     params, inputs, index = scrambled(model, rng), inputs_for(model, 7, rng), np.array([5, 0, 6, 2, ~5, ~0])
     lines = Lines.of(inputs, index[None])
-    lines = lines._replace(rooms={name: np.zeros(len(room) + 9) for name, room in lines.rooms.items()})
+    lines = lines._replace(rooms=[np.zeros(len(room) + 9) for room in lines.rooms])
     theirs = jax.jit(lambda params, inputs: model.bind(JAX, params)(lines.take(inputs, 0)))(params, inputs)
     for ours, other in zip(jax.tree.leaves(model.bind(NUMPY, params)(inputs)), jax.tree.leaves(theirs), strict=True):
         assert ours.dtype == np.float32

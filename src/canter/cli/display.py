@@ -65,6 +65,7 @@ class Display(logging.Handler):
             "return": _number(progress.mean_return)
             + self._trend()
             + ("" if math.isnan(self._evaluated) else f" (evaluated {_number(self._evaluated)})"),
+            **{f"info/{key}": _number(value) for key, value in progress.info.items()},
             "left": str(left),
             "time": describe_shares(progress.time_shares),
         }
@@ -103,7 +104,7 @@ class Display(logging.Handler):
             table.add_row(
                 "", Text(f"{''.join(bars[h] for h in heights)}  {_number(curve.min())} to {_number(curve.max())}")
             )
-        for label, text in _policies(progress).items():
+        for label, text in ({key: figures[f"info/{key}"] for key in progress.info} | _policies(progress)).items():
             table.add_row(Text(label, "dim"), Text(text))
         for finding in self._findings:
             table.add_row(Text("finding", "dim"), Text(f"{finding.heading}: {finding.advice}", "yellow"))

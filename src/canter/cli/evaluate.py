@@ -1,5 +1,6 @@
 """`canter eval`. It needs no JAX."""
 
+import math
 import shlex
 import statistics
 from collections.abc import Callable, Mapping
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from canter.cli import video
-from canter.cli.config import parse_pairs
+from canter.cli.config import parse_lineup, parse_pairs
 from canter.cli.flags import POSITIONAL, parse
 from canter.data.group import RANDOM_POLICY
 from canter.envs.lookup import factories
@@ -45,6 +46,10 @@ class Command:
     """Decides the episodes. By default the run's own."""
     workers: int | None = None
     """Worker processes. By default one per usable core."""
+    info_keys: tuple[str, ...] | None = None
+    """Keys of the env's info to report. By default the run's own."""
+    trace: str | None = None
+    """Write every step to this .csv file: the observation, the action, the reward and the info keys."""
     video: str | None = None
     """Film the first episode into this .mp4 or .gif file."""
     json: bool = False
@@ -64,6 +69,8 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
             atari = checkpoint.header["settings"]["atari"]
         video.require_filmable(env, kwargs, atari)
     result = report(_play(checkpoint, command, env_kwargs, command.episodes, workers))
+    if command.trace:
+        print(f"Wrote {command.trace}")
     if command.video:
         film(checkpoint, command.env, env_kwargs, command.video, command)
     return 0, result
@@ -75,6 +82,9 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
     spread = f" (standard deviation {statistics.stdev(returns):.3g})" if len(returns) > 1 else ""
     unfinished = f", {evaluation.unfinished} of them stopped unfinished" if evaluation.unfinished else ""
     print(f"Mean return {evaluation.mean:.5g}{spread} over {counted_episodes(len(returns))}{unfinished}")
+    for key in evaluation.info:
+        if not math.isnan(mean := evaluation.score(key)):
+            print(f"Mean {key} {mean:.5g}")
     ranked = sorted(by_policy.items(), key=lambda item: -item[1]) if len(by_policy) > 1 else []
     for name, mean in ranked[:_MOST_POLICIES_SHOWN]:
         print(f"  {name}: {mean:.5g}")
@@ -84,7 +94,11 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
     if len(agents) > 1 and len(by_policy) == 1 and not any(returns):
         pair = shlex.quote(f"{agents[-1]}={RANDOM_POLICY}")
         print(f"Where one agent's gain is another's loss, self-play returns 0. Try canter eval with --lineup {pair}")
-    return {"mean": evaluation.mean, "returns": returns, "by_policy": by_policy, "unfinished": evaluation.unfinished}
+    result = {"mean": evaluation.mean, "returns": returns, "by_policy": by_policy, "unfinished": evaluation.unfinished}
+    info = {
+        key: [own if isinstance(own, float) else str(own) for own in values] for key, values in evaluation.info.items()
+    }
+    return result | ({"info": info} if info else {})
 
 
 def counted_episodes(count: int) -> str:
@@ -116,9 +130,12 @@ def _play(
     with checkpoint.reading():
         env, kwargs = recall_env(header["env"], command.env, env_kwargs)
         seed = header["settings"]["seed"] if command.seed is None else command.seed
-        settings = Settings(seed=seed, masks=header["settings"]["masks"], atari=header["settings"]["atari"])
+        keys = header["settings"].get("info_keys", ()) if command.info_keys is None else command.info_keys
+        settings = Settings(
+            seed=seed, info_keys=keys, **{name: header["settings"][name] for name in ("masks", "atari")}
+        )
         names = {str(a): name for g in header["groups"] for a, name in zip(g["agents"], g["table"], strict=True)}
-        names |= {agent: name for agent, _, name in (pair.partition("=") for pair in command.lineup)}
+        names |= parse_lineup(command.lineup)
         policies = _policies(checkpoint, set(names.values()) - {RANDOM_POLICY})
     evaluator = Evaluator(factories(env, 1, kwargs, atari=settings.atari), settings, workers)
     try:
@@ -126,7 +143,10 @@ def _play(
         if odd := agents.keys() ^ names.keys():
             raise UsageError(f"The run and the env differ in their agents: {', '.join(sorted(odd))}.")
         lineup = {agents[agent]: None if name == RANDOM_POLICY else name for agent, name in names.items()}
-        return evaluator.run(policies, lineup, episodes, command.deterministic, command.max_steps, watch)
+        trace = None if watch else command.trace
+        evaluation = evaluator.run(policies, lineup, episodes, command.deterministic, command.max_steps, watch, trace)
+        evaluator.key_watch.warn()
+        return evaluation
     finally:
         evaluator.pool.close()
 

@@ -43,6 +43,8 @@ class Flag(NamedTuple):
         try:
             if self.kind is bool or (self.optional and word == "None"):
                 return _WORDS[word.lower()]
+            if self.kind is float and ":" in word:  # A schedule, as in 0:1e-3,1:1e-5.
+                return [list(map(float, pair.split(":"))) for pair in word.split(",")]
             return word if self.kind is str else _whole_number(word) if self.kind is int else float(word)
         except (KeyError, ValueError):
             raise UsageError(f"{self.spelling} takes {_SCALARS[self.kind]}, not {word!r}.") from None
@@ -135,7 +137,8 @@ def _declare(group: Any, flag: Flag) -> None:
     default = "" if is_required or shown in (None, "") else f" (default: {shown})"
     about = (flag.help + default).replace("%", "%%")
     if flag.positional:
-        group.add_argument(flag.name, help=about, metavar=flag.name.upper(), nargs=None if is_required else "?")
+        count = "+" if flag.several else None if is_required else "?"
+        group.add_argument(flag.name, help=about, metavar=flag.name.upper(), nargs=count)
     elif flag.kind is bool and not flag.several:
         group.add_argument(flag.spelling, help=about, action=argparse.BooleanOptionalAction)
     else:

@@ -16,16 +16,16 @@ from types import ModuleType
 from typing import IO, Any
 
 import canter
-from canter.cli.config import read_config
 from canter.cli.flags import flag_value, is_on
 from canter.errors import ContractError, UsageError, WorkerError, suggest
 
 _COMMANDS = {
     "train": ("train", "Train an agent."),
     "eval": ("evaluate", "Evaluate a stored run, and film it."),
+    "tune": ("tune", "Search for good settings."),
     "export": ("export", "Write a stored policy as an ONNX file."),
     "doctor": ("doctor", "Say how fast an env is, and what slows it or stops it from being learnt."),
-    "report": ("report", "Write an HTML page about a run."),
+    "report": ("report", "Write an HTML page about a run, or compare several."),
 }
 _INTERRUPTED = 130
 
@@ -57,6 +57,8 @@ def _wants_json(argv: list[str]) -> bool:
     """Decided before anything can print. A settings file that cannot be read is reported later."""
     in_file = False
     if path := flag_value(argv, "--config"):
+        from canter.store.settings_file import read_config  # It imports NumPy, which --help has no need of.
+
         with contextlib.suppress(UsageError):
             in_file = read_config(path, ["trainer"]).get("json") is True
     return is_on(argv, "json", in_file) and not {"-h", "--help"} & set(argv)

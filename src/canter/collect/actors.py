@@ -175,7 +175,7 @@ class CallableActor(Actor):
 
     def set_weights(self, update: WeightUpdate) -> None:
         for function in update.weights.values():
-            self._call = batch_caller(pickle.loads(function))
+            self._call = batch_caller(pickle.loads(function.data))
         if self._entropy and "torch" in sys.modules:
             seeds, self._entropy = np.random.SeedSequence([*self._entropy, self.buffers.envs.start]), None
             sys.modules["torch"].manual_seed(int(seeds.generate_state(1)[0]))

@@ -9,7 +9,6 @@ from canter.collect.sampler import Place, RolloutSampler, one_or_all, open_pool
 from canter.data.group import DEFAULT_POLICY, Agent, Group
 from canter.data.layout import Space
 from canter.data.timings import Timings
-from canter.envs import attributes
 from canter.envs.lookup import EnvLike, asked_for, factories
 from canter.errors import UsageError, require_count, whole
 from canter.nets.model import Model
@@ -142,14 +141,11 @@ class Collector:
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every env, or reads an attribute, looking through its wrappers."""
-        self._sampler.wait_until_idle()
-        arguments = dict.fromkeys(range(self.num_envs), (name, args, kwargs))
-        return tuple(self._pool.visit(attributes.call, arguments, f"call({name!r})"))
+        return self._sampler.call(name, args, kwargs)
 
     def set_attr(self, name: str, value: Any) -> None:
         """Sets an attribute of every env to `value`."""
-        self._sampler.wait_until_idle()
-        self._pool.configure(attributes.put, name, dict.fromkeys(range(self.num_envs), value))
+        self._sampler.set_attr(name, value)
 
     @property
     def observation_space(self) -> Space:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from canter.collect.batch_builder import BatchBuilder
 from canter.collect.episodes import episode_ends
@@ -16,6 +16,7 @@ from canter.data.group import DEFAULT_POLICY, RANDOM_POLICY
 from canter.data.ragged import Array
 from canter.data.spaces import same_form
 from canter.data.timings import Timings
+from canter.envs import attributes
 from canter.envs.buffers import BatchConfig
 from canter.envs.build import Factory
 from canter.envs.env_batch import EnvDescription
@@ -157,6 +158,15 @@ class RolloutSampler:
             self._runner.wait_until_idle()
             self._unfinished = False
 
+    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        self.wait_until_idle()
+        arguments = dict.fromkeys(range(self.pool.num_envs), (name, args, kwargs))
+        return tuple(self.pool.visit(attributes.call, arguments, f"call({name!r})"))
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self.wait_until_idle()
+        self.pool.configure(attributes.put, name, dict.fromkeys(range(self.pool.num_envs), value))
+
     def discard_episodes(self) -> None:
         """Has the next call start new episodes, and never report those that are now open."""
         self._unfinished, self._report_open_episodes = True, False
@@ -210,6 +220,7 @@ def open_pool(
     workers: Workers,
     masks: bool,
     info_keys: Sequence[str] = (),
+    final_infos_only: bool = False,
     timeout: float | None = None,
     restarts: int = 0,
     num_envs: int | None = None,
@@ -218,7 +229,9 @@ def open_pool(
     """Envs that have been reset with `seeds`, ready for rollouts. The arguments are `WorkerPool`'s."""
     if isinstance(info_keys, str):
         raise UsageError(f"info_keys must be a list of keys, as in [{info_keys!r}].")
-    config = BatchConfig(info_keys=tuple(info_keys), masks=masks, heartbeat=timeout is not None)
+    config = BatchConfig(
+        info_keys=tuple(info_keys), final_infos_only=final_infos_only, masks=masks, heartbeat=timeout is not None
+    )
     return WorkerPool(
         factories,
         config,

@@ -12,6 +12,7 @@ from canter.data.group import INFO, IS_STAND_IN, MASK, MASK_KEY, RESETTING, Grou
 from canter.data.layout import Dense
 from canter.data.ragged import Array
 from canter.envs.env_batch import STEP_RESULT, Actions, EnvBatch, EnvDescription, call_reset, name_env_in, unpack
+from canter.envs.observation_writer import with_all_keys
 from canter.envs.step_timer import Step
 from canter.errors import ContractError
 
@@ -87,6 +88,8 @@ class BatchedEnv(EnvBatch):
         if len(ended) and (final := info.get("final_obs")) is None:
             self._copy_to_finals(ended)
             buffers.finals[IS_STAND_IN][ended] = True
+            if INFO in buffers.finals and self.config.final_infos_only:
+                self._write_infos(buffers.finals, info.get("final_info", info), ended)
         elif len(ended):
             if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):  # Each is an object.
                 for column in ended.tolist():
@@ -122,8 +125,12 @@ class BatchedEnv(EnvBatch):
         if MASK in cells:
             cells[MASK][columns] = True if (masks := self._masks(cells, obs, info)) is None else masks[columns]
         if INFO in cells:
-            for column in np.arange(len(self.indices))[columns].tolist():
-                cells[INFO][column] = _own_info(info, self.config.info_keys, column)
+            self._write_infos(cells, info, self._buffers.ended if self.config.final_infos_only else columns)
+
+    def _write_infos(self, cells: dict[str, Array], info: Any, columns: Any) -> None:
+        keys, all_keys = self.config.info_keys, [key for key in info if not str(key).startswith("_")]
+        for column in np.arange(len(self.indices))[columns].tolist():
+            cells[INFO][column] = with_all_keys(_own_info(info, keys, column), keys, all_keys)
 
     def _masks(self, cells: dict[str, Array], obs: Any, info: Any) -> Array | None:
         source = self._buffers.group.mask_source

@@ -22,6 +22,7 @@ class BatchConfig:
     Attributes:
         infos: Keep every info whole, as a vector env must.
         info_keys: Keep only these keys of each info, as the `INFO` input.
+        final_infos_only: Keep them only at the end of an episode, which costs other steps nothing.
         masks: Look for an action mask, and keep it as the `MASK` input.
         heartbeat: Count every call of an env, so that another process can tell a hang from slow work.
         batch_size: If the factory makes a batched env, its size.
@@ -30,6 +31,7 @@ class BatchConfig:
     autoreset: AutoresetMode = AutoresetMode.SAME_STEP
     infos: bool = False
     info_keys: tuple[str, ...] = ()
+    final_infos_only: bool = False
     masks: bool = False
     heartbeat: bool = False
     batch_size: int | None = None
@@ -80,6 +82,7 @@ class StepBuffers:
         self._sets = [leaf for leaf in group.obs.leaves if isinstance(leaf, Sets)]
         leaves = {leaf.name: leaf for leaf in group.obs.leaves} | {INFO: Leaf(INFO, (), None)}
         self._objects = [leaves[name] for name, array in self.inputs.items() if array.dtype == object]
+        self._has_objects_at_every_step = len(self._objects) > (config.final_infos_only and INFO in forms)
 
     def pack(self, cells: dict[str, Array]) -> dict[str, Field]:
         """Cells of any leading shape as fields."""
@@ -109,7 +112,7 @@ class StepBuffers:
         for table in self.tables:
             if table.unshared.forms or table.unshared.rest:
                 return True
-        return bool(self._objects)
+        return self._has_objects_at_every_step or bool(self._objects and self.ended)
 
     def export(self) -> tuple[Any, ...]:
         """All that is not in the shared arrays."""

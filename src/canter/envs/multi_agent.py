@@ -5,10 +5,10 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from canter.data.group import STATUS, Agent, Group, MaskSource
+from canter.data.group import INFO, STATUS, Agent, Group, MaskSource
 from canter.envs.buffers import OPENING, READY
 from canter.envs.env_batch import Actions, EnvBatch, as_reward, call_reset, name_env_in, unpack
-from canter.envs.observation_writer import find_mask
+from canter.envs.observation_writer import find_mask, info_writer
 from canter.envs.step_timer import Step
 from canter.errors import ContractError, UsageError
 
@@ -82,6 +82,8 @@ class _MultiAgentBatch(EnvBatch):
         if obs is None:  # Envs may show a dead agent nothing.
             for name, finals in buffers.finals.items():
                 finals[column] = buffers.inputs[name][column]
+            if INFO in buffers.finals:
+                info_writer(buffers.finals[INFO], self.config.info_keys, final=True)(column, obs, info)
             return
         try:
             self._observe_final[group](column, obs, info)

@@ -49,8 +49,8 @@ def observation_writer(
     extras = []
     if MASK in cells:
         extras.append(_mask_writer(buffers, envs, final))
-    if INFO in cells:
-        extras.append(_info_writer(cells[INFO], config.info_keys))
+    if INFO in cells and (final or not config.final_infos_only):
+        extras.append(info_writer(cells[INFO], config.info_keys, final))
 
     def observe(column: int, obs: Any, info: Any) -> None:
         write_obs(column, obs)
@@ -60,12 +60,29 @@ def observation_writer(
     return observe if extras else write_obs
 
 
-def _info_writer(cells: Any, keys: tuple[str, ...]) -> ObservationWriter:
+class _IncompleteInfo(dict[str, Any]):
+    all_keys: list[Any]
+
+
+def with_all_keys(kept: dict[str, Any], keys: Sequence[str], all_keys: Iterable[Any]) -> dict[str, Any]:
+    """An episode's last info. If it lacks one of `keys`, it also has the attribute `all_keys`, for a warning."""
+    if len(kept) == len(keys):
+        return kept
+    incomplete = _IncompleteInfo(kept)
+    incomplete.all_keys = [key for key in all_keys if isinstance(key, str)]
+    return incomplete
+
+
+def info_writer(cells: Any, keys: tuple[str, ...], final: bool) -> ObservationWriter:
     def observe(column: int, obs: Any, info: Any) -> None:
         kept = [(key, info[key]) for key in keys if key in _as_dict(info)]
         cells[column] = {key: value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value) for key, value in kept}
 
-    return observe
+    def observe_final(column: int, obs: Any, info: Any) -> None:
+        observe(column, obs, info)
+        cells[column] = with_all_keys(cells[column], keys, _as_dict(info))
+
+    return observe_final if final else observe
 
 
 def _as_dict(info: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from canter.data.layout import Space
 from canter.errors import UsageError, require_between, require_counts, warn
+from canter.learn.schedules import Points, Schedule, require_schedule
 from canter.nets.head import Kind
 from canter.nets.network import Network
 from canter.nets.ops import Tensor
@@ -45,8 +46,8 @@ class Algorithm:
     """Steps of each env in a round."""
     minibatch_size: int = 128
     """Transitions in each gradient step."""
-    learning_rate: float = 1e-3
-    """Adam's step size."""
+    learning_rate: Schedule = 1e-3
+    """Adam's step size: a number, or a schedule of (share of the total steps, value) pairs."""
     gamma: float = 0.99
     """The discount."""
 
@@ -62,7 +63,7 @@ class Algorithm:
 
     def __post_init__(self) -> None:
         require_counts(self, "rollout_steps", "minibatch_size")
-        require_between("learning_rate", self.learning_rate, 0)
+        require_schedule(self, "learning_rate")
         require_between("gamma", self.gamma, 0, 1)
 
     def schedule(self, progress: float) -> dict[str, float]:
@@ -81,10 +82,27 @@ def with_settings(algorithm: Any, settings: Mapping[str, Any]) -> Any:
     return changed
 
 
+def settings_at(algorithm: Algorithm, progress: float) -> dict[str, float]:
+    """The settings that change over a run: those given as pairs, and then those that `schedule` gives."""
+    values = {name: value.at(progress) for name, value in vars(algorithm).items() if isinstance(value, Points)}
+    return values | dict(with_settings(algorithm, values).schedule(progress))
+
+
+def traced_settings(algorithm: Algorithm, progress: float) -> dict[str, float]:
+    """The settings that are arguments of the compiled update, so that new values for them compile nothing.
+
+    In canter's own algorithms that is every float. One of the user's may branch on a float in Python.
+    """
+    is_ours = type(algorithm).__module__.startswith("canter.")
+    floats = [field.name for field in dataclasses.fields(algorithm) if field.type in (float, float | None, Schedule)]
+    values = {name: value for name in floats if is_ours and (value := getattr(algorithm, name)) is not None}
+    return values | settings_at(algorithm, progress)
+
+
 def require_schedulable(algorithm: Algorithm) -> None:
     """Counts, such as `epochs`, decide the shapes of what is compiled."""
     hints, who = {field.name: field.type for field in dataclasses.fields(algorithm)}, type(algorithm).__name__
-    for name in algorithm.schedule(0.0):
+    for name in settings_at(algorithm, 0.0):
         if not hasattr(algorithm, name):
             raise UsageError(f"{who}.schedule gives {name!r}, which is not one of its settings.")
         if hints.get(name) in (int, int | None, bool):

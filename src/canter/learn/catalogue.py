@@ -17,6 +17,7 @@ from canter.learn.off_policy import OffPolicyAlgorithm
 from canter.learn.on_policy import OnPolicyAlgorithm
 from canter.learn.ppo import PPO
 from canter.learn.sac import SAC
+from canter.learn.schedules import Points
 from canter.learn.td3 import TD3
 from canter.store.checkpoint import to_plain
 
@@ -62,7 +63,7 @@ def describe_algorithm(algorithm: Algorithm) -> dict[str, Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    return all(
+    return isinstance(value, Points) or all(
         math.isfinite(part)
         if isinstance(part, float | np.floating)
         else isinstance(part, int | str | np.integer | np.bool_ | None) and not isinstance(part, Enum)
@@ -97,7 +98,7 @@ def recall_algorithm(stored: Mapping[str, Any], given: Algorithm | None) -> Algo
     for key in settings.keys() & fields.keys():
         if passed[key] != settings[key]:
             if repr(getattr(given, key)) != repr(fields[key].default):
-                raise UsageError(f"This run has {key}={settings[key]!r}, and load cannot change that.")
+                raise UsageError(f"This run has {key}={settings[key]!r}. To change that, pass {key}= to load itself.")
             kept[key] = tuple(settings[key]) if isinstance(settings[key], list) else settings[key]
     if kept:  # Not through the constructor, which a subclass may have replaced.
         (given := with_settings(given, kept)).__post_init__()

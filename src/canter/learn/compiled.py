@@ -42,10 +42,11 @@ class Compiled:
 
     Attributes:
         compiles: How often it has compiled.
+        timings: Where the time that takes is counted.
     """
 
     def __init__(self, update: Update, device: Any, timings: Timings, *, work: float, chunk: int | None = None) -> None:
-        self._update, self.device, self._timings = update, device, timings
+        self._update, self.device, self.timings = update, device, timings
         self._chunk = chunk or (1 if device.platform == "cpu" or work >= _SMALL_WORK else _MOST_STACKED)
         self._options = _cpu_options(work) if device.platform == "cpu" else None
         self._sizes: list[Sizes] = []
@@ -94,7 +95,7 @@ class Compiled:
         return [results[at] for at in range(len(jobs))]
 
     def _compile(self, arguments: Any) -> Any:
-        with self._timings.measure("compiling"):
+        with self.timings.measure("compiling"):
             here = jax.sharding.SingleDeviceSharding(self.device)
             function = jax.jit(self._update_each, in_shardings=here, out_shardings=here)
             return function.lower(*arguments).compile(self._options)

@@ -1,6 +1,6 @@
 """`from_flax`. A Flax module is JAX already, so it runs as it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property, partial
 from typing import Any
 
@@ -74,7 +74,7 @@ class _Traced:
             cause = str(error).partition(" (https://")[0].rstrip(".") + ". " + _IN_TRAINING_MODE * is_training
             raise UsageError(f"{name} fails on a batch of {layout.space}: {cause}".rstrip()) from error
         require_features(output, _ROWS, name)
-        self.frozen = weights.keys() - (() if is_frozen else _floats(trainable).keys())
+        self.frozen: Collection[str] = weights.keys() - (() if is_frozen else _floats(trainable).keys())
         cost = self._compiled.lower(weights, self._example).cost_analysis() or {}
         self.multiplications = int(cost.get("flops", 0)) // (2 * _ROWS)
 

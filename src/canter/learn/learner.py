@@ -9,7 +9,7 @@ import numpy as np
 
 from canter.data.ragged import Array
 from canter.errors import UsageError
-from canter.learn.algorithm import Algorithm
+from canter.learn.algorithm import Algorithm, traced_settings
 from canter.learn.compiled import State
 from canter.learn.experience import Experience
 from canter.learn.optimizer import Optimizer
@@ -93,8 +93,8 @@ class Learner(Protocol):
 
 
 def scheduled(algorithm: Algorithm, progress: float) -> dict[str, Any]:
-    """The settings that change, as arguments of the compiled update."""
-    return {name: np.float32(value) for name, value in algorithm.schedule(progress).items()}
+    """`traced_settings`, as arguments of the compiled update."""
+    return {name: np.float32(value) for name, value in traced_settings(algorithm, progress).items()}
 
 
 def split_loss(

@@ -16,7 +16,7 @@ from canter.data.group import MASK, REWARD, TERMINATED
 from canter.data.layout import Dense
 from canter.data.ragged import Array, Field
 from canter.errors import UsageError, require_choice, require_count
-from canter.learn.algorithm import with_settings
+from canter.learn.algorithm import settings_at, with_settings
 from canter.learn.compiled import State
 from canter.learn.device import free_device_memory
 from canter.learn.experience import Experience
@@ -77,7 +77,7 @@ class OffPolicyLearner:
         self._transition_bytes = dense + 4 * model.head.width + 13
         require_room_for_minibatch(model, size)
         require_memory(32 * size * algorithm.n_steps, "The rewards of a minibatch", "Lower n_steps.")
-        self._build(self._checked(algorithm.networks()))
+        self._build(self._checked(self._at(0.0).networks()))
         self._find_needs()
         drawn = (2 + self._passed) * (dense + _BYTES_PER_SET * sum(leaf.dtype == object for leaf in self._leaves))
         self._chunk = max(1, min(_CHUNK_BYTES // ((drawn + 4 * algorithm.n_steps) * size), _MOST_UPDATES_PER_CHUNK))
@@ -169,7 +169,7 @@ class OffPolicyLearner:
         return state.transitions >= ((1_000 if progress >= 0.01 else 10_000) if steps is None else steps)
 
     def _at(self, progress: float) -> Any:
-        return with_settings(self._algorithm, self._algorithm.schedule(progress))
+        return with_settings(self._algorithm, settings_at(self._algorithm, progress))
 
     def needs_acting_statistics(self, state: TrainState) -> bool:
         return False

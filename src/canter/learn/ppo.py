@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from canter.errors import require_between, require_choice, require_positive
 from canter.learn.algorithm import Loss
 from canter.learn.on_policy import Minibatch, OnPolicyAlgorithm, Rollout
+from canter.learn.schedules import Schedule, require_schedule
 from canter.nets.ops import Tensor
 
 # Returns are scaled to about 1. Once a task is solved, what is left of the advantages is the critic's noise, and
@@ -21,10 +22,10 @@ class PPO(OnPolicyAlgorithm):
     epochs: int = 8
     gae_lambda: float = 0.98
     """How far advantages look ahead: 0 is one step, 1 the whole rollout."""
-    clip_range: float = 0.2
-    """How far the ratio of new to old probability may move before it stops earning."""
-    entropy_coef: float = 0.005
-    """The weight of the bonus for entropy."""
+    clip_range: Schedule = 0.2
+    """How far the ratio of new to old probability may move before it stops earning. It takes a schedule."""
+    entropy_coef: Schedule = 0.005
+    """The weight of the bonus for entropy. It takes a schedule."""
     value_coef: float = 0.5
     """The weight of the critic's squared error."""
     target_kl: float | None = None
@@ -35,9 +36,9 @@ class PPO(OnPolicyAlgorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_between("gae_lambda", self.gae_lambda, 0, 1)
-        require_between("entropy_coef", self.entropy_coef, 0)
+        require_schedule(self, "entropy_coef")
         require_between("value_coef", self.value_coef, 0)
-        require_positive("clip_range", self.clip_range)
+        require_schedule(self, "clip_range", require_positive)
         require_choice("anneal", self.anneal, (False, True))
         if self.target_kl is not None:
             require_positive("target_kl", self.target_kl)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from canter.errors import require_between
 from canter.learn.algorithm import Loss
 from canter.learn.off_policy import OffPolicyAlgorithm, Trainable, Transitions
+from canter.learn.schedules import Schedule
 from canter.nets.head import Kind
 from canter.nets.ops import Tensor
 
@@ -16,8 +17,8 @@ from canter.nets.ops import Tensor
 class SAC(OffPolicyAlgorithm):
     """Soft actor-critic, for bounded Box actions."""
 
-    learning_rate: float = 1e-3
-    """Adam's step size, for actor, critics and temperature."""
+    learning_rate: Schedule = 1e-3
+    """Adam's step size, for actor, critics and temperature. It takes a schedule."""
     tau: float = 0.02
     """How far the target critics move towards the critics after each gradient step."""
 

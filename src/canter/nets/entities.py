@@ -156,9 +156,12 @@ class GraphReader(SetReader):
 
     def __init__(self, leaf: Any, scaling: Scaling, name: str, network: Network) -> None:
         super().__init__(leaf, scaling, name, network)
-        self._as_sets = lambda field: field if isinstance(field, GraphInstance) else leaf.as_sets(field)
-        self._edges = _Elements(leaf.parts["edges"], scaling) if "edges" in leaf.parts else None
+        self._graphs = leaf
+        self._edges: Any = _Elements(leaf.parts["edges"], scaling) if "edges" in leaf.parts else None
         self._rounds = [f"{self._name}/messages/{depth}" for depth in range(network.graph_layers)]
+
+    def _as_sets(self, field: Field) -> Any:
+        return field if isinstance(field, GraphInstance) else self._graphs.as_sets(field)
 
     def init(self, rng: np.random.Generator) -> Params:
         params = super().init(rng) | (self._edges.init(rng) if self._edges else {})
@@ -184,7 +187,7 @@ class GraphReader(SetReader):
         return GraphInstance(super().prepare(ops, params, nodes), edges, links)
 
     def made_up(self, length: int) -> Any:
-        edges: Any = self._edges and self._edges.made_up(length)
+        edges = self._edges and self._edges.made_up(length)
         return GraphInstance(super().made_up(length), edges, np.zeros((length, 2), np.int32))
 
     def bind_entities(self, ops: Ops, params: Params) -> Callable[[Field], Entities]:

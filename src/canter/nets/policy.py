@@ -83,7 +83,7 @@ class Policy:
         Returns:
             The actions, nested as their space is, and the memory to pass back.
         """
-        model, inputs = self.model, {}
+        model, inputs = self.model, dict[str, Field]()
         for leaf in model.obs.leaves:
             try:
                 values = leaf.pick(obs)

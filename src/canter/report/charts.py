@@ -46,6 +46,21 @@ def lines(series: Series, *, wide: bool = False, from_zero: bool = False) -> str
     return svg[0]
 
 
+def bands(series: Mapping[str, tuple[Array, Array] | None], axis: str) -> str:
+    """A line with a band round it for each label: x, and `[3, n]` of the mean and the band's edges."""
+    with _chart(wide=False, height=2.8) as (axes, svg):
+        drawn = {}
+        for number, (label, band) in enumerate(series.items()):
+            if band is not None:
+                x, (mean, low, high) = band
+                [drawn[label]] = axes.plot(x, mean, color=f"C{number}", marker="o" if len(x) == 1 else "")
+                axes.fill_between(x, low, high, color=f"C{number}", alpha=0.2, linewidth=0)
+        axes.set_xlabel(axis)
+        if len(series) > 1:
+            axes.legend(list(drawn.values()), list(drawn), fontsize=8)
+    return svg[0]
+
+
 def shares(steps: Array, seconds: Mapping[str, Array]) -> str:
     """Each phase's part of the time, as the run went on."""
     with _chart(wide=True) as (axes, svg):
@@ -67,10 +82,10 @@ def thinned(values: Array, most: int = _MOST_POINTS) -> Array:
 
 
 @contextmanager
-def _chart(wide: bool) -> Iterator[tuple[Any, list[str]]]:
+def _chart(wide: bool, height: float = 2.2) -> Iterator[tuple[Any, list[str]]]:
     svg: list[str] = []
     with matplotlib.rc_context(_STYLE):
-        figure = Figure((9.0, 3.0) if wide else (4.4, 2.2), layout="constrained")
+        figure = Figure((9.0, 3.0) if wide else (4.4, height), layout="constrained")
         axes = figure.subplots()
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set_xlabel("steps")

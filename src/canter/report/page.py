@@ -1,7 +1,8 @@
 """One self-contained HTML page about a run."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from html import escape
 from pathlib import Path
@@ -24,27 +25,51 @@ h3 { margin: .6em 0 0; font-size: 1em } svg { width: 100%; height: auto } .lead 
 .grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(400px, 100%), 1fr)); gap: 0 1.5em }
 .finding { border-left: 4px solid #d9822b; background: #fdf6ee; padding: .5em 1em; margin: .7em 0 }
 .finding p { margin: .2em 0 } code, td { overflow-wrap: anywhere } td:first-child { color: #666; padding-right: 1.5em }
+.scroll { overflow-x: auto } .scroll td, th { padding: .15em 1.5em .15em 0; text-align: left; overflow-wrap: normal }
 """
 
 
-def write_report(folder: Path) -> Path:
+def write_report(folder: Path, page: Path | None = None) -> Path:
     run = read_run(folder)
+    with reading(folder):
+        title, body = title_of(run, folder), "\n".join(_sections(folder, run))
+    return write_page(page or folder / "report.html", title, body)
+
+
+def write_page(path: Path, title: str, body: str) -> Path:
+    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
+    page = f'<!doctype html>\n<html lang="en">{head}<style>{_STYLE}</style>\n<h1>{escape(title)}</h1>\n{body}</html>\n'
+    write_atomically(path, lambda partial: partial.write_text(page, "utf-8"))
+    return path
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
     try:
-        name = run["algorithm"]["name"]
-        title = f"{name[1:] if name.startswith(':') else name.upper()} on {run['env']['name'] or folder.resolve().name}"
-        body = "\n".join(_sections(folder, run))
+        yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(
             f"The files in {folder} are not as canter wrote them ({type(error).__name__}: {error})."
         ) from error
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
-    page = f'<!doctype html>\n<html lang="en">{head}<style>{_STYLE}</style>\n<h1>{escape(title)}</h1>\n{body}</html>\n'
-    write_atomically(folder / "report.html", lambda partial: partial.write_text(page, "utf-8"))
-    return folder / "report.html"
+
+
+def title_of(run: Mapping[str, Any], folder: Path) -> str:
+    name, env = run["algorithm"]["name"], run["env"]
+    is_named = env.get("short_name", "<")[0] != "<"
+    where = env["name"] or (env["short_name"] if is_named else folder.resolve().name)
+    return f"{name[1:] if name.startswith(':') else name.upper()} on {where}"
+
+
+def score_titles(columns: Iterable[str]) -> dict[str, str]:
+    """A heading for each column that says how well a run does: the returns, and the info keys."""
+    titles = {"mean_return": "Training return", "eval_return": "Evaluation return"}
+    for key in (name.removeprefix("info/") for name in columns if name.startswith("info/")):
+        titles |= {f"info/{key}": f"Training {key}", f"eval_info/{key}": f"Evaluation {key}"}
+    return titles
 
 
 def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
-    columns = _columns(read_table(folder / METRICS))
+    columns = read_columns(folder)
     yield f'<p class="lead">{_lead(columns, run["total_steps"])}</p><h2>Findings</h2>'
     findings = read_json(folder / FINDINGS) if (folder / FINDINGS).exists() else []
     yield from map(_finding, findings) if findings else ["<p>None.</p>"]
@@ -56,6 +81,12 @@ def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
         "Network": run["network"],
         "Env": {"name": run["env"]["name"] or "a callable"} | run["env"]["kwargs"],
         "Versions": run["versions"],
+        "History": {"started from": run.get("start_from") or "new weights"}
+        | {
+            f"{name}, at {change['steps']:,} steps": f"from {own['from']} to {own['to']}"
+            for change in run.get("changes", ())
+            for name, own in change["settings"].items()
+        },
     }
     yield '<h2>Settings</h2><div class="grid">'
     for heading, table in tables.items():
@@ -66,9 +97,13 @@ def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
 
 def _charts(columns: Mapping[str, Array], policy_rows: list[dict[str, str]]) -> Iterator[str]:
     steps = columns["steps"]
-    returns = {"training, last 100 episodes": columns["mean_return"], "evaluation": columns["eval_return"]}
-    series = {label: (steps, values) for label, values in returns.items() if np.isfinite(values).any()}
-    yield "<h2>Return</h2>" + (charts.lines(series, wide=True) if series else "<p>No episode has ended yet.</p>")
+    scores = {"Return": ("mean_return", "eval_return")}
+    scores |= {name[5:]: (name, f"eval_{name}") for name in columns if name.startswith("info/")}
+    for title, names in scores.items():
+        both = zip(("training, last 100 episodes", "evaluation"), (columns[name] for name in names), strict=True)
+        series = {label: (steps, values) for label, values in both if np.isfinite(values).any()}
+        empty = "<p>No episode has ended yet.</p>" if title == "Return" else "<p>No episode has ended with it.</p>"
+        yield f"<h2>{escape(title)}</h2>" + (charts.lines(series, wide=True) if series else empty)
     if by_policy := _policy_returns(policy_rows):
         ranked = sorted(by_policy, key=lambda name: -by_policy[name][1][-1])
         shown = [ranked[round(at)] for at in np.linspace(0, len(ranked) - 1, min(len(ranked), _MOST_POLICIES))]
@@ -83,7 +118,11 @@ def _charts(columns: Mapping[str, Array], policy_rows: list[dict[str, str]]) -> 
     yield "<h2>Where the time went</h2>" + charts.shares(steps, phases)
     yield '<h2>Learning</h2><div class="grid">'
     for name, values in columns.items():
-        if name not in _NOT_THE_LEARNERS and not name.startswith("time/") and np.isfinite(values).any():
+        if (
+            name not in _NOT_THE_LEARNERS
+            and not name.startswith(("time/", "info/", "eval_info/"))
+            and np.isfinite(values).any()
+        ):
             yield f"<div><h3>{escape(name.replace('_', ' '))}</h3>{charts.lines({'': (steps, values)})}</div>"
     yield "</div>"
 
@@ -107,8 +146,11 @@ def _finding(finding: Mapping[str, Any]) -> str:
     )
 
 
-def _columns(rows: list[dict[str, str]]) -> dict[str, Array]:
-    return {name: np.array([float(row[name] or "nan") for row in rows]) for name in (rows[0] if rows else ())}
+def read_columns(folder: Path) -> dict[str, Array]:
+    rows = read_table(folder / METRICS)
+    return {
+        from_text(name): np.array([float(row[name] or "nan") for row in rows]) for name in (rows[0] if rows else ())
+    }
 
 
 def _policy_returns(rows: list[dict[str, str]]) -> dict[str, tuple[Array, Array]]:

@@ -65,6 +65,12 @@ def recall_eval_env(stored: Mapping[str, Any] | None) -> str | None:
     return stored["name"] if stored else None
 
 
+def recall_eval_env_kwargs(stored: Mapping[str, str | None] | None) -> dict[str, Any]:
+    if missing := [key for key, text in (stored or {}).items() if text is None]:
+        raise UsageError(f"This run could not store {missing} of its eval_env_kwargs. Pass eval_env_kwargs again.")
+    return {key: ast.literal_eval(str(text)) for key, text in (stored or {}).items()}
+
+
 def differ(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether two descriptions are of different envs, as far as can be told without running them."""
     if "fingerprint" in stored:

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,15 @@ def read_table(path: Path) -> list[dict[str, str]]:
     text = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
     rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
     return [row for row in rows if None not in row.values()]
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    def write(partial: Path) -> None:
+        with partial.open("w", newline="", encoding="utf-8", errors="replace") as file:
+            (writer := csv.DictWriter(file, columns, extrasaction="ignore")).writeheader()
+            writer.writerows(rows)
+
+    write_atomically(path, write)
 
 
 def as_text(cell: str) -> str:
@@ -111,16 +120,19 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return _header(self.path / LATEST).get("run_id") == self._run_id
 
-    def append(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        """The first row ever written decides the columns."""
-        with (self.path / name).open("a+", newline="", encoding="utf-8", errors="replace") as file:
+    def append(self, name: str, rows: Sequence[Mapping[str, Any]], start: int | None = None) -> int:
+        """Adds rows, in place of any from byte `start` on, and says where they start. They may bring new columns."""
+        with (path := self.path / name).open("a+", newline="", encoding="utf-8", errors="replace") as file:
+            if start is not None:
+                file.truncate(start)
             file.seek(0)
-            header = next(csv.reader([file.readline().removeprefix("\ufeff")]), None)
-            file.seek(0, os.SEEK_END)
-            writer = csv.DictWriter(file, header or list(rows[0]), extrasaction="ignore")
-            if not header:
-                writer.writeheader()
-            writer.writerows(rows)
+            header = [column.removeprefix("\ufeff") for column in next(csv.reader(file), [])]
+            if rows[0].keys() <= set(header):
+                start = file.seek(0, os.SEEK_END)
+                csv.DictWriter(file, header).writerows(rows)
+                return start
+        write_table(path, [*dict.fromkeys([*header, *rows[0]])], read_table(path))
+        return self.append(name, rows)
 
     def _require_free(self) -> None:
         require_unclaimed(self.path, self._run_id)

@@ -6,7 +6,7 @@ import logging
 import math
 import platform
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from canter.data.timings import Timings
 from canter.envs.build import Factory
 from canter.envs.lookup import EnvLike, asked_for, factories
 from canter.errors import UsageError
-from canter.learn.algorithm import Algorithm, require_schedulable, warn_of_undeclared_settings
+from canter.learn.algorithm import Algorithm, require_schedulable, traced_settings, warn_of_undeclared_settings
 from canter.learn.catalogue import describe_algorithm, require_algorithm
 from canter.learn.device import device_binder, find_device
 from canter.learn.population import Population
@@ -29,10 +29,11 @@ from canter.nets.network import Network
 from canter.store.env_record import describe_env
 from canter.store.policies import describe_network
 from canter.train.evaluation import Evaluator
-from canter.train.loggers import require_distinct_columns
+from canter.train.loggers import LoggerLike, as_loggers, require_distinct_columns
 from canter.train.policies import Matchmaker, PolicyMap, default_lineup
+from canter.train.reuse import spares
 from canter.train.settings import Purpose, Settings, derive_seeds
-from canter.workers.pool import WorkerPool, Workers
+from canter.workers.pool import Seeds, WorkerPool, Workers
 
 log = logging.getLogger("canter")
 
@@ -58,6 +59,11 @@ class RunSpec:
     device: str | None
     matchmaker: Matchmaker | None
     policy_for: Callable[[Agent], str] | None = None
+    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)
+    eval_lineup: Any = None
+    loggers: Sequence[LoggerLike] = ()
+    history: dict[str, Any] = field(default_factory=dict)
+    """For the record: the run that it started from, and the changes to its settings since."""
 
     def __post_init__(self) -> None:
         require_algorithm(self.algorithm)
@@ -73,10 +79,19 @@ class RunSpec:
         self.factories = factories(self.env, num_envs, self.env_kwargs, atari=self.settings.atari, default=default)
         if self.settings.overlap and self.settings.act_in == "caller":
             raise UsageError("overlap needs acting in the workers, so it cannot go with act_in='caller'.")
+        if not isinstance(self.eval_lineup, Mapping | None):
+            raise UsageError(f"eval_lineup is a dict from agents to policy names, not {self.eval_lineup!r}.")
+        self.eval_lineup = {str(agent): name for agent, name in (self.eval_lineup or {}).items()}
+        self.loggers, self.spares = as_loggers(self.loggers), spares()
         self.envs_described: dict[str, Any] = {
             "env": describe_env(self.env, self.env_kwargs),
             "eval_env": None if self.eval_env is None else describe_env(self.eval_env, {}),
+            "eval_env_kwargs": describe_env("", self.eval_env_kwargs)["kwargs"],
         }
+
+    def _open_pool(self, made: Sequence[Factory], seeds: Seeds, **options: Any) -> WorkerPool:
+        key = repr((self.envs_described, self.settings.atari, len(made), options))
+        return self.spares.pool(key, seeds, partial(open_pool, made, seeds, **options))
 
     def open_envs(self, steps: int) -> WorkerPool:
         """`steps` is how far the run has come, so that it does not play its first episodes again."""
@@ -86,9 +101,8 @@ class RunSpec:
             asked_for(self.env, settings.num_envs),
         )
         supervision: dict[str, Any] = {"timeout": settings.timeout, "restarts": settings.restarts}
-        pool = open_pool(
-            self.factories, seeds, workers=self.workers, masks=settings.masks, num_envs=wanted, **supervision
-        )
+        kept: dict[str, Any] = {"masks": settings.masks, "info_keys": settings.info_keys, "final_infos_only": True}
+        pool = self._open_pool(self.factories, seeds, workers=self.workers, num_envs=wanted, **kept, **supervision)
         if pool.num_envs != len(self.factories):  # A batched env has set their number.
             self.factories = self.factories[:1] * pool.num_envs
         self.settings = dataclasses.replace(settings, num_envs=pool.num_envs)
@@ -111,6 +125,12 @@ class RunSpec:
             )
             for at, group in enumerate(groups)
         ]
+        traced = traced_settings(self.algorithm, 0.0)
+        fixed = {name: repr(value) for name, value in vars(self.algorithm).items() if name not in traced}
+        for at, own in enumerate(populations):
+            shapes = repr((fixed, list(traced), self.envs_described, at, len(self.factories), own.model.options))
+            key: Any = type(self.algorithm), self.jax_device, repr(self.network), id(self.network.encoder), shapes
+            own.compiled = self.spares.update(key, own.compiled)
         require_distinct_columns(populations[0].learner.metrics)
         return PolicyMap(groups, populations, default_lineup(groups, self.policy_for))
 
@@ -127,20 +147,28 @@ class RunSpec:
         return sampler
 
     def build_evaluator(self, pool: WorkerPool, env: EnvLike | None = None) -> Evaluator:
-        """For `env`, or else `eval_env`, or else the training env, which alone gets `env_kwargs`."""
-        env = self.eval_env if env is None else env
-        made: list[Factory] = self.factories if env is None else factories(env, None, None, atari=self.settings.atari)
-        return Evaluator(made, self.settings, 0 if self.workers == 0 else len(pool.spans) if pool.shares_memory else 1)
+        """For `env` as it is, or else for `eval_env` or the training env, with `eval_env_kwargs`."""
+        workers, atari = 0 if self.workers == 0 else len(pool.spans) if pool.shares_memory else 1, self.settings.atari
+        if env is not None:
+            return Evaluator(factories(env, None, None, atari=atari), self.settings, workers)
+        env, kwargs = (self.env, self.env_kwargs) if self.eval_env is None else (self.eval_env, {})
+        made = factories(env, None, kwargs | self.eval_env_kwargs, atari=atari)
+        return Evaluator(made, self.settings, workers, self._open_pool)
 
     def describe(self, pool: WorkerPool) -> dict[str, Any]:
         """Every setting, so that the run means the same after defaults have changed."""
-        return self.envs_described | {
-            "algorithm": describe_algorithm(self.algorithm),
-            "network": describe_network(self.network),
-            "settings": dataclasses.asdict(self.settings),
-            "machine": {"workers": 0 if self.workers == 0 else len(pool.spans), "device": self.jax_device.platform},
-            "versions": _versions(),
-        }
+        return (
+            self.envs_described
+            | self.history
+            | {
+                "eval_lineup": self.eval_lineup or None,
+                "algorithm": describe_algorithm(self.algorithm),
+                "network": describe_network(self.network),
+                "settings": dataclasses.asdict(self.settings),
+                "machine": {"workers": 0 if self.workers == 0 else len(pool.spans), "device": self.jax_device.platform},
+                "versions": _versions(),
+            }
+        )
 
     def _model(self, group: Group, stored: Mapping[str, Any] | None) -> Model:
         settings, algorithm = self.settings, self.algorithm

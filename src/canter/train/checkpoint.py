@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from canter.data.group import Group
 from canter.data.ragged import Array
 from canter.errors import UsageError
+from canter.learn.population import Population
 from canter.store.checkpoint import Checkpoint, PathLike, checkpoint_file, write_checkpoint
 from canter.store.folder import require_unclaimed
 from canter.store.policies import describe_model, describe_packing, read_model, require_packing
@@ -79,6 +81,19 @@ def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
         _restore(policies, checkpoint)
 
 
+def require_same_networks(checkpoint: Checkpoint, number: int, group: Group, population: Population) -> None:
+    """Raises unless the weights of that group of the checkpoint fit the population."""
+    stored, model = checkpoint.header["groups"][number], population.model
+    optimizers = {own.name: own for own in population.learner.optimizers.values()}
+    theirs = read_model(checkpoint, number, model.network.encoder)
+    theirs.for_actions(group.action.space).require_fit(group, str(checkpoint.path))
+    if theirs.options["kind"] != model.options["kind"] or stored["trained"].keys() != optimizers.keys():
+        raise UsageError(f"{checkpoint.path} is of an algorithm with other networks than this one.")
+    require_packing(stored["model"]["packing"], model.packing)
+    for name, optimizer in optimizers.items():
+        require_packing(stored["trained"][name], optimizer.packing)
+
+
 def _restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
     header = checkpoint.header
     ours = [[str(agent) for agent in group.agents] for group in policies.groups]
@@ -87,17 +102,9 @@ def _restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
     for number, (group, population, stored) in enumerate(
         zip(policies.groups, policies.populations, header["groups"], strict=True)
     ):
-        read_model(checkpoint, number, population.model.network.encoder).require_fit(group, str(checkpoint.path))
-        require_packing(stored["model"]["packing"], population.model.packing)
+        require_same_networks(checkpoint, number, group, population)
         if stored["masked"] != (group.mask_source is not None):
             raise UsageError(f"{checkpoint.path} and this env differ in whether there is an action mask.")
-        optimizers = population.learner.optimizers.values()
-        if stored["model"]["options"]["kind"] != population.model.options["kind"] or set(stored["trained"]) != {
-            own.name for own in optimizers
-        }:
-            raise UsageError(f"{checkpoint.path} is of an algorithm with other networks than this one.")
-        for optimizer in optimizers:
-            require_packing(stored["trained"][optimizer.name], optimizer.packing)
         policies.usual |= dict(zip(group.agents, map(str, stored["table"]), strict=True))
     for number, stored in enumerate(header["policies"]):
         name, prefix = stored["name"], f"policies/{number}/"

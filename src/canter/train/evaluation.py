@@ -1,35 +1,42 @@
 """Measuring policies on envs that training never touches. This does not import JAX."""
 
 import contextlib
+import math
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from canter.collect.episodes import EpisodeTracker, Names
-from canter.collect.rollout_loop import ActorSpec, RolloutLoop
+from canter.collect.rollout_loop import ActorSpec
 from canter.collect.sampler import open_pool
-from canter.collect.weights import Lineup, PolicySet, WeightUpdate
+from canter.collect.weights import Lineup, PolicySet
 from canter.data.batch import Episode
 from canter.data.group import RANDOM_POLICY, Agent
 from canter.envs.build import Factory
 from canter.envs.global_random import restoring_globals
-from canter.errors import ContractError, UsageError, require_count, whole
+from canter.errors import UsageError, require_count, whole
 from canter.nets.model import Model
 from canter.nets.policy import Policy
+from canter.store.checkpoint import PathLike
+from canter.train.episodes import Played, Rules, play
+from canter.train.infos import KeyWatch, as_number, finite_mean
 from canter.train.settings import Purpose, Settings, derive_seeds
-from canter.workers.worker import Worker
+from canter.train.trace import trace_file, write_trace
+from canter.workers.pool import WorkerPool
 
 MAX_STEPS = 100_000
-_STEPS_AT_ONCE = 256
 _ROUNDING = 1e-6
 
 
-def mean_return(episode: Episode) -> float:
-    """Over the agents that took part. Those who played at random count only if all did."""
-    chosen = [value for agent, value in episode.returns.items() if episode.policies[agent] != RANDOM_POLICY]
-    returns = chosen or list(episode.returns.values())
+def _counted(episode: Episode, opponents: Collection[str]) -> list[Agent]:
+    """The agents that took part. Those who played at random or as `opponents` count only if all did."""
+    chosen = [agent for agent, name in episode.policies.items() if name != RANDOM_POLICY and name not in opponents]
+    return chosen or list(episode.returns)
+
+
+def mean_return(episode: Episode, opponents: Collection[str] = ()) -> float:
+    returns = [episode.returns[agent] for agent in _counted(episode, opponents)]
     total = sum(returns)  # In a zero-sum game this must be exactly 0, or rounding would decide which policy is best.
     return 0.0 if abs(total) < _ROUNDING * sum(map(abs, returns)) else total / max(len(returns), 1)
 
@@ -49,19 +56,28 @@ class Evaluation:
     Attributes:
         episodes: In the order of their seeds.
         unfinished: How many of them were stopped at `max_steps`. They count with what they had earned by then.
+        info: For each of `info_keys`, its value at the end of each episode, or NaN. With several agents, their mean.
+        opponents: The policies that `returns` and `info` leave out, as they do random play.
     """
 
     episodes: list[Episode]
     unfinished: int
+    info: dict[str, list[Any]] = field(default_factory=dict)
+    opponents: Collection[str] = ()
 
     @property
     def returns(self) -> list[float]:
         """Of each episode. With several agents, the mean of those who did not play at random."""
-        return list(map(mean_return, self.episodes))
+        return [mean_return(episode, self.opponents) for episode in self.episodes]
 
     @property
     def mean(self) -> float:
+        """Of `returns`."""
         return statistics.fmean(self.returns)
+
+    def score(self, key: str | None = None) -> float:
+        """The mean of one of `info_keys`, over the episodes that have a number for it, or else of the returns."""
+        return self.mean if key is None else finite_mean(self.info[key])
 
     @property
     def by_policy(self) -> dict[str, float]:
@@ -78,7 +94,13 @@ class Evaluator:
     Episode `k` always starts from the same seed and is always played out, so short ones are not favoured.
     """
 
-    def __init__(self, factories: Sequence[Factory], settings: Settings, workers: int) -> None:
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        settings: Settings,
+        workers: int,
+        opener: Callable[..., WorkerPool] = open_pool,
+    ) -> None:
         are_copies = all(factory is factories[0] for factory in factories)
         if are_copies:
             factories = [factories[0]] * max(workers, 1)  # One to a worker, so no env waits for another's episode.
@@ -88,7 +110,10 @@ class Evaluator:
         seeds = partial(derive_seeds, self._seed, Purpose.EVALUATION, steps=1)
         supervision: dict[str, Any] = {"timeout": settings.timeout, "restarts": settings.restarts}
         with self._apart():
-            self.pool = open_pool(factories, seeds, workers=workers, masks=settings.masks, **supervision)
+            self.pool = opener(
+                factories, seeds, workers=workers, masks=settings.masks, info_keys=settings.info_keys, **supervision
+            )
+        self._info_keys, self.key_watch = settings.info_keys, KeyWatch(settings.info_keys)
 
     @property
     def agents(self) -> list[Agent]:
@@ -102,13 +127,16 @@ class Evaluator:
         deterministic: bool,
         max_steps: int,
         watch: Callable[[Any], None] | None = None,
+        trace: PathLike | None = None,
+        opponents: Collection[str] = (),
     ) -> Evaluation:
         """Of a list of different envs, each plays at least one episode. `watch` is given the first env at each step."""
         require_count("episodes", episodes := whole(episodes))
         require_count("max_steps", max_steps := whole(max_steps))
         pool, (models, chosen) = self.pool, self.fit(policies, lineup)
-        spec = ActorSpec(models, (), deterministic)
-        played: dict[int, Any] = {}
+        file = None if trace is None else trace_file(trace, pool.layout.groups)
+        rules = Rules(ActorSpec(models, (), deterministic), chosen.names, max_steps, file is not None, watch)
+        played: dict[int, Played] = {}
         seeds = derive_seeds(self._seed, Purpose.EVALUATION, max(episodes, self._least_episodes))
         waves = [
             pool.by_worker(dict(enumerate(seeds[k : k + pool.num_envs]))) for k in range(0, len(seeds), pool.num_envs)
@@ -118,11 +146,20 @@ class Evaluator:
             requests = {}
             for worker in part[0]:
                 own, updates = [wave[worker] for wave in part if worker in wave], chosen.updates(-1, pool.spans[worker])
-                requests[worker] = (_play, spec, updates, chosen.names, own, max_steps, watch)
+                requests[worker] = (play, rules, updates, own)
             with self._apart():
-                played |= {seed: rest for reply in pool.ask(requests).values() for seed, *rest in reply}
-        in_order = [played[seed][0]._replace(env=k % pool.num_envs) for k, seed in enumerate(seeds)]
-        return Evaluation(in_order, sum(not played[seed][1] for seed in seeds))
+                played |= {own.seed: own for reply in pool.ask(requests).values() for own in reply}
+        in_order = [played[seed] for seed in seeds]
+        if file:
+            write_trace(file, [own.rows for own in in_order])
+        infos = [[own.infos.get(agent) or {} for agent in _counted(own.episode, opponents)] for own in in_order]
+        self.key_watch.add(info for own in in_order for info in own.infos.values() if info is not None)
+        return Evaluation(
+            [own.episode._replace(env=k % pool.num_envs) for k, own in enumerate(in_order)],
+            sum(not own.has_ended for own in in_order),
+            {key: [_value(key, own) for own in infos] for key in self._info_keys},
+            opponents,
+        )
 
     def fit(self, policies: Mapping[str, Policy], lineup: Lineup) -> tuple[list[Model | None], PolicySet]:
         """Each group's model, and the lineup's weights. Raises if they are not for these envs."""
@@ -146,38 +183,7 @@ class Evaluator:
         return models, chosen
 
 
-def _play(
-    worker: Worker,
-    spec: ActorSpec,
-    updates: Sequence[WeightUpdate],
-    names: Names,
-    waves: Sequence[dict[int, int]],
-    max_steps: int,
-    watch: Callable[[Any], None] | None,
-) -> list[tuple[int, Episode, bool]]:
-    """Runs in a worker. A wave gives a seed for some of its envs, and each of those plays one episode.
-
-    Returns each episode's seed, itself, and whether it ended.
-    """
-    envs, played = worker.env_batch, []
-    places, groups = range(len(envs.indices)), [buffers.group for buffers in envs.group_buffers]
-    for wave in waves:
-        envs.reset({at: (wave.get(at), None) for at in places})
-        loop = RolloutLoop(envs, spec._replace(entropy=tuple(wave.values())))
-        loop.set_weights(updates)
-        tracker, waiting, steps = EpisodeTracker(groups, len(places), names), dict(wave), 0
-        while waiting and steps < max_steps:
-            if watch:
-                watch(envs.envs[0])
-            resets, most = envs.timer.resets, 1 if watch else min(_STEPS_AT_ONCE, max_steps - steps)
-            trajectories = loop.run(most, stop=lambda resets=resets: envs.timer.resets > resets)  # type: ignore[misc]
-            for model, trajectory in zip(spec.acting, trajectories, strict=True):
-                read = [leaf.name for leaf in model.obs.leaves] if isinstance(model, Model) else []
-                if bad := trajectory.first_not_finite(read):
-                    raise ContractError(
-                        f"An env gave a NaN or infinite {bad[2]} at step {steps + bad[0]:,} of an evaluation."
-                    )
-            steps += trajectories[0].steps
-            played += [(waiting.pop(e.env), e, True) for e in tracker.add(trajectories, places) if e.env in waiting]
-        played += [(waiting[e.env], e, False) for e in tracker.cut(places) if e.env in waiting]
-    return played
+def _value(key: str, infos: Sequence[Mapping[str, Any]]) -> Any:
+    """The mean over an episode's agents if it is a number, and otherwise the first agent's value as it is."""
+    values = [info[key] for info in infos if key in info]
+    return values[0] if values and all(math.isnan(as_number(value)) for value in values) else finite_mean(values)

@@ -1,28 +1,27 @@
 """Carrying a stored run on."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from canter.collect.weights import Lineup
 from canter.envs.lookup import EnvLike, as_kwargs
-from canter.errors import UsageError, require_count, suggest, warn, whole
+from canter.errors import UsageError, require_count, warn, whole
 from canter.learn.algorithm import Algorithm
 from canter.learn.catalogue import recall_algorithm
 from canter.nets.network import Encoder
 from canter.store.checkpoint import BEST, LATEST, RUN, Checkpoint, PathLike
-from canter.store.env_record import differ, recall_env, recall_eval_env
+from canter.store.env_record import differ, recall_env, recall_eval_env, recall_eval_env_kwargs
 from canter.store.folder import read_run
 from canter.store.policies import read_network
 from canter.train.build import RunSpec
+from canter.train.changes import changed
+from canter.train.loggers import LoggerLike
 from canter.train.policies import Matchmaker
 from canter.train.progress import Counters
 from canter.train.settings import Settings
 from canter.train.trainer import Trainer
 from canter.workers.pool import Workers
-
-CHANGEABLE = ("eval_every", "eval_episodes", "checkpoint_every", "overlap", "act_in", "timeout", "restarts")
-"""Settings that have no bearing on what the stored policies mean."""
 
 _ITS_OWN: Any = object()
 
@@ -36,6 +35,9 @@ def load(
     algorithm: Algorithm | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     eval_env: EnvLike | None = None,
+    eval_env_kwargs: Mapping[str, Any] | None = None,
+    eval_lineup: Lineup | None = None,
+    loggers: Sequence[LoggerLike] = (),
     workers: Workers = None,
     device: str | None = None,
     out: PathLike | None = _ITS_OWN,
@@ -48,16 +50,23 @@ def load(
     your own must be passed again. Whatever else cannot be as it was gets a warning.
 
     Args:
+        path: A run's folder, which means its latest checkpoint, or a checkpoint file.
+        env: Needed unless the run's was a registered id. It may be another with the same spaces.
+        encoder: Needed if the run had one of your own. Its weights come from the checkpoint.
+        matchmaker: Needed to train on, if the run had one.
         algorithm: An instance of the run's own class. It takes the stored settings.
+        env_kwargs: Over the stored ones.
+        eval_env: Needed if the run had one that was not a registered id.
+        eval_env_kwargs: In place of the stored ones.
+        eval_lineup: In place of the stored one.
+        loggers: As for `Trainer`.
+        workers: As for `Trainer`. They belong to the machine, and are not stored.
+        device: Likewise.
         out: By default a run's folder if its latest checkpoint is what was opened, and otherwise None.
         total_steps: Stretches the schedules to a new total.
-        changes: New values for any of `eval_every`, `eval_episodes`, `checkpoint_every`, `overlap`, `act_in`,
-            `timeout` and `restarts`.
+        changes: New values for settings of the algorithm or the run that leave the stored shapes alone, such as
+            `learning_rate` and `num_envs`. They are recorded in the run.
     """
-    for name in changes.keys() - CHANGEABLE:
-        raise UsageError(
-            f"load cannot change {name}. It can change {', '.join(CHANGEABLE)}.{suggest(name, CHANGEABLE)}"
-        )
     if (total_steps := whole(total_steps)) is not None:
         require_count("total_steps", total_steps)
     checkpoint, env_kwargs = Checkpoint(path), as_kwargs(env_kwargs)
@@ -71,13 +80,23 @@ def load(
         eval_env = recall_eval_env(header.get("eval_env")) if eval_env is None else eval_env
         counters = Counters(**header["counters"] | ({"total_steps": total_steps} if total_steps else {}))
         lacks_matchmaker = header["has_matchmaker"] and matchmaker is None
+        if eval_env_kwargs is None and (eval_env is None) == (not header.get("eval_env")):
+            eval_env_kwargs = recall_eval_env_kwargs(header.get("eval_env_kwargs"))
+        eval_lineup = header.get("eval_lineup") if eval_lineup is None else eval_lineup
+        history: dict[str, Any] = {"start_from": header.get("start_from"), "changes": list(header.get("changes", ()))}
+    algorithm, settings, record = changed(algorithm, settings, changes)
+    history["changes"] += [{"steps": counters.steps, "settings": record}] * bool(record)
     spec = RunSpec(
         env=env,
         env_kwargs=env_kwargs,
         eval_env=eval_env,
         algorithm=algorithm,
         network=network,
-        settings=dataclasses.replace(settings, **changes),
+        settings=settings,
+        eval_env_kwargs=as_kwargs(eval_env_kwargs),
+        eval_lineup=eval_lineup,
+        loggers=loggers,
+        history=history,
         workers=workers,
         device=device,
         matchmaker=_missing_matchmaker if lacks_matchmaker else matchmaker,
@@ -97,9 +116,13 @@ def _forget_old_scores(counters: Counters, header: Mapping[str, Any], spec: RunS
     now, was_evaluated = spec.envs_described, bool(header["settings"]["eval_every"])
     if differ(header["env"], now["env"]):
         counters.recent.clear()
+        counters.recent_info.clear()
     # Format 1 did not record an eval_env, so one that is passed is taken to be the same.
     scored = header.get("eval_env", now["eval_env"]) or header["env"] if was_evaluated else header["env"]
     is_changed = differ(scored, now["eval_env"] or now["env"] if spec.settings.eval_every else now["env"])
+    is_changed |= header["settings"].get("best_by") != spec.settings.best_by
+    is_changed |= was_evaluated and (header.get("eval_env_kwargs") or {}) != now["eval_env_kwargs"]
+    is_changed |= was_evaluated and (header.get("eval_lineup") or {}) != spec.eval_lineup
     if out and not (out / BEST).exists():
         counters.best_return = None
     elif counters.best_return is not None and (is_changed or was_evaluated != bool(spec.settings.eval_every)):

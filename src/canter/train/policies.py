@@ -114,6 +114,13 @@ class PolicyMap(Mapping[str, Policy]):
         removed, self._changed, self._removed = self._removed, {}, []
         return weights, removed
 
+    def named(self, lineup: Mapping[str, str | None]) -> dict[Agent, str | None]:
+        """A lineup whose agents are given as text, as a stored run and the command have them."""
+        agents = {str(agent): agent for agent in self.usual}
+        for text in lineup.keys() - agents.keys():
+            self._group(text)
+        return {agents[text]: name for text, name in lineup.items()}
+
     def lineup(self, chosen: Lineup) -> Lineup:
         """A policy for every agent: the one chosen, or else its usual one."""
         if not isinstance(chosen, Mapping):

@@ -4,12 +4,16 @@ import math
 import operator
 import statistics
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from canter.data.batch import Batch, Episode
 from canter.diagnose.findings import Finding
 from canter.train.evaluation import Evaluation, mean_return
+from canter.train.infos import as_number
+
+Stop = Literal["callback", "stop_at", "patience"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +25,7 @@ class Progress:
     target_steps: int
     """Where this call of `train` will stop."""
     rounds: int
+    """Of the whole run."""
     seconds: float
     """Of training, over the whole run."""
     steps_per_second: float
@@ -30,6 +35,9 @@ class Progress:
     mean_return: float
     """Of the last 100 episodes, or NaN before the first."""
     mean_length: float
+    """Of the same episodes, in steps."""
+    info: dict[str, float]
+    """For each of `info_keys`, its mean at the end of the last 100 episodes that had it, or NaN."""
     metrics: dict[str, float]
     """The algorithm's figures for this round. With several policies, their mean."""
     by_policy: dict[str, dict[str, float]]
@@ -47,13 +55,21 @@ class Summary:
     """What one call of `train` did."""
 
     steps: int
+    """Env steps, over all envs."""
     agent_steps: int
     """Transitions, over all agents."""
     seconds: float
+    """On the clock."""
     mean_return: float
     """Of the last 100 episodes."""
+    info: dict[str, float]
+    """As in `Progress`."""
     time_shares: dict[str, float]
+    """Each phase's part of the time."""
     findings: list[Finding]
+    """What slowed the run, or hindered its learning."""
+    stopped_by: Stop | None
+    """What ended it early, if anything did."""
 
 
 @dataclass
@@ -67,23 +83,52 @@ class Counters:
     seconds: float = 0.0
     total_steps: int | None = None
     best_return: float | None = None
+    """The score of the best checkpoint: its return, or its mean of `best_by`."""
+    evaluations_since_best: int = 0
     recent: deque[Sequence[float]] = field(default_factory=deque)
     """The return and length of the last 100 episodes."""
+    recent_info: dict[str, deque[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """Checks them too, since they may come from a damaged file."""
-        counts = self.steps, self.agent_steps, self.rounds, self.episodes, self.total_steps or 0
+        counts = (
+            self.steps,
+            self.agent_steps,
+            self.rounds,
+            self.episodes,
+            self.total_steps or 0,
+            self.evaluations_since_best,
+        )
         if min(map(operator.index, counts)) < 0:
             raise ValueError("a counter is negative")
         self.seconds, self.best_return = float(self.seconds), self.best_return and float(self.best_return)
         self.recent = deque(((float(value), int(length)) for value, length in self.recent), 100)
+        self.recent_info = {key: deque(map(float, own), 100) for key, own in self.recent_info.items()}
 
-    def count(self, steps: int, batches: Sequence[Batch]) -> None:
+    def count(self, steps: int, batches: Sequence[Batch], opponents: Collection[str]) -> None:
         self.steps += steps
         self.rounds += 1
         self.agent_steps += sum(int(batch.active.sum()) for batch in batches)
         self.episodes += len(batches[0].episodes)
-        self.recent.extend((mean_return(episode), episode.length) for episode in batches[0].episodes[-100:])
+        self.recent.extend((mean_return(episode, opponents), episode.length) for episode in batches[0].episodes[-100:])
+
+    def count_infos(self, infos: Sequence[Mapping[str, Any]]) -> None:
+        for info in infos:
+            for key, value in info.items():
+                if math.isfinite(number := as_number(value)):
+                    self.recent_info.setdefault(key, deque(maxlen=100)).append(number)
+
+    def mean_info(self, keys: Sequence[str]) -> dict[str, float]:
+        return {key: mean(self.recent_info.get(key, ())) for key in keys}
+
+    def count_score(self, score: float) -> bool:
+        """Says whether it is the best. Of equal scores the later is, since in self-play all are 0."""
+        if not math.isfinite(score):
+            return False
+        best = -math.inf if self.best_return is None else self.best_return
+        self.evaluations_since_best = 0 if score > best else self.evaluations_since_best + 1
+        self.best_return = max(score, best)
+        return score >= best
 
     @property
     def progress(self) -> float:

@@ -1,13 +1,16 @@
 """The settings of a run that belong neither to the algorithm nor to the network."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
 
 import numpy as np
 
-from canter.errors import require_choice, require_counts
+from canter.errors import UsageError, require_between, require_choice, require_counts
+
+_EVAL_EVERY_TO_STOP = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,14 @@ class Settings:
     """Steps between evaluations, which decide the best checkpoint. Without them, the training return does."""
     eval_episodes: int = 10
     """Episodes in each of those evaluations."""
+    info_keys: Sequence[str] = ()
+    """Keys of the env's info whose values at the end of an episode are logged."""
+    best_by: str | None = None
+    """The info key whose highest mean marks the best checkpoint. By default the return does."""
+    stop_at: float | None = None
+    """End the run once an evaluation's mean return reaches this. It sets eval_every to 20,000 if that is not set."""
+    patience: int | None = None
+    """End the run after this many evaluations in a row with no new best. It sets eval_every likewise."""
     checkpoint_every: int = 100_000
     """Steps between checkpoints."""
     masks: bool = True
@@ -44,7 +55,17 @@ class Settings:
     def __post_init__(self) -> None:
         require_counts(self, "seed", "restarts", least=0)
         require_counts(self, "eval_episodes", "checkpoint_every")
-        require_counts(self, "num_envs", "eval_every", optional=True)
+        require_counts(self, "num_envs", "eval_every", "patience", optional=True)
+        keys = self.info_keys
+        if isinstance(keys, str) or not isinstance(keys, Iterable) or not all(isinstance(key, str) for key in keys):
+            raise UsageError(f"info_keys must be a list of keys, as in ['profit'], not {keys!r}.")
+        if not isinstance(self.best_by, str | None):
+            raise UsageError(f"best_by must be a key of the env's info, not {self.best_by!r}.")
+        object.__setattr__(self, "info_keys", tuple(dict.fromkeys([*keys, *filter(None, [self.best_by])])))
+        if self.stop_at is not None:
+            require_between("stop_at", self.stop_at, -math.inf)
+        if self.eval_every is None and (self.stop_at is not None or self.patience):
+            object.__setattr__(self, "eval_every", _EVAL_EVERY_TO_STOP)
         for name in ("overlap", "masks", "atari"):
             require_choice(name, getattr(self, name), (False, True))
         require_choice("normalize", self.normalize, (None, False, True))

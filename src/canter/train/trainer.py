@@ -1,8 +1,6 @@
 """`Trainer`: the one loop that samples, learns, and then evaluates, logs and saves as they fall due."""
 
 import contextlib
-import logging
-import math
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,33 +10,31 @@ from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
+from canter.collect.weights import Lineup
 from canter.data.batch import Batch
 from canter.data.group import Agent
 from canter.data.timings import Timings
 from canter.diagnose.findings import Finding
-from canter.diagnose.learning_checks import LearningMonitor
-from canter.diagnose.monitor import Monitor
 from canter.envs.lookup import EnvLike, as_kwargs
-from canter.errors import ContractError, UsageError, require_count, whole
-from canter.learn.algorithm import Algorithm
+from canter.errors import UsageError, require_count, whole
+from canter.learn.algorithm import Algorithm, settings_at
 from canter.learn.population import Metrics
 from canter.learn.ppo import PPO
-from canter.nets.model import LAST_LAYER
 from canter.nets.network import Network
 from canter.nets.policy import Policy
 from canter.store.checkpoint import BEST, LATEST, Checkpoint, PathLike
 from canter.store.folder import RunFolder
 from canter.train import checkpoint
 from canter.train.build import RunSpec
+from canter.train.diagnosis import RunDiagnosis
 from canter.train.evaluation import MAX_STEPS, Evaluation, Evaluator
 from canter.train.interrupts import uninterrupted
-from canter.train.loggers import Logger
+from canter.train.loggers import LoggerLike, RunLog
 from canter.train.policies import Matchmaker
-from canter.train.progress import Counters, Progress, Summary, mean_over_policies
+from canter.train.progress import Counters, Progress, Stop, Summary, mean_over_policies
 from canter.train.settings import Purpose, Settings, derive_seeds
+from canter.train.start_from import copy_weights, inherited
 from canter.workers.pool import WorkerPool, Workers
-
-log = logging.getLogger("canter")
 
 Callback: TypeAlias = Callable[["Trainer", Progress], object]
 
@@ -53,7 +49,13 @@ class Trainer:
         workers: By default one per usable core, and at most one per env. 0 runs the envs in this process.
         out: A folder for settings, metrics and checkpoints. None writes nothing.
         total_steps: What schedules run over. By default the count of the first `train` call.
+        env_kwargs: Keywords for the env.
+        start_from: A stored run whose weights and normaliser this one begins with. Its algorithm and network are the
+            defaults then.
         eval_env: The env to evaluate on, if it is not `env`.
+        eval_env_kwargs: Keywords for that, or over `env_kwargs` if there is no `eval_env`.
+        eval_lineup: Policies for some agents in evaluations. Those that do not learn are left out of the score.
+        loggers: Each gets every round's row: `"wandb"`, `"mlflow"`, a function, or an object with `log(row)`.
         device: Where to learn, such as `"cpu"` or `"gpu:1"`. By default a GPU, if JAX has one.
         policy_for: Gives the name of an agent's policy. By default agents with the same spaces share one.
         matchmaker: `matchmaker(agents, rng)` gives `{agent: policy name}`, for each env before each round.
@@ -74,8 +76,16 @@ class Trainer:
         env_kwargs: Mapping[str, Any] | None = None,
         total_steps: int | None = None,
         eval_env: EnvLike | None = None,
+        eval_env_kwargs: Mapping[str, Any] | None = None,
+        eval_lineup: Lineup | None = None,
         eval_every: int | None = None,
         eval_episodes: int = Settings.eval_episodes,
+        info_keys: Sequence[str] = (),
+        best_by: str | None = None,
+        stop_at: float | None = None,
+        patience: int | None = None,
+        loggers: Sequence[LoggerLike] = (),
+        start_from: PathLike | None = None,
         checkpoint_every: int = Settings.checkpoint_every,
         masks: bool = True,
         obs_keys: Sequence[str] | None = None,
@@ -87,42 +97,44 @@ class Trainer:
         policy_for: Callable[[Agent], str] | None = None,
         matchmaker: Matchmaker | None = None,
     ) -> None:
-        algorithm = PPO() if algorithm is None else algorithm
+        settings = {name: value for name, value in locals().items() if name in Settings.__dataclass_fields__}
         if (total_steps := whole(total_steps)) is not None:
             require_count("total_steps", total_steps)
-        settings = Settings(
-            num_envs=num_envs,
-            seed=seed,
-            normalize=normalize,
-            overlap=overlap,
-            eval_every=eval_every,
-            eval_episodes=eval_episodes,
-            checkpoint_every=checkpoint_every,
-            masks=masks,
-            obs_keys=obs_keys,
-            atari=atari,
-            act_in=act_in,
-            timeout=timeout,
-            restarts=restarts,
-        )
+        if source := None if start_from is None else Checkpoint(start_from):
+            algorithm, network, settings = inherited(source, algorithm, network, settings)
+        algorithm = PPO() if algorithm is None else algorithm
         spec = RunSpec(
             env=env,
             env_kwargs=as_kwargs(env_kwargs),
             eval_env=eval_env,
             algorithm=algorithm,
             network=getattr(algorithm, "default_network", Network()) if network is None else network,
-            settings=settings,
+            settings=Settings(**settings),
+            eval_env_kwargs=as_kwargs(eval_env_kwargs),
+            eval_lineup=eval_lineup,
+            loggers=loggers,
+            history={"start_from": source and str(source.path), "changes": []},
             workers=workers,
             device=device,
             matchmaker=matchmaker,
             policy_for=policy_for,
         )
-        self._start(spec, Counters(total_steps=total_steps), out)
+        self._start(spec, Counters(total_steps=total_steps), out, source=source)
 
-    def _start(self, spec: RunSpec, counters: Counters, out: PathLike | None, stored: Checkpoint | None = None) -> None:
-        """Starts the workers and builds the policies, new or from a checkpoint."""
+    def _start(
+        self,
+        spec: RunSpec,
+        counters: Counters,
+        out: PathLike | None,
+        stored: Checkpoint | None = None,
+        source: Checkpoint | None = None,
+    ) -> None:
+        """Starts the workers and builds the policies: new, `stored`, or new with the weights of `source`."""
         self._spec, self._counters, self._timings, self._closed = spec, counters, Timings(), False
         self._run_id, options = checkpoint.identity(stored) if stored else (uuid.uuid4().hex, [])
+        options = checkpoint.identity(source)[1] if source else options
+        self._attributes: dict[str, Any] = {}
+        self._log = RunLog(None, (), ())
         folder = None if out is None else RunFolder(out, self._run_id)
         self._matchmaking = np.random.default_rng(
             derive_seeds(spec.settings.seed, Purpose.MATCHMAKING, 1, counters.steps)
@@ -133,25 +145,26 @@ class Trainer:
         try:
             self._policies = policies = spec.build_policies(self._pool.layout.groups, self._timings, options)
             checkpoint.restore(policies, stored) if stored else policies.add_usual()
-            policies.progress = counters.progress
-            models, self._monitor = [population.model for population in policies.populations], Monitor()
-            self._learning_monitor = LearningMonitor(
-                models, spec.algorithm.gamma, clips_rewards=spec.settings.atari, is_new=not counters.steps
-            )
+            if source:
+                copy_weights(policies, source)
+            policies.progress, self._eval_lineup = counters.progress, policies.named(spec.eval_lineup)
+            self._diagnosis = RunDiagnosis(spec, policies, counters, is_new=not (counters.steps or source))
             self._attach(self._pool)
-            if spec.eval_env is not None:  # So that one that does not fit is refused now, and not after training.
+            if spec.eval_env is not None or spec.eval_env_kwargs:  # One that does not fit is refused before training.
                 self._open_evaluator().fit(
                     policies, {a: n if n in policies else None for a, n in policies.usual.items()}
                 )
         except BaseException:
             self.close()
             raise
-        self._logger = folder and Logger(folder, policies.populations[0].learner.metrics)
+        self._log = RunLog(folder, policies.populations[0].learner.metrics, spec.loggers)
 
     def _attach(self, pool: WorkerPool) -> None:
         """Takes up with new workers, which know nothing of the policies yet."""
         self._pool, self._sampler = pool, self._spec.build_sampler(pool, self._policies, self.steps)
-        self._monitor.attach(pool)
+        self._diagnosis.monitor.attach(pool)
+        for name, value in self._attributes.items():
+            self._sampler.set_attr(name, value)
         self._workers_are_new = True
         self._sampled_ahead: list[Batch] | None = None
 
@@ -162,19 +175,13 @@ class Trainer:
         or an error, the last good update is saved to `out`, and `train` may be called again.
         """
         counters, callbacks = self._counters, [callback] if callable(callback) else list(callback or ())
+        self._require_envs()
         target = self._target(whole(steps))
-        if self._pool.closed:  # A worker has been lost.
-            self._timings.add(self._sampler.timings.seconds)
-            self._attach(self._spec.open_envs(self.steps))
         start, before, timings = perf_counter(), (counters.steps, counters.agent_steps), self._all_timings()
         findings: list[Finding] = []
         with self._writing():
-            for progress in self._rounds(target):
-                findings += progress.findings
-                with self._timings.measure("callbacks"):
-                    answers = [one(self, progress) for one in callbacks]
-                if any(answer is False or answer is np.False_ for answer in answers):
-                    break
+            stopped_by = self._train_to(target, callbacks, findings)
+        self._diagnosis.key_watch.warn()
         return Summary(
             steps=counters.steps - before[0],
             agent_steps=counters.agent_steps - before[1],
@@ -182,14 +189,21 @@ class Trainer:
             mean_return=counters.mean_return,
             time_shares=self._all_timings().since(timings).shares,
             findings=findings,
+            info=counters.mean_info(self.settings.info_keys),
+            stopped_by=stopped_by,
         )
+
+    def _require_envs(self) -> None:
+        if self._closed:
+            raise UsageError("This trainer has been closed.")
+        if self._pool.closed:  # A worker has been lost.
+            self._timings.add(self._sampler.timings.seconds)
+            self._attach(self._spec.open_envs(self.steps))
 
     def _target(self, steps: int) -> int:
         """The step count at which to stop."""
         counters, algorithm = self._counters, self._spec.algorithm
         require_count("steps", steps)
-        if self._closed:
-            raise UsageError("This trainer has been closed.")
         target, total = (
             counters.steps + -(-steps // self._round_steps) * self._round_steps,
             counters.total_steps or counters.steps + steps,
@@ -197,7 +211,7 @@ class Trainer:
         if (
             target - self._round_steps >= total
             and algorithm.learning_rate
-            and algorithm.schedule(1.0).get("learning_rate") == 0
+            and settings_at(algorithm, 1.0).get("learning_rate") == 0
         ):
             raise UsageError(
                 f"The learning rate anneals to zero at total_steps={total:,}, and this run is at {counters.steps:,}, "
@@ -206,17 +220,18 @@ class Trainer:
         counters.total_steps = total
         return target
 
-    def _rounds(self, target: int) -> Iterator[Progress]:
-        counters = self._counters
+    def _train_to(self, target: int, callbacks: Sequence[Callback], findings: list[Finding]) -> Stop | None:
+        """Takes rounds, and after each evaluates, saves, calls back and logs. Says what stopped it early."""
+        counters, settings = self._counters, self.settings
         first = before = self._all_timings()
         clock = perf_counter()
         while counters.steps < target:
             batches, metrics = self._round(is_last=counters.steps + self._round_steps >= target)
-            evaluation = self.evaluate(self.settings.eval_episodes) if self._is_due(self.settings.eval_every) else None
+            evaluation = self.evaluate(settings.eval_episodes) if self._is_due(settings.eval_every) else None
             with self._timings.measure("logging"):
                 now, timings = perf_counter(), self._all_timings()
                 counters.seconds += now - clock
-                compiles = sum(population.compiled.compiles for population in self._policies.populations)
+                in_round, means = timings.since(before), mean_over_policies(metrics)
                 progress = Progress(
                     steps=counters.steps,
                     target_steps=target,
@@ -226,20 +241,29 @@ class Trainer:
                     episodes=batches[0].episodes,
                     mean_return=counters.mean_return,
                     mean_length=counters.mean_length,
-                    metrics=(means := mean_over_policies(metrics)),
+                    info=counters.mean_info(settings.info_keys),
+                    metrics=means,
                     by_policy=self._policies.with_returns(metrics, batches[0].episodes),
                     time_shares=timings.since(first).shares,
                     evaluation=evaluation,
-                    findings=self._monitor.only_new(self._check_learning(batches, means, list(metrics), evaluation))
-                    + self._monitor.after_round(batches, timings.since(before), compiles),
+                    findings=self._diagnosis.after_round(batches, metrics, evaluation, in_round),
                 )
-                for finding in progress.findings:
-                    log.warning("%s", finding)
-                if self._logger:
-                    self._logger.record(progress, counters, timings.since(before), len(self._policies) > 1)
-                    self._checkpoint(evaluation, self._is_due(self.settings.checkpoint_every))
+                findings += progress.findings
+                self._checkpoint(evaluation, self._is_due(settings.checkpoint_every))
                 clock, before = now, timings
-            yield progress
+            with (
+                self._timings.measure("logging"),
+                self._log.recording(progress, counters, in_round, len(self._policies) > 1),
+                self._timings.measure("callbacks"),
+            ):
+                answers = [one(self, progress) for one in callbacks]
+            if any(answer is False or answer is np.False_ for answer in answers):
+                return "callback"
+            if evaluation and settings.stop_at is not None and evaluation.mean >= settings.stop_at:
+                return "stop_at"
+            if evaluation and settings.patience and counters.evaluations_since_best >= settings.patience:
+                return "patience"
+        return None
 
     def _round(self, is_last: bool) -> tuple[list[Batch], dict[str, Metrics]]:
         """Sends the weights, samples a rollout and learns from it. With `overlap`, it samples the next meanwhile."""
@@ -249,7 +273,9 @@ class Trainer:
             if batches is None:
                 self._send_weights()
                 batches = self._sampler.sample(steps)
-            self._require_finite(batches)
+            if error := self._diagnosis.not_finite(batches):
+                self._sampler.discard_episodes()
+                raise error
             if not self.settings.overlap or is_last:
                 with uninterrupted():
                     return batches, self._learn(batches)
@@ -278,43 +304,16 @@ class Trainer:
     def _learn(self, batches: list[Batch]) -> dict[str, Metrics]:
         with self._timings.measure("learning"):
             metrics = self._policies.learn(batches, self._sampler.policy_ids)
-            self._counters.count(self._round_steps, batches)
+            self._counters.count(self._round_steps, batches, ())
+            self._diagnosis.count_infos(batches)
             self._policies.progress = self._counters.progress
         return metrics
 
-    def _check_learning(
-        self, batches: list[Batch], metrics: Metrics, learnt: list[str], evaluation: Evaluation | None
-    ) -> Iterator[Finding]:
-        monitor, policies, returns = self._learning_monitor, self._policies, self._counters.recent_returns
-        if monitor.add_round(batches, self._round_steps, metrics, returns) and learnt:
-            population, state = policies.populations[policies.group_of[learnt[0]]], policies.state(learnt[0])
-            weights = population.learner.acting_params(state, 1.0)[LAST_LAYER].ravel()
-            yield from monitor.check(
-                batches, metrics, returns, weights, population.normalizer.reward_scale(state.moments)
-            )
-        if evaluation:
-            yield from monitor.check_evaluation(evaluation.returns, returns)
-
-    def _require_finite(self, batches: list[Batch]) -> None:
-        for batch, population in zip(batches, self._policies.populations, strict=True):
-            if bad := batch.trajectory.first_not_finite(leaf.name for leaf in population.model.obs.leaves):
-                self._sampler.discard_episodes()
-                (step, column, name), has_agents = bad, batch.group.multi_agent
-                who = f"env {batch.env[column]}" + f", agent {batch.agent[column]!r}" * has_agents
-                when = "about " * has_agents + f"its step {self.steps // self._pool.num_envs + step:,}"
-                raise ContractError(
-                    f"{who} gave a NaN or infinite {name} at {when}. Training has stopped, "
-                    "and nothing was learnt from that round. Look for a division by zero in the env."
-                )
-
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """Holds the run's folder, and leaves a checkpoint in it however the block ends."""
-        if not self._logger:
-            yield
-            return
-        with self._logger.writing(self._describe(), self.steps):
-            if not self._logger.folder.has_checkpoint:  # So that even a run that is killed outright can be resumed.
+        """Holds the run's folder, if it has one, and leaves a checkpoint in it however the block ends."""
+        with self._log.writing(self._describe(), self.steps):
+            if self._log.folder and not self._log.folder.has_checkpoint:  # So that a run killed outright can resume.
                 self._checkpoint(None, True)
             try:
                 yield
@@ -327,17 +326,16 @@ class Trainer:
             self._checkpoint(None, True)
 
     def _checkpoint(self, evaluation: Evaluation | None, is_due: bool) -> None:
-        counters = self._counters
-        in_training = counters.mean_return if is_due and not self.settings.eval_every else math.nan
-        score = evaluation.mean if evaluation else in_training
-        # Of equal scores the later wins, since in self-play all are 0.
-        is_best = math.isfinite(score) and (counters.best_return is None or score >= counters.best_return)
-        counters.best_return = score if is_best else counters.best_return
+        counters, key = self._counters, self.settings.best_by
+        if evaluation:
+            is_best = counters.count_score(evaluation.score(key))
+        elif is_best := is_due and not self.settings.eval_every:
+            is_best = counters.count_score(counters.mean_return if key is None else counters.mean_info([key])[key])
         # The latest goes with a new best, so that a resumed run knows of it and does not replace it with worse.
         for name in [BEST] * is_best + [LATEST] * (is_best or is_due):
-            assert self._logger
-            with uninterrupted():
-                self.save(self._logger.folder.path / name)
+            if self._log.folder:
+                with uninterrupted():
+                    self.save(self._log.folder.path / name)
 
     def _is_due(self, every: int | None) -> bool:
         return every is not None and self.steps % every < self._round_steps
@@ -353,6 +351,7 @@ class Trainer:
     def _open_evaluator(self) -> Evaluator:
         if self._evaluator is None or self._evaluator.pool.closed:
             self._evaluator = self._spec.build_evaluator(self._pool)
+            self._evaluator.key_watch = self._diagnosis.key_watch
         return self._evaluator
 
     def evaluate(
@@ -362,23 +361,47 @@ class Trainer:
         env: EnvLike | None = None,
         deterministic: bool = True,
         max_steps: int = MAX_STEPS,
-        lineup: Mapping[Agent, str | None] | None = None,
+        lineup: Lineup | None = None,
+        trace: PathLike | None = None,
     ) -> Evaluation:
         """Plays whole episodes on envs of its own, from the same seeds each time. Training is not disturbed.
 
         Args:
             episodes: Of a list of different envs, each plays at least one.
+            env: In place of `eval_env`. It gets no keywords.
+            deterministic: Take the likeliest actions, and do not sample.
             max_steps: An episode that lasts this long is stopped, and counted in `unfinished`.
             lineup: Policies for some agents, in place of their own. None or `"random"` plays at random.
+                By default `eval_lineup`.
+            trace: A CSV file to write every step to.
         """
         with self._timings.measure("evaluating"):
-            chosen = self._policies.lineup(lineup or {})
+            policies = self._policies
+            chosen = policies.lineup(self._eval_lineup if lineup is None else lineup)
+            frozen = {name for name in chosen.values() if name is not None and policies.state(name).frozen}
+            opponents = frozen if lineup is None and self._eval_lineup else ()
             evaluator = self._open_evaluator() if env is None else self._spec.build_evaluator(self._pool, env)
             try:
-                return evaluator.run(self._policies, chosen, episodes, deterministic, max_steps)
+                return evaluator.run(policies, chosen, episodes, deterministic, max_steps, None, trace, opponents)
             finally:
                 if env is not None or self._closed:
-                    evaluator.pool.close()
+                    self._evaluator = self._evaluator if env is not None else None
+                    self._spec.spares.release(evaluator.pool)
+
+    def log(self, values: Mapping[str, float]) -> None:
+        """Adds numbers of your own to the logs: from a callback, to that round's row, and otherwise to the next."""
+        self._log.add(values)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method of every training env, or reads an attribute, looking through its wrappers."""
+        self._require_envs()
+        return self._sampler.call(name, args, kwargs)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Sets an attribute of every training env, and of any that replaces one. It is not stored with the run."""
+        self._require_envs()
+        self._sampler.set_attr(name, value)
+        self._attributes[name] = value
 
     def save(self, path: PathLike) -> Path:
         """Writes all that `load` needs to carry on, to a `.safetensors` file or into a folder. Returns the file."""
@@ -435,11 +458,13 @@ class Trainer:
         self._policies.freeze(name, frozen)
 
     def close(self) -> None:
-        """Ends the workers. Policies can still be read and saved."""
-        self._closed = True
-        self._pool.close()
-        if self._evaluator:
-            self._evaluator.pool.close()
+        """Ends the workers and closes the loggers. Policies can still be read and saved."""
+        if self._closed:
+            return
+        self._closed, evaluator, self._evaluator = True, self._evaluator, None
+        for pool in [self._pool, *([evaluator.pool] if evaluator else [])]:
+            self._spec.spares.release(pool)
+        self._log.close()
 
     def __enter__(self) -> Self:
         return self

@@ -91,27 +91,49 @@ class WorkerPool:
 
     def _start(self, seeds: Seeds | None, check: Callable[[list[EnvDescription]], None], wanted: int | None) -> None:
         try:
-            first_seeds = seeds and seeds(self.num_envs)
-            for worker, span in enumerate(self.spans):
+            for worker in range(len(self.spans)):
                 self.backend.start(worker)
-                self._build(worker, first_seeds and first_seeds[span.start : span.stop])
-            built = self._replies(everyone := range(len(self.spans)))
+            built = self._build_all(seeds)
             if sizes := [reply for reply in built.values() if isinstance(reply, int)]:
                 self._arrange_batches(sizes, wanted, is_allowed=seeds is not None)
-                first_seeds = seeds and seeds(self.num_envs)
-                for worker, span in enumerate(self.spans):
-                    self._build(worker, first_seeds and first_seeds[span.start : span.stop])
-                built = self._replies(everyone := range(len(self.spans)))
-            self.seed_restarts(first_seeds)
+                built = self._build_all(seeds)
+            everyone = range(len(self.spans))
             self.descriptions: list[EnvDescription] = [env for worker in everyone for env in built[worker]]
             check(self.descriptions)
             self.layout = SharedLayout(self.descriptions[0].groups, self._config, self.num_envs, len(everyone))
             self.buffer = self.backend.map_shared(self.layout.size)
-            for worker in everyone:
-                self.backend.send(worker, Worker.attach, self.layout, worker)
-            self._replies(everyone)
+            self._attach_all()
         except WorkerLost as lost:
             raise WorkerError(self._describe(lost)) from None
+
+    def rebuild(self, seeds: Seeds) -> None:
+        """Closes the envs and makes new ones in the same workers, which is quicker than a new pool."""
+        try:
+            self.ask(dict.fromkeys(range(len(self.spans)), (Worker.close,)))
+            self._actors, self._restarts = None, [0] * len(self.spans)
+            for earlier in (self._settings, self.restarted, self._restarts_to_report):
+                earlier.clear()
+            self._build_all(seeds)
+            if self.shares_memory:
+                np.frombuffer(self.buffer, np.uint8).fill(0)
+            self._attach_all()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, WorkerLost):
+                raise WorkerError(self._describe(error)) from None
+            raise
+
+    def _build_all(self, seeds: Seeds | None) -> dict[int, Any]:
+        each = seeds and seeds(self.num_envs)
+        self.seed_restarts(each)
+        for worker, span in enumerate(self.spans):
+            self._build(worker, each and each[span.start : span.stop])
+        return self._replies(range(len(self.spans)))
+
+    def _attach_all(self) -> None:
+        for worker in range(len(self.spans)):
+            self.backend.send(worker, Worker.attach, self.layout, worker)
+        self._replies(range(len(self.spans)))
 
     def _arrange_batches(self, sizes: Sequence[int], wanted: int | None, is_allowed: bool) -> None:
         """Each worker's first factory has made a batch of envs. Keeps as many as are wanted: by default, one."""

@@ -23,7 +23,7 @@ class _ArrayModule:
     def take(self, x: Any, index: Any, axis: int) -> Any:
         if not isinstance(index, Recorded):
             return np.take(x, index, axis)
-        return index.record("Gather", [x, index.astype(np.int64)], np.take(*examples((x, index)), axis), axis=axis)
+        return index.record("Gather", [x, index.astype(np.int64)], np.take(examples(x), index.example, axis), axis=axis)
 
     def arange(self, *args: Any) -> Any:
         if not (recorded := [arg for arg in args if isinstance(arg, Recorded)]):

@@ -98,7 +98,7 @@ class Recorded(np.lib.mixins.NDArrayOperatorsMixin):
     __bool__ = __float__ = __index__ = __array__
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self.example)
 
     def __getitem__(self, key: Any) -> "Recorded":
         parts = list(key) if isinstance(key, tuple) else [key]
@@ -152,11 +152,11 @@ class Recorded(np.lib.mixins.NDArrayOperatorsMixin):
     def moveaxis(self, source: Any, destination: Any) -> "Recorded":
         return self.transpose(np.moveaxis(np.empty(range(self.ndim)), source, destination).shape)
 
-    def round(self) -> "Recorded":
-        return np.rint(self)  # type: ignore[return-value]
+    def round(self) -> Any:
+        return np.rint(self)
 
-    def clip(self, low: Any, high: Any) -> "Recorded":
-        return np.minimum(np.maximum(self, low), high)  # type: ignore[return-value]
+    def clip(self, low: Any, high: Any) -> Any:
+        return np.minimum(np.maximum(self, low), high)
 
     def cumsum(self, axis: int) -> "Recorded":
         result = self.example.cumsum(axis)
@@ -166,7 +166,7 @@ class Recorded(np.lib.mixins.NDArrayOperatorsMixin):
         result = getattr(self.example, method)(axis, keepdims=keepdims)
         if method.startswith("arg"):
             return self.record(f"Arg{method[3:].capitalize()}", [self], result, axis=axis, keepdims=int(keepdims))
-        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)  # type: ignore[arg-type]
+        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
         inputs = [self.astype(result.dtype), list(axes)]
         return self.record(f"Reduce{method.capitalize()}", inputs, result, keepdims=int(keepdims))
 

@@ -1,0 +1,69 @@
+"""`canter tune`."""
+
+import dataclasses
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+import platformdirs
+
+from canter.cli.display import Display
+from canter.cli.flags import POSITIONAL
+from canter.cli.train_flags import RunFlags, among, given_algorithm, given_settings, machinery
+from canter.errors import UsageError
+from canter.learn.device import keep_compiled_updates
+from canter.nets.network import Network
+from canter.study.space import default_space
+from canter.study.tuning import described, tune
+from canter.train.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(RunFlags):
+    """Search for good settings. Those given as flags are fixed. Run it again to carry on, or to share the work."""
+
+    env: str | None = field(default=None, metadata=POSITIONAL)
+    """A registered id, module:thing or file.py:thing."""
+    trials: int = 30
+    """How many settings to try, over all processes."""
+    steps: int = 100_000
+    """Env steps in each trial."""
+    out: str | None = None
+    """The study's folder. By default one named after the env, under studies/."""
+    space: str | None = None
+    """A TOML file of the settings to search. By default those that matter most to the algorithm."""
+    finalists: int = 3
+    """How many of the best trials are run again on fresh seeds."""
+    final_seeds: int = 3
+    """How many such seeds."""
+
+
+def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
+    given = given_settings(argv, Command, "tune")
+    command = Command(**among(given, Command))
+    if command.env is None:
+        raise UsageError("Name an env, as in: canter tune CartPole-v1 --trials 20")
+    keep_compiled_updates(platformdirs.user_cache_path("canter"))
+    algorithm = given_algorithm(command.algo, given)
+    out = command.out or f"studies/{command.folder_prefix(command.env)}{command.folder_prefix(command.algo)[:-1]}"
+    print(f"Tuning in {out}", flush=True)
+    with Display():
+        tuning = tune(
+            command.env,
+            algorithm,
+            trials=command.trials,
+            steps=command.steps,
+            out=out,
+            space=command.space or default_space(algorithm, given),
+            finalists=command.finalists,
+            final_seeds=command.final_seeds,
+            network=dataclasses.replace(algorithm.default_network, **among(given, Network)),
+            **{name: own for name, own in machinery(command, given).items() if own is not None},
+            **among(given, Settings),
+        )
+    untuned = f", against {tuning.untuned_score:.5g} untuned" * bool(command.final_seeds and tuning.settings)
+    print(f"Best: {tuning.score:.5g}{untuned}, with {described(tuning.settings) or 'the untuned settings'}")
+    words = ["canter", "train", "--config", str(tuning.config), *["--algo", command.algo] * (":" in command.algo)]
+    print(f"To train with them: {shlex.join(words)}")
+    scores = {"score": tuning.score, "untuned_score": tuning.untuned_score}
+    return 0, {"out": out, "config": str(tuning.config), "settings": tuning.settings, **scores}

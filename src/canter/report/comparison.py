@@ -1,0 +1,111 @@
+"""One HTML page that compares runs, grouping those that differ only in their seed."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canter.data.ragged import Array
+from canter.report import charts
+from canter.report.page import read_columns, reading, score_titles, title_of, write_page
+from canter.store.folder import read_run
+
+_POINTS, _RESAMPLES, _LONGEST_LABEL = 100, 2000, 40
+_OF_NO_BEARING = ("seed", "checkpoint_every", "timeout", "restarts")
+
+
+class _Run(NamedTuple):
+    seed: int
+    settings: dict[str, Any]
+    columns: dict[str, Array]
+
+
+def write_comparison(folders: Sequence[Path], page: Path | None) -> Path:
+    groups: dict[str, list[_Run]] = {}
+    titles = set()
+    for folder in folders:
+        run = read_run(folder)
+        with reading(folder):
+            own = _Run(run["settings"]["seed"], _settings(run), read_columns(folder))
+            titles.add(title_of(run, folder))
+        groups.setdefault(json.dumps(own.settings, sort_keys=True), []).append(own)
+    page = page or Path(os.path.commonpath([folder.resolve() for folder in folders])) / "report.html"
+    title = f"{len(folders)} runs" + (f" of {titles.pop()}" if len(titles) == 1 else "")
+    return write_page(page, title, "\n".join(_sections(list(groups.values()))))
+
+
+def _settings(run: Mapping[str, Any]) -> dict[str, Any]:
+    env = run["env"]
+    settings = {"env": env["name"] or env.get("short_name"), "algorithm": run["algorithm"]["name"].lstrip(":")}
+    settings |= {f"env {key}": value for key, value in env["kwargs"].items()}
+    settings |= {"env fingerprint": env.get("fingerprint")}  # For what a lambda or a partial holds.
+    settings |= run["algorithm"]["settings"] | run["algorithm"].get("others", {}) | run["network"] | run["settings"]
+    settings |= {key: run.get(key) for key in ("total_steps", "start_from", "eval_lineup")}
+    settings |= {"eval_env": (run.get("eval_env") or {}).get("short_name")}
+    settings |= {f"eval env {key}": value for key, value in (run.get("eval_env_kwargs") or {}).items()}
+    settings |= {
+        "changes": [f"{', '.join(own['settings'])} at {own['steps']:,}" for own in run.get("changes", [])] or None
+    }
+    return {key: value for key, value in settings.items() if key not in _OF_NO_BEARING and value is not None}
+
+
+def interval(values: Array) -> Array:
+    """`[3, ...]`: the mean over the first axis, and the ends of its 95% percentile bootstrap interval."""
+    runs = len(values)
+    weights = np.random.default_rng(0).multinomial(runs, np.full(runs, 1 / runs), _RESAMPLES) / runs
+    return np.stack([values.mean(0), *np.percentile(weights @ values, [2.5, 97.5], axis=0)])
+
+
+def _curves(group: Sequence[_Run], axis: str, name: str) -> list[tuple[Array, Array]]:
+    """The known values of each run that has any."""
+    known = [(run.columns, np.isfinite(run.columns[name])) for run in group if name in run.columns]
+    return [(columns[axis][rows], columns[name][rows]) for columns, rows in known if rows.any()]
+
+
+def _band(curves: Sequence[tuple[Array, Array]]) -> tuple[Array, Array] | None:
+    """Over the stretch that every run covers, so that the mean does not jump where one ends."""
+    start, stop = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
+    grid = np.unique(np.linspace(start, stop, _POINTS))
+    if start > stop:
+        return None
+    return grid, interval(np.array([np.interp(grid, charts.thinned(x), charts.thinned(y)) for x, y in curves]))
+
+
+def _sections(groups: Sequence[Sequence[_Run]]) -> Iterator[str]:
+    settings = [group[0].settings for group in groups]
+    every = dict.fromkeys(key for own in settings for key in own)
+    differing = [key for key in every if any(own.get(key) != settings[0].get(key) for own in settings)]
+    if any(key.startswith("env") and key != "env fingerprint" for key in differing):
+        differing = [key for key in differing if key != "env fingerprint"]
+    labels = [", ".join(f"{key}={own.get(key)}" for key in differing) or "all runs" for own in settings]
+    is_numbered = max(map(len, labels)) > _LONGEST_LABEL or len(set(labels)) < len(labels)
+    labels = [f"group {number + 1}" for number in range(len(groups))] if is_numbered else labels
+    titles = score_titles(name for group in groups for run in group for name in run.columns)
+    titles = {name: title for name, title in titles.items() if any(_curves(group, "steps", name) for group in groups)}
+
+    yield '<p class="lead">A line is the mean over seeds, and a band or a range its 95% bootstrap interval. '
+    yield "With fewer than five seeds, that is too narrow.</p>"
+    rows = {"seeds": [", ".join(str(run.seed) for run in group) for group in groups]}
+    rows |= {key: [str(own.get(key, "")) for own in settings] for key in differing}
+    rows |= {f"{title}, at the end": [_last(group, name) for group in groups] for name, title in titles.items()}
+    yield '<div class="scroll"><table><tr><th></th>' + "".join(f"<th>{escape(own)}</th>" for own in labels) + "</tr>"
+    for heading, cells in rows.items():
+        yield "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in (heading, *cells)) + "</tr>"
+    yield "</table></div>"
+    for name, title in titles.items():
+        yield f'<h2>{escape(title)}</h2><div class="grid">'
+        for axis in ("steps", "seconds"):
+            bands = [_band(curves) if (curves := _curves(group, axis, name)) else None for group in groups]
+            yield f"<div>{charts.bands(dict(zip(labels, bands, strict=True)), axis)}</div>"
+        yield "</div>"
+
+
+def _last(group: Sequence[_Run], name: str) -> str:
+    if not (values := [own[-1] for _, own in _curves(group, "steps", name)]):
+        return ""
+    mean, low, high = interval(np.array(values))
+    return f"{mean:.4g}" + f" ({low:.4g} to {high:.4g})" * (len(values) > 1)

@@ -1,0 +1,282 @@
+"""`tune`: trials, then the best few on fresh seeds, then a settings file."""
+
+import contextlib
+import dataclasses
+import inspect
+import json
+import logging
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from canter.envs.lookup import EnvLike, as_kwargs
+from canter.errors import ContractError, UsageError, WorkerError, import_extra, require_count, suggest, whole
+from canter.learn.algorithm import Algorithm
+from canter.learn.catalogue import describe_algorithm, require_algorithm
+from canter.learn.ppo import PPO
+from canter.nets.network import Network
+from canter.store.checkpoint import PathLike, to_plain, write_atomically
+from canter.store.env_record import describe_env
+from canter.store.policies import describe_network
+from canter.study.space import applied, default_space, present_values, read_space, suggested
+from canter.study.storage import SharedStudy
+from canter.train.progress import Progress
+from canter.train.reuse import reusing
+from canter.train.settings import Settings
+from canter.train.trainer import Trainer
+
+log = logging.getLogger("canter.tune")
+
+BEST_SETTINGS = "best.toml"
+_QUARTERS, _FIRST_EVALUATED = 4, 2  # Earlier than half way, a slow start would be taken for a bad end.
+_DIVERGED = (FloatingPointError, ContractError, WorkerError)
+_OF_THE_MACHINE = ("workers", "device", "timeout", "restarts")
+
+
+@dataclass(frozen=True)
+class Finalist:
+    """Some settings, run again on seeds that the search never saw."""
+
+    trial: int | None
+    """Its number, or None for the settings that the study started from."""
+    settings: dict[str, Any]
+    scores: list[float]
+    """On each fresh seed. A run that diverged has minus infinity."""
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.scores)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """What `tune` found."""
+
+    algorithm: Algorithm
+    """With the best settings."""
+    network: Network
+    """With the best settings."""
+    settings: dict[str, Any]
+    """The best value of each setting that was searched. It is empty if none beat those that the study started from."""
+    score: float
+    """Their mean on fresh seeds."""
+    untuned_score: float
+    """The same for the settings that the study started from."""
+    finalists: list[Finalist]
+    """From best to worst."""
+    config: Path
+    """The file for `canter train --config`."""
+    study: Any
+    """Optuna's, for its plots and tables."""
+
+
+def tune(
+    env: EnvLike,
+    algorithm: Algorithm | None = None,
+    *,
+    trials: int,
+    steps: int,
+    out: PathLike,
+    space: Mapping[str, Any] | PathLike | None = None,
+    finalists: int = 3,
+    final_seeds: int = 3,
+    **options: Any,
+) -> Tuning:
+    """Searches for the settings that score best after `steps`, with Optuna.
+
+    The score is the mean return of an evaluation, or the mean of `best_by`. A trial that is below the median half way,
+    or later, is stopped. Call it again with the same `out` to carry on, or from other processes to share the work.
+
+    Args:
+        env: As for `Trainer`.
+        algorithm: By default `PPO()`. A setting that is not at its default is left out of the default space.
+        trials: How many, over all calls and processes.
+        steps: Of each trial.
+        out: A folder for the study's database and for `best.toml`.
+        space: A dict or a TOML file. Each setting has a list of choices, or `{"low": …, "high": …, "log": True}`.
+        finalists: How many of the best trials are run again on fresh seeds, beside the untuned settings.
+        final_seeds: How many such seeds. 0 picks the best trial as it is.
+        options: Other keywords of `Trainer`, such as `network`, `env_kwargs`, `eval_env_kwargs` and `best_by`.
+    """
+    toml = import_extra("tomli_w", "Tuning", "optuna tomli-w")
+    counts = {"trials": trials, "steps": steps, "finalists": finalists, "final_seeds": final_seeds}
+    for name, count in counts.items():
+        require_count(name, whole(count), name != "final_seeds")
+    trials, steps, finalists, final_seeds = map(int, counts.values())
+    require_algorithm(algorithm := PPO() if algorithm is None else algorithm)
+    known = inspect.signature(Trainer).parameters.keys() - {"total_steps"}
+    for name in options.keys() - known:
+        raise UsageError(f"tune takes no {name}.{suggest(name, known)}")
+    runs, folder = _Runs(env, algorithm, steps, options), Path(out).expanduser()
+    space = read_space(default_space(algorithm) if space is None else space, algorithm, runs.network)
+    with reusing(), _without_findings():
+        runs.trainer({}, runs.seed).close()  # So that a mistake shows before anything is written.
+        shared = SharedStudy(
+            folder, runs.identity() | {"space": space}, present_values(space, algorithm, runs.network), runs.seed
+        )
+        with contextlib.closing(shared.trials(trials)) as own_trials:  # type: ignore[type-var]
+            for trial in own_trials:
+                _run_trial(shared, trial, suggested(trial, space, algorithm), runs)
+        with shared.lock("finals"):
+            ranked = _finals(shared, runs, finalists, final_seeds)
+            best = ranked[0]
+            text = f"# Scored {best.mean:.6g} after {steps:,} steps.\n" + toml.dumps(runs.config(best.settings, toml))
+            write_atomically(folder / BEST_SETTINGS, lambda partial: partial.write_text(text, "utf-8"))
+    tuned, network, _ = applied(best.settings, algorithm, runs.network)
+    return Tuning(
+        algorithm=tuned,
+        network=network,
+        settings=best.settings,
+        score=best.mean,
+        untuned_score=next((one.mean for one in ranked if one.trial is None), math.nan),
+        finalists=ranked,
+        config=folder / BEST_SETTINGS,
+        study=shared.study,
+    )
+
+
+class _Runs:
+    """What all of a study's runs have in common."""
+
+    def __init__(self, env: EnvLike, algorithm: Algorithm, steps: int, options: Mapping[str, Any]) -> None:
+        self._env, self._algorithm, self._steps, self._options = env, algorithm, steps, dict(options)
+        self.network = self._options.pop("network", None) or algorithm.default_network
+        self.seed = self._options.pop("seed", 0)
+
+    def trainer(self, settings: Mapping[str, Any], seed: int) -> Trainer:
+        algorithm, network, of_run = applied(settings, self._algorithm, self.network)
+        return Trainer(self._env, algorithm, network=network, seed=seed, **self._options | of_run)
+
+    def score(
+        self, settings: Mapping[str, Any], seed: int, goes_on: Callable[[int, float], bool] | None = None
+    ) -> tuple[float, float]:
+        """The last score of a run, and its seconds of training. `goes_on(quarter, score)` may stop it early."""
+        scores: dict[int, float] = {}
+
+        def evaluate(trainer: Trainer, progress: Progress) -> bool:
+            quarter = _QUARTERS * progress.steps // progress.target_steps
+            if not goes_on or quarter in scores or not _FIRST_EVALUATED <= quarter < _QUARTERS:
+                return True
+            scores[quarter] = _score(trainer)
+            return goes_on(quarter, scores[quarter])
+
+        with self.trainer(settings, seed) as trainer:
+            summary = trainer.train(self._steps, evaluate)
+            others = sum(summary.time_shares[phase] for phase in ("callbacks", "compiling", "evaluating"))
+            seconds = summary.seconds * (1 - others)
+            return scores[max(scores)] if summary.stopped_by == "callback" else _score(trainer), seconds
+
+    def identity(self) -> dict[str, Any]:
+        options = {name: own for name, own in self._options.items() if name not in _OF_THE_MACHINE}
+        env = describe_env(self._env, as_kwargs(options.pop("env_kwargs", None)))
+        return {
+            "env": env["short_name"],
+            "env_kwargs": env["kwargs"],
+            "algorithm": describe_algorithm(self._algorithm)["name"],
+            "settings": describe_algorithm(self._algorithm)["settings"] | to_plain(describe_network(self.network)),
+            "steps": self._steps,
+            "seed": self.seed,
+            "options": describe_env("", options)["kwargs"],
+        }
+
+    def config(self, settings: Mapping[str, Any], toml: Any) -> dict[str, Any]:
+        """Every setting that TOML can hold, so that the file means the same after defaults have changed."""
+        algorithm, network, of_run = applied(settings, self._algorithm, self.network)
+        described = describe_algorithm(algorithm)
+        named = {
+            "env": self._env,
+            "algo": described["name"] if described["name"][0] != ":" else None,
+            "steps": self._steps,
+        }
+        of_command = {*Settings.__dataclass_fields__, "eval_env", "env_kwargs", "eval_env_kwargs", "eval_lineup"}
+        run = {name: own for name, own in (self._options | of_run).items() if name in of_command}
+
+        def storable(table: Mapping[str, Any]) -> dict[str, Any]:
+            kept: dict[str, Any] = {}
+            for name, value in table.items():
+                with contextlib.suppress(TypeError):  # None, or code.
+                    toml.dumps(entry := {name: to_plain(value)})
+                    kept |= entry
+            return kept
+
+        network_settings = dataclasses.asdict(dataclasses.replace(network, encoder=None))
+        return storable(named | run) | {
+            "algorithm": storable(described["settings"]),
+            "network": storable(network_settings),
+        }
+
+
+def _score(trainer: Trainer) -> float:
+    score = trainer.evaluate(trainer.settings.eval_episodes).score(trainer.settings.best_by)
+    if math.isnan(score):
+        raise UsageError(f"No episode of the evaluation ended with a number for best_by={trainer.settings.best_by!r}.")
+    return score
+
+
+def _run_trial(shared: SharedStudy, trial: Any, settings: dict[str, Any], runs: _Runs) -> None:
+    is_pruned = False
+
+    def goes_on(quarter: int, score: float) -> bool:
+        nonlocal is_pruned
+        trial.report(score, quarter)
+        return not (is_pruned := trial.should_prune())
+
+    trial.set_user_attr("settings", settings)
+    try:
+        score, seconds = runs.score(settings, runs.seed, goes_on)
+    except _DIVERGED as error:
+        shared.tell(trial, "FAIL")
+        log.info("Trial %d failed with %s: %s", trial.number, described(settings), error)
+        return
+    trial.set_user_attr("training_seconds", seconds)
+    shared.tell(trial, *(["PRUNED"] if is_pruned else ["COMPLETE", score]))
+    log.info(
+        "Trial %d %s %.5g with %s", trial.number, "stopped at" if is_pruned else "scored", score, described(settings)
+    )
+
+
+def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Finalist]:
+    """The best trial is partly the luckiest, so the choice is made on seeds that had no part in the search."""
+    complete = sorted((one for one in shared.ended() if one.state.name == "COMPLETE"), key=lambda one: -one.value)
+    if not complete:
+        raise FloatingPointError("Every trial failed. Try canter train on the env, to see why.")
+    if not seeds:
+        return [Finalist(one.number, one.user_attrs["settings"], [one.value]) for one in complete[:count]]
+    finalists = []
+    chosen: dict[Any, Any] = {None: {}} | {one.number: one.user_attrs["settings"] for one in complete[:count]}
+    for number, settings in chosen.items():
+        key = f"scores of {json.dumps(settings)}"
+        scores = [-math.inf if own is None else own for own in shared.study.user_attrs.get(key, [])]
+        while len(scores) < seeds:
+            try:
+                scores.append(runs.score(settings, runs.seed + 1 + len(scores))[0])
+            except _DIVERGED:
+                scores.append(-math.inf)
+            shared.study.set_user_attr(key, [own if math.isfinite(own) else None for own in scores])
+        finalists.append(Finalist(number, settings, scores[:seeds]))
+        who = "The untuned settings" if number is None else f"Trial {number}"
+        log.info("%s scored %s on fresh seeds", who, ", ".join(f"{score:.5g}" for score in scores[:seeds]))
+    return sorted(finalists, key=lambda one: -one.mean)
+
+
+def described(settings: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{name}={own:.3g}" if isinstance(own, float) else f"{name}={own}" for name, own in settings.items()
+    )
+
+
+@contextlib.contextmanager
+def _without_findings() -> Iterator[None]:
+    """Bad settings are tried on purpose, so what the diagnosis says of them would be noise."""
+
+    def refuse(record: logging.LogRecord) -> bool:
+        return False
+
+    logging.getLogger("canter").addFilter(refuse)
+    try:
+        yield
+    finally:
+        logging.getLogger("canter").removeFilter(refuse)

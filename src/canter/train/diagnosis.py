@@ -1,0 +1,81 @@
+"""What is checked in each round of a run: that its numbers are finite, how it learns, and what slows it."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+
+from canter.data.batch import Batch
+from canter.data.group import INFO
+from canter.data.timings import Timings
+from canter.diagnose.findings import Finding
+from canter.diagnose.learning_checks import LearningMonitor
+from canter.diagnose.monitor import Monitor
+from canter.errors import ContractError
+from canter.learn.population import Metrics
+from canter.nets.model import LAST_LAYER
+from canter.train.build import RunSpec
+from canter.train.evaluation import Evaluation
+from canter.train.infos import KeyWatch
+from canter.train.policies import PolicyMap
+from canter.train.progress import Counters, mean_over_policies
+
+log = logging.getLogger("canter")
+
+
+class RunDiagnosis:
+    """Feeds the monitors of `diagnose` from a run.
+
+    Attributes:
+        monitor: Of speed. It must be attached to the pool.
+    """
+
+    def __init__(self, spec: RunSpec, policies: PolicyMap, counters: Counters, is_new: bool) -> None:
+        self._policies, self._counters, self._envs = policies, counters, len(spec.factories)
+        self._round_steps, self.monitor = self._envs * spec.algorithm.rollout_steps, Monitor()
+        models, self.key_watch = [one.model for one in policies.populations], KeyWatch(spec.settings.info_keys)
+        self._learning = LearningMonitor(models, spec.algorithm.gamma, clips_rewards=spec.settings.atari, is_new=is_new)
+        self._compiles_before = self._compiles()
+
+    def not_finite(self, batches: Sequence[Batch]) -> ContractError | None:
+        for batch, population in zip(batches, self._policies.populations, strict=True):
+            if bad := batch.trajectory.first_not_finite(leaf.name for leaf in population.model.obs.leaves):
+                (step, column, name), has_agents = bad, batch.group.multi_agent
+                who = f"env {batch.env[column]}" + f", agent {batch.agent[column]!r}" * has_agents
+                when = "about " * has_agents + f"its step {self._counters.steps // self._envs + step:,}"
+                return ContractError(
+                    f"{who} gave a NaN or infinite {name} at {when}. Training has stopped, "
+                    "and nothing was learnt from that round. Look for a division by zero in the env."
+                )
+        return None
+
+    def count_infos(self, batches: Sequence[Batch]) -> None:
+        infos = [info for batch in batches for info in batch.trajectory.finals.get(INFO, ()) if info is not None]
+        self._counters.count_infos(infos)
+        self.key_watch.add(infos)
+
+    def after_round(
+        self, batches: list[Batch], metrics: Mapping[str, Metrics], evaluation: Evaluation | None, timings: Timings
+    ) -> list[Finding]:
+        """The findings that are new, which are logged too."""
+        findings = self.monitor.only_new(self._check_learning(batches, metrics, evaluation))
+        findings += self.monitor.after_round(batches, timings, self._compiles() - self._compiles_before)
+        for finding in findings:
+            log.warning("%s", finding)
+        return findings
+
+    def _compiles(self) -> int:
+        return sum(population.compiled.compiles for population in self._policies.populations)
+
+    def _check_learning(
+        self, batches: list[Batch], metrics: Mapping[str, Metrics], evaluation: Evaluation | None
+    ) -> Iterator[Finding]:
+        policies, returns, means = self._policies, self._counters.recent_returns, mean_over_policies(metrics)
+        if self._learning.add_round(batches, self._round_steps, means, returns) and metrics:
+            population, state = (
+                policies.populations[policies.group_of[(name := next(iter(metrics)))]],
+                policies.state(name),
+            )
+            weights = population.learner.acting_params(state, 1.0)[LAST_LAYER].ravel()
+            scale = population.normalizer.reward_scale(state.moments)
+            yield from self._learning.check(batches, means, returns, weights, scale)
+        if evaluation:
+            yield from self._learning.check_evaluation(evaluation.returns, returns)

@@ -1,0 +1,90 @@
+"""Playing the episodes of an evaluation. This runs in a worker."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from canter.collect.batch_builder import BatchBuilder
+from canter.collect.episodes import EpisodeTracker, Names
+from canter.collect.rollout_loop import ActorSpec, RolloutLoop
+from canter.collect.weights import WeightUpdate
+from canter.data.batch import Episode
+from canter.data.group import INFO, Agent, Group
+from canter.data.trajectory import Trajectory
+from canter.errors import ContractError
+from canter.nets.model import Model
+from canter.train.trace import Row, rows_of
+from canter.workers.worker import Worker
+
+_STEPS_AT_ONCE = 256
+
+
+class Rules(NamedTuple):
+    """How to play. `watch` is given the first env before each step."""
+
+    spec: ActorSpec
+    names: Names
+    max_steps: int
+    traced: bool
+    watch: Callable[[Any], None] | None
+
+
+class Played(NamedTuple):
+    """One episode, with each agent's last info and, if it was traced, its steps."""
+
+    seed: int
+    episode: Episode
+    has_ended: bool
+    infos: dict[Agent, Any]
+    rows: list[Row]
+
+
+def play(
+    worker: Worker, rules: Rules, updates: Sequence[WeightUpdate], waves: Sequence[dict[int, int]]
+) -> list[Played]:
+    """A wave gives a seed for some of the worker's envs, and each of those plays one episode."""
+    return [played for wave in waves for played in _play_wave(worker, rules, updates, wave)]
+
+
+def _play_wave(worker: Worker, rules: Rules, updates: Sequence[WeightUpdate], wave: dict[int, int]) -> Iterator[Played]:
+    envs = worker.env_batch
+    places, groups = range(len(envs.indices)), [buffers.group for buffers in envs.group_buffers]
+    envs.reset({at: (wave.get(at), None) for at in places})
+    loop = RolloutLoop(envs, rules.spec._replace(entropy=tuple(wave.values())))
+    loop.set_weights(updates)
+    tracker, waiting, steps = EpisodeTracker(groups, len(places), rules.names), dict(wave), 0
+    builder = BatchBuilder(groups, [places], rules.names) if rules.traced else None
+    infos: list[dict[Agent, Any]] = [{} for _ in places]
+    rows: list[list[Row]] = [[] for _ in places]
+    while waiting and steps < rules.max_steps:
+        if rules.watch:
+            rules.watch(envs.envs[0])
+        # It stops at any reset, so these steps all belong to the episodes that were open before them.
+        resets, most = envs.timer.resets, 1 if rules.watch else min(_STEPS_AT_ONCE, rules.max_steps - steps)
+        trajectories = loop.run(most, stop=lambda resets=resets: envs.timer.resets > resets)  # type: ignore[misc]
+        for model, group, trajectory in zip(rules.spec.acting, groups, trajectories, strict=True):
+            read = [leaf.name for leaf in model.obs.leaves] if isinstance(model, Model) else []
+            if bad := trajectory.first_not_finite(read):
+                raise ContractError(
+                    f"An env gave a NaN or infinite {bad[2]} at step {steps + bad[0]:,} of an evaluation."
+                )
+            for env, agent, info in _final_infos(group, trajectory):
+                infos[env] = infos[env] | {agent: info}
+        steps += trajectories[0].steps
+        for batch in builder.build(trajectories) if builder else ():
+            for env, row in rows_of(batch, waiting, envs.config.info_keys):
+                rows[env].append(row)
+        for episode in tracker.add(trajectories, places):
+            if episode.env in waiting:
+                yield Played(waiting.pop(episode.env), episode, True, infos[episode.env], rows[episode.env])
+    for episode in tracker.cut(places):
+        if (env := episode.env) in waiting:
+            cells = [(b.group, b.inputs[INFO]) for b in envs.group_buffers if INFO in b.inputs]
+            latest = {a: own[env * len(g.agents) + at] for g, own in cells for at, a in enumerate(g.agents)}
+            yield Played(waiting[env], episode, False, latest | infos[env], rows[env])
+
+
+def _final_infos(group: Group, trajectory: Trajectory) -> Iterator[tuple[int, Agent, Any]]:
+    if INFO in trajectory.finals:
+        for column, info in zip(trajectory.done.nonzero()[1].tolist(), trajectory.finals[INFO], strict=True):
+            env, place = divmod(column, len(group.agents))
+            yield env, group.agents[place], info

@@ -1,0 +1,89 @@
+"""Every step of some episodes, as the rows of a CSV file."""
+
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from canter.data.batch import Batch
+from canter.data.group import INFO, Group
+from canter.data.layout import Dense, Leaf
+from canter.data.ragged import Field
+from canter.errors import UsageError, warn
+from canter.store.checkpoint import RUN, PathLike
+from canter.store.folder import METRICS, POLICY_METRICS, as_text, write_table
+
+Row = dict[str, Any]
+
+_MOST_COLUMNS = 1000
+
+
+def trace_file(path: PathLike, groups: Sequence[Group]) -> Path:
+    """Checked before any episode is played."""
+    file = Path(path).expanduser()
+    if file.suffix.lower() != ".csv" or file.is_dir():
+        raise UsageError(f"A trace is written to a file that ends in .csv, not to {file}.")
+    if (file.parent / RUN).exists() and file.name in (METRICS, POLICY_METRICS):
+        raise UsageError(f"{file} is a run's own record. Give the trace another name.")
+    for name in {leaf.name for group in groups for leaf in group.obs.leaves if _is_too_wide(leaf)}:
+        warn(f"{name} has more than {_MOST_COLUMNS:,} numbers, so the trace leaves it out.")
+    return file
+
+
+def _is_too_wide(leaf: Leaf) -> bool:
+    return math.prod(leaf.shape) > _MOST_COLUMNS
+
+
+def rows_of(batch: Batch, envs: Collection[int], info_keys: Sequence[str]) -> Iterator[tuple[int, Row]]:
+    """Each transition of those envs, with its env. The info is that which came with the reward."""
+    group, trajectory, policies = batch.group, batch.trajectory, batch.policy
+    infos = trajectory.table(INFO)[trajectory.next_index()] if info_keys else None
+    env_of, agent_of = batch.env.tolist(), batch.agent
+    for step, column in np.argwhere(batch.active & np.isin(batch.env, list(envs))).tolist():
+        row: Row = (
+            {"agent": _text(agent_of[column]), "policy": _text(policies[step, column])} if group.multi_agent else {}
+        )
+        for root, leaves, fields in (
+            ("obs", group.obs, trajectory.inputs),
+            ("action", group.action, trajectory.outputs),
+        ):
+            for leaf in leaves.leaves:
+                row |= _cells(f"{root}.{leaf.field_name}" if leaf.path else root, leaf, fields[leaf.name][step, column])
+        row |= {name: getattr(batch, name)[step, column].item() for name in ("reward", "terminated", "truncated")}
+        info = {} if infos is None else infos[step, column] or {}
+        yield env_of[column], row | {f"info/{key}": _text(info.get(key, "")) for key in info_keys}
+
+
+def _cells(name: str, leaf: Leaf, value: Field) -> Row:
+    if not isinstance(leaf, Dense):
+        return {name: _text(value)}
+    if _is_too_wide(leaf):
+        return {}
+    names = [f"{name}[{at}]" for at in range(value.size)] if leaf.shape else [name]
+    return dict(zip(names, np.ravel(value).astype(str).tolist(), strict=True))
+
+
+def _text(value: Any) -> Any:
+    """A number as it is, and anything else as text that a spreadsheet will not run."""
+    if isinstance(value, int | float | np.number | np.bool_):
+        return value
+    if isinstance(value, np.ndarray | list | tuple | dict):
+        value = json.dumps(value, default=lambda part: getattr(part, "tolist", part.__str__)(), skipkeys=True)
+    return as_text(str(value))
+
+
+def write_trace(file: Path, episodes: Sequence[Sequence[Mapping[str, Any]]]) -> None:
+    """`step` counts each agent's own moves."""
+    columns = {name: None for rows in episodes for row in rows for name in row}
+
+    def numbered() -> Iterator[Row]:
+        for episode, rows in enumerate(episodes):
+            steps: dict[Any, int] = {}
+            for row in rows:
+                steps[row.get("agent")] = step = steps.get(row.get("agent"), -1) + 1
+                yield {"episode": episode, "step": step, **row}
+
+    write_table(file, ["episode", "step", *columns], numbered())
