@@ -13,6 +13,7 @@ from benchmarks import (
     starting,
     stepping,
     studies,
+    teams,
     training,
     units,
 )
@@ -26,6 +27,7 @@ MODULES = (
     observations,
     own_networks,
     populations,
+    teams,
     studies,
     diagnosis,
     scaling,

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import tempfile
 
 import psutil
@@ -23,6 +24,13 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    lacking = {"linux": set(), "win32": {"linux", "posix"}}.get(sys.platform, {"linux"})
+    left_out = [item for item in items if lacking & {mark.name for mark in item.iter_markers()}]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture

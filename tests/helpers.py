@@ -80,6 +80,11 @@ def is_running(pid):
         return False
 
 
+def open_files():
+    """How many descriptors or handles this process has."""
+    return psutil.Process().num_handles() if psutil.WINDOWS else psutil.Process().num_fds()
+
+
 def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -89,5 +94,5 @@ def eventually(condition, seconds=20):
 
 def script(folder, source, **options):
     """Starts `source` as a user's script that can import the toys."""
-    (folder / "script.py").write_text(f"import sys; sys.path += {sys.path!r}\n{source}")
+    (folder / "script.py").write_text(f"import sys; sys.path += {sys.path!r}\n{source}", "utf-8")
     return subprocess.Popen([sys.executable, "script.py"], cwd=folder, stdout=subprocess.PIPE, text=True, **options)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import attention
 import league
+import numpy as np
 import own_network
 import pytest
 import stable_baselines
@@ -38,8 +39,17 @@ def test_a_module_of_ones_own_learns_and_resumes(framework, steps, least):
 
 
 @pytest.mark.slow
-def test_the_league_learns_connect_four():
-    assert league.main(45_000) > 0.65
+@pytest.mark.timeout(1200)
+def test_the_league_beats_a_script_that_wins_or_blocks():
+    assert league.main() >= 0.8
+
+
+def test_the_leagues_script_wins_before_it_blocks():
+    board, mask = np.zeros((6, 7, 2), np.int8), np.ones(7, bool)
+    board[5, :3, 1] = 1
+    assert league.win_or_block({"observation": board}, mask) == 3
+    board[3:, 6, 0] = 1
+    assert league.win_or_block({"observation": board}, mask) == 6
 
 
 @pytest.mark.slow

@@ -111,3 +111,35 @@ class CartPoles(pettingzoo.ParallelEnv):
         obs, rewards, terminated = ({agent: result[k] for agent, result in results.items()} for k in range(3))
         self.agents = [agent for agent in actions if not terminated[agent] and self.clock < 200]
         return obs, rewards, terminated, dict.fromkeys(actions, self.clock == 200), {}
+
+
+class Weather(pettingzoo.ParallelEnv):
+    """Each step pays a number that is drawn for the episode. Only `state()`, or else the lookout, shows it."""
+
+    possible_agents = ("sailor", "lookout")
+
+    def __init__(self, has_state=True):
+        self.metadata, self.has_state = {}, has_state
+
+    def observation_space(self, agent):
+        return UNIT
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def state(self):
+        return np.float32([self.pay, self.clock]) if self.has_state else super().state()
+
+    def reset(self, seed=None, options=None):
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.agents, self.clock, self.pay = list(self.possible_agents), 0, self.rng.normal()
+        return self.show(), {}
+
+    def step(self, actions):
+        self.clock += 1
+        self.agents = self.agents * (self.clock < 4)
+        over = dict.fromkeys(actions, self.clock == 4)
+        return self.show(), dict.fromkeys(actions, self.pay), over, dict.fromkeys(actions, False), {}
+
+    def show(self):
+        return {"sailor": np.float32([self.clock]), "lookout": np.float32([self.clock if self.has_state else self.pay])}

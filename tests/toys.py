@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import faulthandler
 import os
 import random
 import signal
@@ -14,6 +15,8 @@ import numpy as np
 from gymnasium import spaces
 
 UNIT = spaces.Box(-np.inf, np.inf, (1,))
+IS_WINDOWS = sys.platform == "win32"
+KILL = signal.SIGTERM if IS_WINDOWS else signal.SIGKILL
 
 
 class Counter(gymnasium.Env):
@@ -90,13 +93,14 @@ def fail(how):
     if how == "raise":
         raise Picky(7, "planted")
     if how == "kill":
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), KILL)
     if how == "segfault":
-        ctypes.string_at(0)
+        faulthandler._read_null() if IS_WINDOWS else ctypes.string_at(0)  # There, ctypes turns a crash into an OSError.
     if how == "exit":
         sys.exit(3)
     if how == "hang_in_c":
-        ctypes.PyDLL(None).sleep(1000)  # PyDLL keeps the interpreter's lock.
+        # PyDLL keeps the interpreter's lock.
+        ctypes.PyDLL("kernel32").Sleep(10**6) if IS_WINDOWS else ctypes.PyDLL(None).sleep(1000)
     stuck_here()
 
 
@@ -129,7 +133,7 @@ class Parent(Counter):
 
     def __init__(self):
         super().__init__()
-        self.child = subprocess.Popen(["sleep", "1000"]).pid
+        self.child = subprocess.Popen([sys.executable, "-Sc", "import time; time.sleep(1000)"]).pid
 
 
 class Lonely(Counter):

@@ -1,8 +1,10 @@
-"""How many cores and how much memory this process may really use."""
+"""How many cores and how much memory this process may really use, and how it has used its time."""
 
 import contextlib
 import math
 import os
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +18,23 @@ _MEMORY_FILES = [  # The limit, the use, and the entry of memory.stat for file c
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 ]
+
+
+if sys.platform == "win32":
+    # Windows counts a thread's CPU time in ticks of 16 ms, and not its sleeps. So there, all time counts as work.
+    thread_seconds = time.perf_counter
+
+    def thread_sleeps() -> int:
+        return 0
+
+else:
+    import resource
+
+    thread_seconds, _THIS_THREAD = time.thread_time, getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+    def thread_sleeps() -> int:
+        """How often this thread has given up its core to wait."""
+        return resource.getrusage(_THIS_THREAD).ru_nvcsw
 
 
 def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:

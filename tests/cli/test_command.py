@@ -2,11 +2,11 @@ import dataclasses
 import importlib
 import json
 import os
-import pty
 import re
+import shutil
 import signal
 import subprocess
-import sys
+import sysconfig
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from canter.learn.catalogue import ALGORITHMS
 from canter.store.checkpoint import Checkpoint
 from canter.train.settings import Settings
 
-CANTER = str(Path(sys.executable).with_name("canter"))
+CANTER = shutil.which("canter", path=sysconfig.get_path("scripts"))
 QUICK = ["--num-envs", "2", "--rollout-steps", "32", "--eval-episodes", "2"]
 MODULES = {"eval": "evaluate"}
 NOISY = """
@@ -114,8 +114,9 @@ def test_eval_repeats_the_atari_wrappers():
     assert run("eval", "pong", "--episodes", "1", "--max-steps", "5", "--json")["unfinished"] == 1
 
 
+@pytest.mark.posix
 def test_a_terminal_gets_a_live_display_and_ctrl_c_saves():
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     words = [CANTER, "train", "classic/tictactoe-v3", "--policy-per-agent", "--out", "r", *QUICK]
     with subprocess.Popen(
         words, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "200"}

@@ -2,8 +2,6 @@
 
 import copy
 import json
-import os
-import signal
 import subprocess
 import sys
 from functools import partial
@@ -145,7 +143,7 @@ def test_a_killed_worker_is_restarted_with_its_whole_batch(new_children):
     with canter.Collector(counters, workers=2, restarts=1) as collector:
         collector.collect(1)
         [worker] = new_children()
-        os.kill(worker.pid, signal.SIGKILL)
+        worker.kill()
         with pytest.warns(RuntimeWarning, match="Restarting"):
             batch = collector.collect(3)
         assert batch.reward.T.tolist() == [[1, 2, 0], [1, 2, 3]]

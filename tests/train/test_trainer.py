@@ -170,6 +170,7 @@ def test_without_out_nothing_is_written(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.posix
 def test_ctrl_c_saves_and_exits(tmp_path):
     source = (
         "import canter\ncanter.Trainer('CartPole-v1', out='run').train(10**9, lambda _, p: print(p.steps, flush=True))"

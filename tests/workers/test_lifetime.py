@@ -1,9 +1,11 @@
 """Workers start anywhere, take little, and never outlive their caller."""
 
 import gc
+import glob
 import os
 import signal
 import subprocess
+import tempfile
 import time
 from functools import partial
 
@@ -28,9 +30,21 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
+ENDINGS["interrupts itself"] = f"""import signal, threading
+threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+{ENDINGS["ctrl-c"]}"""
+NEED_POSIX = ("ctrl-c", "killed after a fork")
+
+
+def shared_files():
+    return {*glob.glob("/dev/shm/*"), *glob.glob(os.path.join(tempfile.gettempdir(), "canter-" + "?" * 24))}
+
+
+@pytest.mark.parametrize(
+    "ending", [pytest.param(own, marks=[pytest.mark.posix] * (own in NEED_POSIX)) for own in ENDINGS]
+)
 def test_nothing_outlives_a_script_that_never_closes(ending, tmp_path):
-    shared = set(os.listdir("/dev/shm"))
+    shared = shared_files()
     source = "import canter, toys\nenvs = canter.VectorEnv([toys.Parent] * 2, workers=2)\n"
     source += f"print(*envs.call('pid'), *envs.call('child'), flush=True)\n{ENDINGS[ending]}"
     with script(tmp_path, source, stderr=subprocess.DEVNULL) as process:
@@ -41,12 +55,12 @@ def test_nothing_outlives_a_script_that_never_closes(ending, tmp_path):
             if "fork" in ending
             else []
         )
-        if ending not in ("returns", "raises"):
-            process.send_signal(signal.SIGINT if ending == "ctrl-c" else signal.SIGKILL)
+        if ending not in ("returns", "raises", "interrupts itself"):
+            process.send_signal(signal.SIGINT if ending == "ctrl-c" else toys.KILL)
         process.wait(20)
     assert len(pids) == 4
     eventually(lambda: not any(map(is_running, pids)))
-    assert set(os.listdir("/dev/shm")) <= shared
+    eventually(lambda: shared_files() <= shared)
     for fork in forks:
         fork.kill()
 
@@ -67,6 +81,7 @@ def test_closing_closes_each_env_and_ends_what_it_started(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.linux
 def test_pools_that_are_made_and_dropped_leave_nothing(new_children):
     me, seen = psutil.Process(), []
     for number in range(int(os.environ.get("SOAK_POOLS", 12))):
@@ -103,6 +118,7 @@ assert "jax" not in sys.modules
 
 
 @pytest.mark.parametrize("memfd", [True, False])
+@pytest.mark.linux
 def test_200_mb_of_buffers_take_nothing_from_dev_shm(memfd, monkeypatch):
     if not memfd:
         monkeypatch.delattr(os, "memfd_create")
@@ -135,13 +151,15 @@ def test_idle_workers_use_no_cpu_have_one_thread_and_no_jax():
         workers = list(map(psutil.Process, envs.call("pid")))
         envs.reset()
         envs.step(np.zeros(2, int))
-        eventually(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
-        before = [worker.num_ctx_switches() for worker in workers]
+        eventually(lambda: toys.IS_WINDOWS or all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
+        time.sleep(0.1)
+        before = [(worker.num_ctx_switches(), worker.cpu_times()) for worker in workers]
         time.sleep(0.3)
-        assert [worker.num_ctx_switches() for worker in workers] == before
+        assert [(worker.num_ctx_switches(), worker.cpu_times()) for worker in workers] == before
     assert (threadpoolctl.threadpool_info(), dict(os.environ)) == (mine, environment)
 
 
+@pytest.mark.linux
 def test_under_taskset_only_the_allowed_core_is_used():
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(allowed)})
@@ -161,12 +179,13 @@ def test_under_taskset_only_the_allowed_core_is_used():
     [
         ("0::/", {"cpu.max": "50000 100000"}, 1),
         ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "max 100000"}, 1),
-        ("0::/a/b", {"a/b/cpu.max": "max 100000", "other/cpu.max": "50000 100000"}, len(os.sched_getaffinity(0))),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "other/cpu.max": "50000 100000"}, None),
         ("2:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "500", "cpu/a/cpu.cfs_period_us": "1000"}, 1),
     ],
 )
+@pytest.mark.linux
 def test_a_quota_on_any_group_that_the_process_is_in_limits_the_cores(membership, files, cores, tmp_path):
-    assert usable_cores(*cgroups(tmp_path, membership, files)) == cores
+    assert usable_cores(*cgroups(tmp_path, membership, files)) == (cores or len(os.sched_getaffinity(0)))
 
 
 @pytest.mark.parametrize(
@@ -187,6 +206,7 @@ def cgroups(root, membership, files):
     return root, root / "membership"
 
 
+@pytest.mark.posix
 def test_a_worker_costs_three_descriptors_and_an_env_with_a_table_none(tmp_path):
     source = """import resource, numpy, psutil, canter, toys
 resource.setrlimit(resource.RLIMIT_NOFILE, (20, 70))

@@ -2,7 +2,6 @@
 
 import os
 import random
-import signal
 import time
 import warnings
 from functools import partial
@@ -11,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import toys
-from helpers import is_running, told
+from helpers import is_running, open_files, told
 
 import canter
 
@@ -64,7 +63,13 @@ def test_an_envs_exception_keeps_its_type_and_gains_its_index_and_traceback(face
 
 
 @faces
-@pytest.mark.parametrize(("how", "cause"), [("kill", "killed by SIGKILL"), ("segfault", "(?s)SIGSEGV.*in fail")])
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        ("kill", "exited with status 15" if toys.IS_WINDOWS else "killed by SIGKILL"),
+        ("segfault", f"(?s){'an access violation' if toys.IS_WINDOWS else 'SIGSEGV'}.*in fail"),
+    ],
+)
 def test_a_dead_worker_is_reported_with_its_signal_and_envs(face, how, cause, new_children):
     with pytest.raises(canter.WorkerError, match=cause) as caught:
         face(with_env_2(how), 10, workers=2)
@@ -77,6 +82,7 @@ def test_a_death_is_reported_while_another_worker_is_still_busy():
         vector([partial(toys.Faulty, "hang"), partial(toys.Faulty, "exit")], 10, workers=2)
 
 
+@pytest.mark.posix
 def test_a_death_is_seen_though_a_fork_of_the_worker_holds_its_pipes():
     def fork_and_die(self, action):
         toys.fail("kill" if os.fork() else "hang")
@@ -89,7 +95,8 @@ def test_a_death_is_seen_though_a_fork_of_the_worker_holds_its_pipes():
     ("face", "how"), [(vector, "hang"), (stable_baselines, "hang"), (collector, "hang_in_c"), (trainer, "hang")]
 )
 def test_a_hang_is_reported_with_where_it_is_stuck(face, how, new_children):
-    with pytest.raises(canter.WorkerError, match=r"(?s)hung in env 2.*toys\.py.* in fail"):
+    has_stack = not (toys.IS_WINDOWS and how == "hang_in_c")
+    with pytest.raises(canter.WorkerError, match="(?s)hung in env 2" + r".*toys\.py.* in fail" * has_stack):
         face(with_env_2(how), 10, workers=2, timeout=0.5)
     assert not new_children()
 
@@ -163,7 +170,7 @@ def test_a_collector_starts_new_episodes_after_an_envs_exception(tmp_path):
 @pytest.mark.timeout(600)
 def test_a_soak_of_kills_hangs_and_exceptions_leaves_no_wrong_transition_and_nothing_behind(new_children):
     rng, faults = random.Random(0), int(os.environ.get("SOAK_FAULTS", 24))
-    descriptors, pids = psutil.Process().num_fds(), set()
+    descriptors, pids = open_files(), set()
     with canter.Collector(
         partial(toys.Faulty, "raise", at=0, length=7), num_envs=4, workers=2, timeout=0.3, restarts=10**6
     ) as own:
@@ -176,7 +183,7 @@ def test_a_soak_of_kills_hangs_and_exceptions_leaves_no_wrong_transition_and_not
                 rng.randint(1, 12),
             )
             if how.startswith("SIG"):
-                os.kill(victim, signal.Signals[how])
+                psutil.Process(victim).kill() if how == "SIGKILL" else psutil.Process(victim).suspend()
             else:
                 own.call(
                     "run",
@@ -196,7 +203,7 @@ def test_a_soak_of_kills_hangs_and_exceptions_leaves_no_wrong_transition_and_not
     assert not new_children()
     assert not any(map(is_running, pids))
     del own
-    assert psutil.Process().num_fds() <= descriptors
+    assert open_files() <= descriptors
 
 
 @pytest.mark.parametrize("policy", [None, lambda obs: np.zeros(4, int)], ids=["in the workers", "in the caller"])

@@ -1,23 +1,23 @@
 """`canter eval`. It needs no JAX."""
 
 import math
-import shlex
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from canter.cli import video
 from canter.cli.config import parse_lineup, parse_pairs
-from canter.cli.flags import POSITIONAL, parse
+from canter.cli.flags import POSITIONAL, parse, typed
 from canter.data.group import RANDOM_POLICY
-from canter.envs.lookup import factories
+from canter.envs.lookup import EnvLike, factories
 from canter.errors import UsageError, require_count
 from canter.machine import usable_cores
+from canter.nets.model import Model
 from canter.nets.policy import Policy
 from canter.store.checkpoint import Checkpoint
 from canter.store.env_record import recall_env
-from canter.store.policies import choose_policy, read_model, read_policy
+from canter.store.policies import choose_policy, outsider_names, read_model, read_outsider, read_policy
 from canter.train.evaluation import MAX_STEPS, Evaluation, Evaluator
 from canter.train.settings import Settings
 
@@ -61,18 +61,16 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     require_count("episodes", command.episodes)
     if command.video:
         video.require_writable(command.video)
-    checkpoint, env_kwargs = Checkpoint(command.run), parse_pairs(command.env_kwargs)
+    env_kwargs = parse_pairs(command.env_kwargs)
     workers = min(usable_cores(), command.episodes) if command.workers is None else command.workers
     if command.video:
-        with checkpoint.reading():
-            env, kwargs = recall_env(checkpoint.header["env"], command.env, env_kwargs)
-            atari = checkpoint.header["settings"]["atari"]
-        video.require_filmable(env, kwargs, atari)
-    result = report(_play(checkpoint, command, env_kwargs, command.episodes, workers))
+        stored = _read(command, env_kwargs)
+        video.require_filmable(stored.env, stored.kwargs, stored.settings.atari)
+    result = report(_play(command, env_kwargs, command.episodes, workers))
     if command.trace:
         print(f"Wrote {command.trace}")
     if command.video:
-        film(checkpoint, command.env, env_kwargs, command.video, command)
+        film(command, env_kwargs, command.video)
     return 0, result
 
 
@@ -92,7 +90,7 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
         print(f"  and {len(ranked) - _MOST_POLICIES_SHOWN:,} more, down to {ranked[-1][1]:.5g}")
     agents = list(evaluation.episodes[0].returns)
     if len(agents) > 1 and len(by_policy) == 1 and not any(returns):
-        pair = shlex.quote(f"{agents[-1]}={RANDOM_POLICY}")
+        pair = typed(f"{agents[-1]}={RANDOM_POLICY}")
         print(f"Where one agent's gain is another's loss, self-play returns 0. Try canter eval with --lineup {pair}")
     result = {"mean": evaluation.mean, "returns": returns, "by_policy": by_policy, "unfinished": evaluation.unfinished}
     info = {
@@ -105,56 +103,67 @@ def counted_episodes(count: int) -> str:
     return f"{count:,} episode{'s' * (count != 1)}"
 
 
-def film(
-    checkpoint: Checkpoint,
-    env: str | None,
-    env_kwargs: Mapping[str, Any] | None,
-    path: str,
-    command: Command | None = None,
-) -> None:
+def film(command: Command, env_kwargs: Mapping[str, Any] | None, path: str) -> None:
     with video.Camera(path) as camera:
-        kwargs = {**(env_kwargs or {}), **video.RENDERING}
-        _play(checkpoint, command or Command(run="", env=env), kwargs, 1, 0, camera.shoot)
+        _play(command, {**(env_kwargs or {}), **video.RENDERING}, 1, 0, camera.shoot)
     print(f"Wrote {path}")
 
 
+class _Stored(NamedTuple):
+    """All that playing needs of a checkpoint. On Windows, one that stayed open could not be replaced by its run."""
+
+    env: EnvLike
+    kwargs: dict[str, Any]
+    settings: Settings
+    names: dict[str, str]
+    models: list[Model]
+    policies: dict[str, Policy]
+    outsiders: list[str]
+
+
+def _read(command: Command, env_kwargs: Mapping[str, Any]) -> _Stored:
+    with (checkpoint := Checkpoint(command.run)).reading():
+        header, stored = checkpoint.header, checkpoint.header["settings"]
+        env, kwargs = recall_env(header["env"], command.env, env_kwargs)
+        seed = stored["seed"] if command.seed is None else command.seed
+        keys = stored.get("info_keys", ()) if command.info_keys is None else command.info_keys
+        settings = Settings(seed=seed, info_keys=keys, masks=stored["masks"], atari=stored["atari"])
+        names = {str(a): name for g in header["groups"] for a, name in zip(g["agents"], g["table"], strict=True)}
+        names |= parse_lineup(command.lineup)
+        models = [read_model(checkpoint, group, None) for group in range(len(header["groups"]))]
+        policies = _policies(checkpoint, models, set(names.values()) - {RANDOM_POLICY})
+        return _Stored(env, kwargs, settings, names, models, policies, outsider_names(checkpoint))
+
+
 def _play(
-    checkpoint: Checkpoint,
     command: Command,
     env_kwargs: Mapping[str, Any],
     episodes: int,
     workers: int,
     watch: Callable[[Any], None] | None = None,
 ) -> Evaluation:
-    header = checkpoint.header
-    with checkpoint.reading():
-        env, kwargs = recall_env(header["env"], command.env, env_kwargs)
-        seed = header["settings"]["seed"] if command.seed is None else command.seed
-        keys = header["settings"].get("info_keys", ()) if command.info_keys is None else command.info_keys
-        settings = Settings(
-            seed=seed, info_keys=keys, **{name: header["settings"][name] for name in ("masks", "atari")}
-        )
-        names = {str(a): name for g in header["groups"] for a, name in zip(g["agents"], g["table"], strict=True)}
-        names |= parse_lineup(command.lineup)
-        policies = _policies(checkpoint, set(names.values()) - {RANDOM_POLICY})
+    env, kwargs, settings, names, models, policies, outsiders = _read(command, env_kwargs)
     evaluator = Evaluator(factories(env, 1, kwargs, atari=settings.atari), settings, workers)
     try:
         agents = {str(agent): agent for agent in evaluator.agents}
         if odd := agents.keys() ^ names.keys():
             raise UsageError(f"The run and the env differ in their agents: {', '.join(sorted(odd))}.")
         lineup = {agents[agent]: None if name == RANDOM_POLICY else name for agent, name in names.items()}
-        trace = None if watch else command.trace
-        evaluation = evaluator.run(policies, lineup, episodes, command.deterministic, command.max_steps, watch, trace)
+        rules = command.deterministic, command.max_steps, watch, None if watch else command.trace
+        evaluation = evaluator.run(models, policies, lineup, episodes, *rules, outsiders)
         evaluator.key_watch.warn()
         return evaluation
     finally:
         evaluator.pool.close()
 
 
-def _policies(checkpoint: Checkpoint, names: set[str]) -> dict[str, Policy]:
-    entries = checkpoint.header["policies"]
+def _policies(checkpoint: Checkpoint, models: list[Model], names: set[str]) -> dict[str, Policy]:
+    entries, outsiders = checkpoint.header["policies"], names.intersection(outsider_names(checkpoint))
     numbers = {entry["name"]: number for number, entry in enumerate(entries)}
-    for name in names - numbers.keys():
+    for name in names - outsiders - numbers.keys():
         choose_policy(name, list(numbers), ())
-    models = [read_model(checkpoint, group, None) for group in range(len(checkpoint.header["groups"]))]
-    return {name: read_policy(checkpoint, numbers[name], models[entries[numbers[name]]["group"]]) for name in names}
+    own = {
+        name: read_policy(checkpoint, numbers[name], models[entries[numbers[name]]["group"]])
+        for name in names - outsiders
+    }
+    return own | {name: read_outsider(checkpoint, name) for name in outsiders}

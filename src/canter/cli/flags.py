@@ -4,6 +4,9 @@ import argparse
 import collections.abc
 import dataclasses
 import difflib
+import re
+import shlex
+import sys
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -106,6 +109,16 @@ def parse_flags(
         else:
             given[name] = None if flags[name].optional and value == ["None"] else list(map(flags[name].read, value))
     return given | switches
+
+
+def typed(*words: str) -> str:
+    """A command as it would be typed in this system's shell."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+    # In double quotes, which no path can hold, both of Windows' shells leave &, | and the like alone.
+    return " ".join(
+        word if re.fullmatch(r"[\w.:=/\\-]+", word) else '"' + word.replace('"', '""') + '"' for word in words
+    )
 
 
 def flag_names(argv: Sequence[str]) -> list[str]:

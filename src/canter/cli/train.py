@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import shlex
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ import platformdirs
 
 from canter.cli import evaluate, video
 from canter.cli.display import Display, describe_shares
-from canter.cli.flags import POSITIONAL, flag_value, is_on
+from canter.cli.flags import POSITIONAL, flag_value, is_on, typed
 from canter.cli.train_flags import RunFlags, algorithm_settings, among, given_algorithm, given_settings, machinery
 from canter.errors import UsageError, require_count
 from canter.learn.algorithm import with_settings
@@ -99,7 +98,7 @@ def _train(command: Command, given: dict[str, Any], whole: Command) -> dict[str,
             evaluation = trainer.evaluate(episodes)
     result |= evaluate.report(evaluation)
     if command.video:
-        evaluate.film(Checkpoint(out), command.env, given.get("env_kwargs"), command.video)
+        evaluate.film(evaluate.Command(run=str(out), env=command.env), given.get("env_kwargs"), command.video)
     return result
 
 
@@ -120,7 +119,7 @@ def _train_seeds(command: Command, given: dict[str, Any]) -> dict[str, Any]:
         results = [_train(dataclasses.replace(own, resume=True), given, whole) for own in runs]
     means = [result["mean"] for result in results]
     print(f"Mean return over seeds {statistics.fmean(means):.5g}, from {min(means):.5g} to {max(means):.5g}")
-    print(f"To compare them: {shlex.join(['canter', 'report', str(parent)])}")
+    print(f"To compare them: {typed('canter', 'report', str(parent))}")
     return {"out": str(parent), "mean": statistics.fmean(means), "runs": results}
 
 
@@ -211,7 +210,7 @@ def _say_how_to_resume(command: Command, out: Path, steps: int) -> None:
             words += ["--eval-env", command.eval_env] if command.eval_env else []
             words += ["--seeds", *map(str, command.seeds)] if command.seeds else []
             words += ["--loggers", *command.loggers] if command.loggers else []
-            print(f"Saved at {steps:,} steps. To carry on: {shlex.join(words)}")
+            print(f"Saved at {steps:,} steps. To carry on: {typed(*words)}")
 
 
 def _new_folder(env: str) -> Path:

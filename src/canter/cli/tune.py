@@ -1,14 +1,13 @@
 """`canter tune`."""
 
 import dataclasses
-import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
 import platformdirs
 
 from canter.cli.display import Display
-from canter.cli.flags import POSITIONAL
+from canter.cli.flags import POSITIONAL, typed
 from canter.cli.train_flags import RunFlags, among, given_algorithm, given_settings, machinery
 from canter.errors import UsageError
 from canter.learn.device import keep_compiled_updates
@@ -64,6 +63,6 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     untuned = f", against {tuning.untuned_score:.5g} untuned" * bool(command.final_seeds and tuning.settings)
     print(f"Best: {tuning.score:.5g}{untuned}, with {described(tuning.settings) or 'the untuned settings'}")
     words = ["canter", "train", "--config", str(tuning.config), *["--algo", command.algo] * (":" in command.algo)]
-    print(f"To train with them: {shlex.join(words)}")
+    print(f"To train with them: {typed(*words)}")
     scores = {"score": tuning.score, "untuned_score": tuning.untuned_score}
     return 0, {"out": out, "config": str(tuning.config), "settings": tuning.settings, **scores}

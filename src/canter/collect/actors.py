@@ -166,7 +166,7 @@ class CallableActor(Actor):
     def __init__(self, buffers: StepBuffers, function: Callable[..., Any], entropy: Sequence[int] | None) -> None:
         super().__init__(buffers)
         self._call, self._group, self._entropy = batch_caller(function), buffers.group, entropy
-        self._fitters = [(leaf, _fitter(leaf)) for leaf in buffers.group.action.dense]
+        self._fitters = [(leaf, fitter(leaf)) for leaf in buffers.group.action.dense]
         self._forms = {leaf.name: (leaf.shape, leaf.dtype) for leaf in buffers.group.action.dense}
         space = buffers.group.action.space
         self._looks_like_extras = (
@@ -222,7 +222,7 @@ class CallableActor(Actor):
         return kept
 
 
-def _fitter(leaf: Dense) -> Callable[[Array], Array]:
+def fitter(leaf: Dense) -> Callable[[Array], Array]:
     """Keeps actions inside their space: a `Box` is clipped, and a choice that does not exist is refused."""
     (low, high), is_box = bounds(leaf), isinstance(leaf.space, spaces.Box)
 

@@ -221,6 +221,7 @@ def open_pool(
     masks: bool,
     info_keys: Sequence[str] = (),
     final_infos_only: bool = False,
+    state: bool = False,
     timeout: float | None = None,
     restarts: int = 0,
     num_envs: int | None = None,
@@ -230,7 +231,11 @@ def open_pool(
     if isinstance(info_keys, str):
         raise UsageError(f"info_keys must be a list of keys, as in [{info_keys!r}].")
     config = BatchConfig(
-        info_keys=tuple(info_keys), final_infos_only=final_infos_only, masks=masks, heartbeat=timeout is not None
+        state=state,
+        info_keys=tuple(info_keys),
+        final_infos_only=final_infos_only,
+        masks=masks,
+        heartbeat=timeout is not None,
     )
     return WorkerPool(
         factories,

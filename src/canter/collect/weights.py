@@ -26,7 +26,7 @@ class WeightUpdate(NamedTuple):
     """What one group's actor lacks."""
 
     weights: dict[int, Array]
-    """Flat, by id, of the policies that have changed."""
+    """Flat, by id, of the policies that have changed. An array of bytes is a pickled callable or outsider."""
     removed: list[int]
     policy_ids: Array | None
     """`[N]`: the policy for each column, from its env's next reset. None before the first lineups."""

@@ -19,7 +19,7 @@ DEFAULT_POLICY, RANDOM_POLICY = "default", "random"
 MASK_KEY = "action_mask"
 
 # What an agent has in hand when it acts, beside the leaves of its observation.
-MASK, MEMORY, INFO, STATUS = "mask", "memory", "info", "status"
+MASK, MEMORY, INFO, STATUS, STATE = "mask", "memory", "info", "status", "env_state"
 # A batched env's autoreset mode adds one more: the coming step only resets; the true final observation was not given.
 RESETTING, IS_STAND_IN = "resetting", "is_stand_in"
 # What a step leaves behind, beside the leaves of its action.
@@ -35,6 +35,7 @@ class Group:
         mask_source: Where the env puts its action mask, if it has one.
         multi_agent: Whether the env is PettingZoo's, in which an agent may sit out a step.
         flag: `RESETTING` or `IS_STAND_IN`, if the env needs one.
+        state_space: Of the whole env's state, if that is recorded. Unless it `has_own_state`, that is all observations.
     """
 
     def __init__(
@@ -51,6 +52,8 @@ class Group:
         self.mask_source: MaskSource | None = None
         self.multi_agent = multi_agent
         self.flag: str | None = None
+        self.state_space: Space | None = None
+        self.has_own_state = False
 
     @property
     def row_bytes(self) -> int:

@@ -59,7 +59,8 @@ def from_json(data: dict[str, Any]) -> Space:
             shape = tuple(data["shape"])
             return spaces.Box(np.broadcast_to(low, shape), np.broadcast_to(high, shape), shape, data["dtype"])
         case "Discrete":
-            return spaces.Discrete(data["n"], start=data["start"], dtype=data["dtype"])
+            dtype = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}  # Gymnasium 1.1 takes none.
+            return spaces.Discrete(data["n"], start=data["start"], **dtype)
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], data["dtype"], start=data["start"])
         case "MultiBinary":

@@ -13,6 +13,7 @@ import psutil
 from canter.diagnose.attributes import Growth
 from canter.diagnose.profiler import Line, Measure, Profiler, StallProfiler
 from canter.envs.step_timer import StepTimer
+from canter.machine import thread_seconds
 from canter.workers.worker import Worker
 
 _LEAST_SAMPLES = 4
@@ -124,7 +125,7 @@ def _info_costs(result: Any) -> dict[str, tuple[int, float]]:
     costs = {}
     for key, value in list(info.items()):
         with contextlib.suppress(Exception):  # What does not pickle has no size to report.
-            start = thread_time()
+            start = thread_seconds()
             size = len(pickle.dumps(value, protocol=5))
-            costs[str(key)] = size, thread_time() - start
+            costs[str(key)] = size, thread_seconds() - start
     return costs

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from canter.data.group import INFO, MASK, RESETTING, STATUS, Group, mask_size
+from canter.data.group import INFO, MASK, RESETTING, STATE, STATUS, Group, mask_size
 from canter.data.layout import Leaf, Sets
 from canter.data.ragged import Array, Field
 from canter.envs.info_table import Allocate, InfoTable
@@ -24,6 +24,7 @@ class BatchConfig:
         info_keys: Keep only these keys of each info, as the `INFO` input.
         final_infos_only: Keep them only at the end of an episode, which costs other steps nothing.
         masks: Look for an action mask, and keep it as the `MASK` input.
+        state: Keep the state of a PettingZoo env, as the `STATE` input.
         heartbeat: Count every call of an env, so that another process can tell a hang from slow work.
         batch_size: If the factory makes a batched env, its size.
     """
@@ -33,6 +34,7 @@ class BatchConfig:
     info_keys: tuple[str, ...] = ()
     final_infos_only: bool = False
     masks: bool = False
+    state: bool = False
     heartbeat: bool = False
     batch_size: int | None = None
 
@@ -70,6 +72,8 @@ class StepBuffers:
             forms[INFO] = ((), object)
         if group.multi_agent:
             forms[STATUS] = ((), np.uint8)
+        if group.state_space is not None:
+            forms[STATE] = ((), object)
         if group.flag:
             forms[group.flag] = ((), bool)
         self.inputs = {name: cells(*form) for name, form in forms.items()}
@@ -80,7 +84,7 @@ class StepBuffers:
         self.just_reset: Array = np.zeros(0, np.intp)
         self.tables = [InfoTable(size, columns, allocate) for _ in ("infos", "final infos") if config.infos]
         self._sets = [leaf for leaf in group.obs.leaves if isinstance(leaf, Sets)]
-        leaves = {leaf.name: leaf for leaf in group.obs.leaves} | {INFO: Leaf(INFO, (), None)}
+        leaves = {leaf.name: leaf for leaf in group.obs.leaves} | {name: Leaf(name, (), None) for name in (INFO, STATE)}
         self._objects = [leaves[name] for name, array in self.inputs.items() if array.dtype == object]
         self._has_objects_at_every_step = len(self._objects) > (config.final_infos_only and INFO in forms)
 

@@ -104,8 +104,8 @@ def is_registered_id(env: object) -> bool:
 def resolve(name: str) -> Maker:
     """What makes the env called `name`: an id, `"module:thing"` or `"file.py:thing"`."""
     source, _, thing = name.rpartition(":")
-    if not source and thing.endswith(".py"):
-        raise UsageError(f"Name the env in that file too, as in {thing}:MyEnv.")
+    if name.endswith(".py"):
+        raise UsageError(f"Name the env in that file too, as in {name}:MyEnv.")
     module = import_source(source) if source else None
     maker = _from_gymnasium(thing)
     if maker is None and not hasattr(module, thing):

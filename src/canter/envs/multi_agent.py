@@ -2,17 +2,20 @@
 
 import reprlib
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from canter.data.group import INFO, STATUS, Agent, Group, MaskSource
 from canter.envs.buffers import OPENING, READY
-from canter.envs.env_batch import Actions, EnvBatch, as_reward, call_reset, name_env_in, unpack
+from canter.envs.env_batch import Actions, EnvBatch, EnvDescription, as_reward, call_reset, name_env_in, unpack
 from canter.envs.observation_writer import find_mask, info_writer
+from canter.envs.state import StateWriter, joint_space, own_state_space
 from canter.envs.step_timer import Step
 from canter.errors import ContractError, UsageError
 
 _ALL = "__all__"
+_STEP_RESULT = ("observations", "rewards", "terminations", "truncations", "infos")
 
 
 class _MultiAgentBatch(EnvBatch):
@@ -21,6 +24,17 @@ class _MultiAgentBatch(EnvBatch):
     After a step, `STATUS` says who must act next, and a column's reward is what its agent was
     given in that step, whoever moved. The inputs of the other columns are stale.
     """
+
+    _states: StateWriter | None = None
+
+    def describe(self, seeds: Sequence[int] | None) -> list[EnvDescription]:
+        descriptions = super().describe(seeds)
+        if self.config.state:
+            with self.visiting(0, "state"):
+                own, groups = own_state_space(self.envs[0]), descriptions[0].groups
+            for group in groups:
+                group.state_space, group.has_own_state = joint_space(groups) if own is None else own, own is not None
+        return descriptions
 
     def _step(self, steps: list[Step], actions: Any) -> None:
         self._clear()
@@ -49,6 +63,9 @@ class _MultiAgentBatch(EnvBatch):
     def _open(self, at: int, result: Any) -> None:
         for buffers in self.group_buffers:
             buffers.inputs[STATUS][buffers.group.columns(range(at, at + 1))] = OPENING
+        if self._states:
+            self._acting[at] = {}
+            self._states.after_reset(at, result)
         self._acting[at] = self._next_agents(at, result)
         if not self._acting[at]:
             raise ContractError("no agent is alive")
@@ -107,6 +124,9 @@ class _MultiAgentBatch(EnvBatch):
         self._acting: list[dict[Agent, tuple[int, int]]] = [{} for _ in self.envs]
         self._rewards: list[Any] = [buffers.reward.data for buffers in self.group_buffers]
         self._status: list[Any] = [buffers.inputs[STATUS].data for buffers in self.group_buffers]
+        if groups[0].state_space is not None:
+            self._states = StateWriter(self.group_buffers, self.envs, self._present)
+            self.steps = [partial(self._states.step, at, step) for at, step in enumerate(self.steps)]
 
     def _groups(self, env: Any) -> list[Group]:
         if not getattr(env, "possible_agents", None):
@@ -126,6 +146,10 @@ class _MultiAgentBatch(EnvBatch):
         return [Group(*kind, agents, multi_agent=True) for kind, agents in zip(kinds, members, strict=True)]
 
     @abstractmethod
+    def _present(self, at: int, result: Any) -> Mapping[Agent, Any]:
+        """After a reset or a step, the observations of the agents that live or have just been truncated."""
+
+    @abstractmethod
     def _step_env(self, at: int, step: Step, actions: dict[Agent, Any]) -> dict[Agent, tuple[int, int]]:
         """Steps one env, and returns the slots of the agents who act next: none if its episode is over."""
 
@@ -138,8 +162,7 @@ class ParallelBatch(_MultiAgentBatch):
     """Envs in which all living agents act at once."""
 
     def _step_env(self, at: int, step: Step, actions: dict[Agent, Any]) -> dict[Agent, tuple[int, int]]:
-        result = _by_agent(step(actions), "observations", "rewards", "terminations", "truncations", "infos")
-        observations, rewards, terminations, truncations, infos = result
+        observations, rewards, terminations, truncations, infos = _by_agent(step(actions), *_STEP_RESULT)
         if _ALL in terminations or _ALL in truncations:
             self._require_own_flags(at, "terminations", terminations)
             self._require_own_flags(at, "truncations", truncations)
@@ -154,6 +177,19 @@ class ParallelBatch(_MultiAgentBatch):
                 terminated = terminations.get(agent) or not truncated
                 self._finish(agent, slot, observations.get(agent), terminated, truncated, infos.get(agent, {}))
         return acting
+
+    def _present(self, at: int, result: Any) -> Mapping[Agent, Any]:
+        is_reset, living = not self._acting[at], set(self.envs[at].agents)
+        observations, _, terminations, truncations, _ = (
+            (result[0], *[{}] * 4) if is_reset else _by_agent(result, *_STEP_RESULT)
+        )
+        return {
+            agent: obs
+            for agent, obs in observations.items()
+            if obs is not None
+            and not terminations.get(agent)
+            and (agent in living or (truncations.get(agent) and agent in self._acting[at]))
+        }
 
     def _require_own_flags(self, at: int, name: str, flags: Mapping[Agent, Any]) -> None:
         if flags.get(_ALL) and self.envs[at].agents and not any(flags.get(agent) for agent in self._acting[at]):
@@ -196,6 +232,11 @@ class AECBatch(_MultiAgentBatch):
     def _step_env(self, at: int, step: Step, actions: dict[Agent, Any]) -> dict[Agent, tuple[int, int]]:
         step(*actions.values())
         return self._next_agents(at, None)
+
+    def _present(self, at: int, result: Any) -> Mapping[Agent, Any]:
+        env = self.envs[at]
+        observations = {agent: env.observe(agent) for agent in env.agents if not env.terminations[agent]}
+        return {agent: obs for agent, obs in observations.items() if obs is not None}
 
     def _next_agents(self, at: int, result: Any) -> dict[Agent, tuple[int, int]]:
         env = self.envs[at]

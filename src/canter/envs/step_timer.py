@@ -1,12 +1,13 @@
 """Times a few steps of each env closely, all the time, at a cost too small to see."""
 
 import math
-import resource
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from time import perf_counter, thread_time
+from time import perf_counter
 from typing import Any, NamedTuple, Protocol, Self
+
+from canter.machine import thread_seconds, thread_sleeps
 
 Step = Callable[[Any], Any]
 
@@ -16,7 +17,6 @@ _FIRST_STEPS = 32  # All of these are sampled: they are the baseline, and may be
 _KEPT = 32
 _ALIKE = 1.5
 _SHORTEST_STALL = 0.01
-_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
 class Tracer(Protocol):
@@ -35,7 +35,7 @@ class Idleness(NamedTuple):
 
     @classmethod
     def so_far(cls) -> Self:
-        return cls(perf_counter() - thread_time(), resource.getrusage(_THIS_THREAD).ru_nvcsw)
+        return cls(perf_counter() - thread_seconds(), thread_sleeps())
 
     def slept_or_worked(self, seconds: float) -> bool:
         """Whether `seconds` spent since then were the thread's own, and not just lost to another process."""
@@ -123,9 +123,9 @@ class StepTimer:
             self.stall_seconds += seconds
 
     def _time(self, at: int, step: Step, action: Any) -> Any:
-        wall, cpu = perf_counter(), thread_time()
+        wall, cpu = perf_counter(), thread_seconds()
         self.last_result = result = step(action)
-        cpu, wall = thread_time() - cpu, perf_counter() - wall
+        cpu, wall = thread_seconds() - cpu, perf_counter() - wall
         self._timed.append((at, self.steps - self.began[at], wall, cpu))
         return result
 

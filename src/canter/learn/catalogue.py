@@ -29,7 +29,7 @@ _KINDS = (OnPolicyAlgorithm, OffPolicyAlgorithm)
 def find_algorithm(name: str) -> type[Algorithm]:
     """One of canter's own, or the class that `file.py:Name` or `module:Name` names."""
     source, _, attribute = name.rpartition(":")
-    if not source:
+    if not source or name.endswith(".py"):
         if name.lower() not in ALGORITHMS:
             raise UsageError(f"algo must be one of {', '.join(ALGORITHMS)}, or file.py:MyAlgorithm, not {name!r}.")
         return ALGORITHMS[name.lower()]

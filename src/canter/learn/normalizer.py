@@ -7,6 +7,7 @@ import numpy as np
 from canter.data.batch import Batch
 from canter.data.group import REWARD
 from canter.data.ragged import Array
+from canter.learn.critic_inputs import CriticInputs
 from canter.learn.experience import Experience
 from canter.nets.model import Model
 from canter.nets.ops import Params
@@ -14,7 +15,7 @@ from canter.nets.ops import Params
 Moments = dict[str, Array]
 """`[3, size]` count, mean and variance, for each statistic of the observations and for the rewards."""
 
-_RETURNS = "returns"
+RETURNS = "returns"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -38,13 +39,13 @@ class Normalizer:
             return {REWARD: np.clip(batch.reward, -1, 1)}
         if not self._model.options["normalize"]:
             return {}
-        return {_RETURNS: discounted_sums(batch, self._gamma, self._discounted) if self._by_return else batch.reward}
+        return {RETURNS: discounted_sums(batch, self._gamma, self._discounted) if self._by_return else batch.reward}
 
-    def updated(self, moments: Moments, experience: Experience) -> Moments:
+    def updated(self, moments: Moments, experience: Experience, critic: CriticInputs) -> Moments:
         observed = {name: field[: experience.rows] for name, field in experience.inputs.items()}
-        samples = dict(self._model.features.samples(observed))
-        if _RETURNS in experience.outputs:
-            samples[_RETURNS] = experience.outputs[_RETURNS][:, None]
+        samples = dict(self._model.features.samples(observed)) | dict(critic.samples(observed))
+        if RETURNS in experience.outputs:
+            samples[RETURNS] = experience.outputs[RETURNS][:, None]
         new = {key: merged(moments.get(key), rows) for key, rows in samples.items() if len(rows)}
         for key, own in new.items():
             if not (abs(own[1]) + np.sqrt(own[2]) < _LARGEST).all():
@@ -54,7 +55,7 @@ class Normalizer:
     def statistics(self, moments: Moments, old: Params) -> Params:
         """The parameters that standardise observations."""
         statistics = dict(old)
-        for key in moments.keys() - {_RETURNS}:
+        for key in moments.keys() - {RETURNS}:
             _, mean, variance = moments[key]
             if f"{key}/origin" in statistics:
                 statistics[f"{key}/origin"] = origin = mean.astype(np.float32)
@@ -64,9 +65,9 @@ class Normalizer:
         return statistics
 
     def reward_scale(self, moments: Mapping[str, Array]) -> float:
-        if _RETURNS not in moments:
+        if RETURNS not in moments:
             return 1.0
-        _, mean, variance = moments[_RETURNS][:, 0]
+        _, mean, variance = moments[RETURNS][:, 0]
         if self._model.scale_free:  # The mean counts too, since rewards may hardly vary.
             variance = max(variance, mean**2 / 16) if self._by_return else variance + mean**2
         return float(self._inverse_deviation(variance)) or 1.0
@@ -74,7 +75,7 @@ class Normalizer:
     def scaled_rewards(self, moments: Moments, rewards: Array) -> Array:
         """Rewards as a policy learns from them. A clip would make it blind to the size of rare large ones."""
         scaled = rewards * self.reward_scale(moments)
-        return np.clip(scaled, -10, 10) if _RETURNS in moments and not self._model.scale_free else scaled
+        return np.clip(scaled, -10, 10) if RETURNS in moments and not self._model.scale_free else scaled
 
     def _inverse_deviation(self, variance: Array) -> Array:
         if not self._model.scale_free:

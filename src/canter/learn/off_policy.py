@@ -97,6 +97,8 @@ class OffPolicyAlgorithm(Algorithm):
     """Gradient steps in a round. By default one for every two new transitions."""
     n_steps: int = 1
     """Real rewards in each target before it bootstraps."""
+    her: int = 0
+    """In a goal env, transitions that get a goal reached later in their episode, for each that keeps its own."""
 
     default_network: ClassVar[Network] = Network(hidden=(128, 128), activation="relu")
     default_num_envs: ClassVar[int] = 1
@@ -104,6 +106,7 @@ class OffPolicyAlgorithm(Algorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_counts(self, "buffer_size", "n_steps")
+        require_counts(self, "her", least=0)
         require_counts(self, "warmup_steps", least=0, optional=True)
         require_counts(self, "updates", optional=True)
 

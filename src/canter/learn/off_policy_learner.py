@@ -18,8 +18,10 @@ from canter.data.ragged import Array, Field
 from canter.errors import UsageError, require_choice, require_count
 from canter.learn.algorithm import settings_at, with_settings
 from canter.learn.compiled import State
+from canter.learn.critic_inputs import CriticInputs
 from canter.learn.device import free_device_memory
 from canter.learn.experience import Experience
+from canter.learn.hindsight import DESIRED, Hindsight
 from canter.learn.jax_ops import Lines
 from canter.learn.learner import Report, TrainState, as_vector, require_room_for_minibatch, scheduled, split_loss
 from canter.learn.networks import Actor, Coefficient, Critics
@@ -63,8 +65,16 @@ def n_step_return(rewards: Tensor, steps: Tensor, terminated: Tensor, gamma: flo
 class OffPolicyLearner:
     """Implements `Learner`."""
 
-    def __init__(self, algorithm: OffPolicyAlgorithm, model: Model, masked: bool, device: Any) -> None:
-        self._device = device
+    def __init__(
+        self,
+        algorithm: OffPolicyAlgorithm,
+        model: Model,
+        masked: bool,
+        device: Any,
+        critic: CriticInputs,
+        hindsight: Hindsight | None,
+    ) -> None:
+        self._device, self._critic, self._hindsight = device, critic, hindsight
         self._algorithm, self._model, self._name = algorithm, model, type(algorithm).__name__
         size, self._is_discrete = algorithm.minibatch_size, algorithm.policy_kind == "greedy"
         if not (self._is_discrete or model.head.distributions[0].bounded.all()):
@@ -72,7 +82,9 @@ class OffPolicyLearner:
                 f"{self._name} needs bounds on every action, and this env's are {model.action.space}. "
                 "Set some, or use PPO."
             )
-        self._leaves = [*model.obs.leaves, *[Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool))] * masked]
+        mask = [Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool))] * masked
+        leaves = [*model.obs.leaves, *mask, *critic.leaves, *(hindsight.leaves if hindsight else ())]
+        self._leaves = list({leaf.name: leaf for leaf in leaves}.values())
         dense = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self._leaves)
         self._transition_bytes = dense + 4 * model.head.width + 13
         require_room_for_minibatch(model, size)
@@ -102,7 +114,11 @@ class OffPolicyLearner:
         self._networks: dict[str, Actor | Critics | Coefficient] = {self._actor: Actor(self._model)}
         for name, spec in specs.items():
             if spec.kind != "actor":
-                self._networks[name] = Critics(self._model, spec.count) if spec.kind == "critics" else Coefficient(name)
+                self._networks[name] = (
+                    Critics(self._model, spec.count, self._critic) if spec.kind == "critics" else Coefficient(name)
+                )
+        if self._critic.size and not any(spec.kind == "critics" for spec in specs.values()):
+            raise UsageError(f"critic_keys names fields for a critic, and {self._name} has none beside its actor.")
         examples, statistics = self._new_params(np.random.default_rng(0))
         self._optimizers = {name: Optimizer(name if len(specs) > 1 else "params", examples[name]) for name in specs}
         self.optimizers = {self._loss_name(name): optimizer for name, optimizer in self._optimizers.items()}
@@ -137,16 +153,20 @@ class OffPolicyLearner:
                 self._metrics_of[name] = list(metrics)
                 batch.metrics.update(metrics)
 
-        example, features = self._example, self._model.features
-        table = features.shifted(example.statistics, features.made_up_inputs())
+        example = self._example
+        table = self._shifted(example.statistics, self._model.features.made_up_inputs() | self._critic.made_up_inputs())
         jax.eval_shape(trace, example.arrays, example.statistics, table, scheduled(self._algorithm, 0.0))
         self.metrics = [metric for own in self._metrics_of.values() for metric in own]
         del self._example
 
+    def _shifted(self, statistics: Params, inputs: dict[str, Field]) -> dict[str, Field]:
+        return self._critic.shifted(statistics, self._model.features.shifted(statistics, inputs))
+
     def _new_params(self, rng: np.random.Generator) -> tuple[dict[str, Params], Params]:
         """Each network's parameters, and the statistics that they share."""
         parts = {name: split_statistics(network.init(rng)) for name, network in self._networks.items()}
-        return {name: params for name, (params, _) in parts.items()}, parts[self._actor][1]
+        statistics = {key: array for _, own in parts.values() for key, array in own.items()} | parts[self._actor][1]
+        return {name: params for name, (params, _) in parts.items()}, statistics
 
     def _train_state(self, params: Mapping[str, Params], statistics: Params, rng: np.random.Generator) -> TrainState:
         arrays = {key: array for name, own in self._optimizers.items() for key, array in own.init(params[name]).items()}
@@ -181,7 +201,7 @@ class OffPolicyLearner:
         if replay.capacity * self._transition_bytes < free_device_memory(self._device) / 2:
             # The host must shift a field that is wider than JAX's floats, and pack sets.
             plain = [leaf.name for leaf in self._model.obs.leaves if np.can_cast(leaf.dtype, np.float32)]
-            replay.copy_to(self._device, plain)
+            replay.copy_to(self._device, [name for name in plain if not (self._hindsight and name == DESIRED)])
         return replay
 
     def require_room(self, learning: Sequence[TrainState]) -> None:
@@ -208,6 +228,8 @@ class OffPolicyLearner:
         for first in range(0, updates, self._chunk):
             count = min(self._chunk, updates - first)
             drawn = state.replay.draw(state.rng, count * size, algorithm.n_steps, between=self._passed > 0)
+            if self._hindsight:
+                drawn = self._hindsight.relabelled(drawn, state.replay, state.rng)
             if MASK in drawn.inputs:  # At a time limit an env may offer no action, though the episode has a future.
                 drawn.inputs[MASK][~drawn.inputs[MASK].any(-1)] = True
             reward, discount = n_step_return(
@@ -226,7 +248,7 @@ class OffPolicyLearner:
             lines = Lines.of(drawn.inputs, ends.reshape(-1, size)), Lines.of(drawn.inputs, between.reshape(count, -1))
             statistics = self._statistics.pack(state.statistics)[None]
             yield Job(
-                self._model.features.shifted(state.statistics, drawn.inputs),
+                self._shifted(state.statistics, drawn.inputs),
                 *lines,
                 rows,
                 statistics,

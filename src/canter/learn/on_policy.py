@@ -8,7 +8,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from canter.errors import UsageError, require_counts, require_positive
+from canter.errors import UsageError, require_choice, require_counts, require_positive
 from canter.learn.algorithm import Algorithm, Loss
 from canter.nets.head import Kind
 from canter.nets.network import Network
@@ -100,6 +100,8 @@ class OnPolicyAlgorithm(Algorithm):
     """Longer gradients are scaled down to this."""
     sequence_length: int | None = None
     """With memory, the steps that a gradient reaches back over. Fewer are quicker. By default as many as fit."""
+    central_critic: bool = False
+    """Have the critic also read the PettingZoo env's state(), or else all agents' observations. PPO is then MAPPO."""
 
     policy_kind: ClassVar[Kind] = "stochastic"
     default_network: ClassVar[Network] = Network()
@@ -108,6 +110,7 @@ class OnPolicyAlgorithm(Algorithm):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_counts(self, "epochs")
+        require_choice("central_critic", self.central_critic, (False, True))
         require_counts(self, "sequence_length", optional=True)
         require_positive("max_grad_norm", self.max_grad_norm)
 

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.data.group import LOG_PROB, REWARD, SAMPLE, TERMINATED
+from canter.data.group import LOG_PROB, REWARD, SAMPLE, STATE, TERMINATED
 from canter.data.ragged import Array, Field
 from canter.errors import UsageError
 from canter.learn.algorithm import with_settings
 from canter.learn.compiled import State
+from canter.learn.critic_inputs import CriticInputs
 from canter.learn.experience import Experience
-from canter.learn.jax_ops import Lines
+from canter.learn.jax_ops import JAX, Lines
 from canter.learn.learner import Report, TrainState, as_vector, require_room_for_minibatch, scheduled, split_loss
 from canter.learn.networks import ActorCritic
 from canter.learn.on_policy import Minibatch, OnPolicyAlgorithm, Rollout
@@ -32,26 +33,31 @@ class Job(NamedTuple):
     """A round's R rows."""
 
     inputs: dict[str, Field]  # [R + B, ...]
+    states: dict[str, Tensor]  # [S, ...]: the distinct states of the env, for a central critic
     rows: dict[str, Tensor]  # [R, ...]: rewards, samples and so on
     statistics: Tensor  # [1, n]
     settings: dict[str, Tensor]
     sweeps: Lines  # All of `inputs`, in order.
     minibatches: Lines  # [M, L, S]: S sequences of L rows each.
 
+    def take(self, lines: Lines, line: Tensor) -> dict[str, Field]:
+        inputs = lines.take(self.inputs, line)
+        return inputs | {name: JAX.take(field, inputs[STATE]) for name, field in self.states.items()}
+
 
 class OnPolicyLearner:
     """Implements `Learner`. `columns` is the most that any one policy can fill."""
 
-    def __init__(self, algorithm: OnPolicyAlgorithm, model: Model, columns: int) -> None:
+    def __init__(self, algorithm: OnPolicyAlgorithm, model: Model, columns: int, critic: CriticInputs) -> None:
         self._algorithm, self._head, self._name = algorithm, model.head, type(algorithm).__name__
-        self._features, self._normalized = model.features, model.scale_free
+        self._features, self._critic, self._normalized = model.features, critic, model.scale_free
         rows = min(algorithm.minibatch_size, algorithm.rollout_steps * columns)
         require_room_for_minibatch(model, rows)
         order_bytes = 32 * algorithm.epochs * algorithm.rollout_steps * columns
         require_memory(order_bytes, "The order of a round's minibatches", "Lower epochs or rollout_steps.")
         self._length = min(rows, algorithm.rollout_steps, algorithm.sequence_length or rows) if model.memory_size else 1
         self._width = rows // self._length
-        self._networks = ActorCritic(model)
+        self._networks = ActorCritic(model, critic)
         example, statistics = split_statistics(self._networks.init(np.random.default_rng(0)))
         self._optimizer, self._statistics = Optimizer("params", example, epsilon=1e-5), Packing(statistics)
         self.optimizers = {f"{self._name}.loss": self._optimizer}
@@ -91,12 +97,14 @@ class OnPolicyLearner:
         self, state: TrainState, experience: Experience, scale_rewards: Callable[[Array], Array], progress: float
     ) -> Iterator[Job]:
         inputs, outputs = self._features.shifted(state.statistics, experience.inputs), experience.outputs
+        inputs = self._critic.shifted(state.statistics, inputs)
+        states = {name: inputs.pop(name) for name in self._critic.state_names}
         rows = {name: outputs[name] for name in (TERMINATED, SAMPLE, LOG_PROB)}
         rows |= {REWARD: scale_rewards(outputs[REWARD]), "next": experience.next, "linked": experience.linked}
         sweeps = _in_order(int(experience.next.max()) + 1, _ROWS_PER_SWEEP)
         minibatches = shuffled(state.rng, experience.rows, self._length, self._width, self._algorithm.epochs)
         statistics, settings = self._statistics.pack(state.statistics)[None], scheduled(self._algorithm, progress)
-        yield Job(inputs, rows, statistics, settings, Lines.of(inputs, sweeps), Lines.of(inputs, minibatches))
+        yield Job(inputs, states, rows, statistics, settings, Lines.of(inputs, sweeps), Lines.of(inputs, minibatches))
 
     def update(self, arrays: State, job: Job) -> tuple[State, Report]:
         algorithm, head = with_settings(self._algorithm, job.settings), self._head
@@ -109,7 +117,7 @@ class OnPolicyLearner:
         def loss(line: Tensor, params: Params) -> tuple[Tensor, dict[str, Tensor]]:
             real, rows = job.minibatches.places[line] >= 0, table[job.minibatches.rows(line)]
             start, old_log_prob, *columns = rows[:, : 2 + len(targets)].T
-            inputs, constant = job.minibatches.take(job.inputs, line), head.constant(jnp, params)
+            inputs, constant = job.take(job.minibatches, line), head.constant(jnp, params)
             out, value = self._networks(params | statistics, inputs, (start.reshape(real.shape) > 0) | ~real)
             batch = Minibatch(
                 log_prob=head.log_prob(jnp, out, constant, rows[:, 2 + len(targets) :]),
@@ -151,7 +159,7 @@ class OnPolicyLearner:
 
             def one(line: Tensor, results: Tensor) -> Tensor:
                 starts = jnp.ones((1, _ROWS_PER_SWEEP), bool)
-                out, value = self._networks(params, job.sweeps.take(job.inputs, line), starts)
+                out, value = self._networks(params, job.take(job.sweeps, line), starts)
                 return results.at[line].set(measure(out, value, job.sweeps.rows(line)))
 
             return jax.lax.fori_loop(0, job.sweeps.number, one, jnp.zeros(job.sweeps.places.shape)).ravel()

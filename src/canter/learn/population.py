@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from canter.data.batch import Batch
-from canter.data.group import MASK, MEMORY, Group
+from canter.data.group import MASK, MEMORY, STATE, Group
+from canter.data.layout import Space
 from canter.data.ragged import Array
 from canter.data.timings import Timings
 from canter.learn.algorithm import Algorithm
 from canter.learn.compiled import Compiled
+from canter.learn.critic_inputs import CriticInputs
 from canter.learn.experience import divide
+from canter.learn.hindsight import Hindsight
 from canter.learn.learner import Learner, Report, TrainState
 from canter.learn.normalizer import Moments, Normalizer
 from canter.learn.off_policy import OffPolicyAlgorithm
@@ -36,6 +39,7 @@ class Population:
     Attributes:
         states: Each policy, by name.
         compiled: The update that they share.
+        fields: Those of the observation that they learn from.
     """
 
     def __init__(
@@ -49,19 +53,24 @@ class Population:
         clip_rewards: bool,
         device: Any,
         timings: Timings,
+        critic_fields: Space | None = None,
+        hindsight: Hindsight | None = None,
     ) -> None:
-        self.model, self._seed = model, seed
+        self.model, self._seed, self._hindsight = model, seed, hindsight
+        self._critic = critic = CriticInputs(model.scaling, critic_fields, group.state_space)
         columns = num_envs * len(group.agents)
         self.learner: Learner
         if isinstance(algorithm, OnPolicyAlgorithm):
-            self.learner = OnPolicyLearner(algorithm, model, columns)
+            self.learner = OnPolicyLearner(algorithm, model, columns, critic)
         else:
             assert isinstance(algorithm, OffPolicyAlgorithm)
-            self.learner = OffPolicyLearner(algorithm, model, group.mask_source is not None, device)
+            self.learner = OffPolicyLearner(algorithm, model, group.mask_source is not None, device, critic, hindsight)
         work = model.multiplications * algorithm.minibatch_size if model.features.is_work_known else math.inf
         self.compiled = Compiled(self.learner.update, device, timings, work=work)
         self.states: dict[str, TrainState] = {}
-        self._inputs = {leaf.name for leaf in model.obs.leaves} | {MASK, MEMORY}
+        leaves = *model.obs.leaves, *critic.leaves, *(hindsight.leaves if hindsight else ())
+        self.fields = list(dict.fromkeys(leaf.name for leaf in leaves))
+        self._inputs = {*self.fields, MASK, MEMORY, STATE}
         by_return = isinstance(algorithm, OnPolicyAlgorithm)
         self.normalizer = Normalizer(model, algorithm.gamma, columns, by_return=by_return, clip_rewards=clip_rewards)
 
@@ -89,8 +98,11 @@ class Population:
         queues, updated_moments = {}, {}
         names = {ids[name]: name for name, state in self.states.items() if name in ids and not state.frozen}
         for policy_id, experience in divide(batch, self._inputs, names, self.normalizer.more_outputs(batch)):
-            state = self.states[name := names[policy_id]]
-            updated_moments[name] = updated = self.normalizer.updated(state.moments, experience)
+            state, experience = self.states[name := names[policy_id]], self._critic.with_states(experience)
+            updated = self.normalizer.updated(state.moments, experience, self._critic)
+            if self._hindsight:
+                updated = self.normalizer.updated(updated, self._hindsight.as_successes(experience), self._critic)
+            updated_moments[name] = updated
             if not self.learner.needs_acting_statistics(state):
                 self._set_moments(state, updated)
             state.transitions += experience.rows

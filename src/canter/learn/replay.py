@@ -26,6 +26,7 @@ class Drawn(NamedTuple):
             the observations on the way, of which the first `steps - 1` of each transition are real.
         rewards: `[K, n]`, zero past a transition's end.
         steps: `[K]`, fewer than n where an episode ended or its next step has not happened yet.
+        slots: `[K, n]`, where each step is in the replay. Past a transition's end, its last is repeated.
     """
 
     inputs: dict[str, Field]
@@ -33,6 +34,7 @@ class Drawn(NamedTuple):
     rewards: Array
     steps: Array
     terminated: Array
+    slots: Array
 
 
 class Replay:
@@ -57,6 +59,7 @@ class Replay:
             TERMINATED: np.empty(capacity, bool),
         }
         self._next = np.empty(capacity, np.int64)
+        self._run_left = np.empty(capacity, np.int32)  # How many of the slots after each hold its episode's next steps.
         self._free: list[int] = []
         self._tails: dict[int, int] = {}  # For each column with an open episode, the number of its newest transition.
         self._on_device: dict[str, DeviceTable] = {}
@@ -95,6 +98,7 @@ class Replay:
         spares = self._claim(int(loose.sum()))
         self._next[slots] = (slots + 1) % self.capacity
         self._next[slots[loose]] = ~spares
+        self._run_left[slots] = _distance_to_next(loose)
         for name, array in self._rows.items():
             array[slots] = experience.outputs[name][rows]
         for leaf in self._leaves:
@@ -132,7 +136,34 @@ class Replay:
             cells = self._inputs[leaf.name].take(places, 0)
             cells[count + spare] = spares
             inputs[leaf.name] = leaf.pack(cells)
-        return Drawn(inputs, self._rows[SAMPLE].take(slots, 0), rewards, steps, self._rows[TERMINATED][last])
+        sample, terminated = self.outputs(SAMPLE, slots), self.outputs(TERMINATED, last)
+        return Drawn(inputs, sample, rewards, steps, terminated, np.column_stack([slots, passed]))
+
+    def outputs(self, name: str, slots: Array) -> Array:
+        return self._rows[name].take(slots, 0)
+
+    def following(self, name: str, slots: Array) -> Array:
+        """A dense field of the next observation of each."""
+        places = self._next[slots]
+        values = self._inputs[name].take(np.maximum(places, 0), 0)
+        values[places < 0] = self._spares[name][~places[places < 0]]
+        return values
+
+    def later(self, rng: np.random.Generator, slots: Array) -> Array:
+        """For each, a slot drawn uniformly from itself and the later steps of its episode.
+
+        An episode lies in one run of slots for each round that it lasted. Going through the runs, each replaces the
+        choice with the chance of its share of all the steps so far.
+        """
+        chosen, seen, going, starts = slots.copy(), np.zeros(len(slots), np.int64), np.arange(len(slots)), slots
+        while len(going):
+            length = self._run_left[starts] + 1
+            seen[going] += length
+            place = rng.integers(seen[going])
+            chosen[going] = np.where(place < length, (starts + place) % self.capacity, chosen[going])
+            starts = self._next[(starts + length - 1) % self.capacity]
+            going, starts = going[starts >= 0], starts[starts >= 0]
+        return chosen
 
     def _claim(self, count: int) -> Array:
         """Free places among the spares, whose store doubles when it runs out."""
@@ -165,6 +196,8 @@ class Replay:
         following = self._next[: len(self)]
         if len(self) and not -self.capacity <= following.min() <= following.max() < len(self):
             raise ValueError("the replay points outside itself")
+        is_last = following != np.arange(1, len(self) + 1)
+        self._run_left[: len(self)] = _distance_to_next(is_last)
         taken = set((~following[following < 0]).tolist())
         self._claim(max(taken, default=-1) + 1)
         self._free = sorted(set(range(max(taken, default=-1) + 1)) - taken, reverse=True)
@@ -172,3 +205,9 @@ class Replay:
             for leaf in self._leaves:
                 cells = leaf.from_arrays(tensors[f"{store}/{leaf.name}/{number}"] for number in itertools.count())
                 arrays[leaf.name][: len(cells)] = cells
+
+
+def _distance_to_next(marks: Array) -> Array:
+    """From each place to the first that is marked, at or after it. The last place must be."""
+    places, marked = np.arange(len(marks)), marks.nonzero()[0]
+    return marked[marked.searchsorted(places)] - places

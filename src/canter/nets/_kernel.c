@@ -2,7 +2,6 @@
  *
  * On a few rows NumPy spends more on entering each of its dozen calls than on their arithmetic.
  */
-#define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -11,8 +10,13 @@
 enum { ROWS = 4, LANES = 8, COLUMNS = 2 * LANES }; /* A tile of sums, which just fills the multipliers' pipelines. */
 enum { WEIGHTS, WIDTHS, PLAYERS, OBS, OUTS, NOISE, CHOICES, BUFFERS };
 
+#if defined(_MSC_VER) && !defined(__clang__)
+#define PLAIN_C /* It has no vector types. */
+#define INLINE static __forceinline
+#else
 #define INLINE static inline __attribute__((always_inline))
 typedef float Lanes __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+#endif
 
 typedef struct {
     Py_buffer buffers[BUFFERS];
@@ -38,6 +42,17 @@ INLINE float tanh_of(float x) {
 /* y [ROWS, outputs] = x [ROWS, inputs] @ w + b, where `layer` is b and then w. */
 INLINE void dense(const float *x, const float *layer, float *y, Py_ssize_t inputs, Py_ssize_t outputs) {
     for (Py_ssize_t column = 0; column < outputs; column += COLUMNS) {
+#ifdef PLAIN_C
+        for (int row = 0; row < ROWS; row++) {
+            float sums[COLUMNS];
+            memcpy(sums, layer + column, sizeof sums);
+            for (Py_ssize_t input = 0; input < inputs; input++) {
+                const float *w = layer + (1 + input) * outputs + column, value = x[row * inputs + input];
+                for (int lane = 0; lane < COLUMNS; lane++) sums[lane] += value * w[lane];
+            }
+            memcpy(y + row * outputs + column, sums, sizeof sums);
+        }
+#else
         const Lanes *w = (const Lanes *)(layer + column);
         Lanes sums[ROWS][2];
         for (int row = 0; row < ROWS; row++) sums[row][0] = w[0], sums[row][1] = w[1];
@@ -52,6 +67,7 @@ INLINE void dense(const float *x, const float *layer, float *y, Py_ssize_t input
             Lanes *into = (Lanes *)(y + row * outputs + column);
             into[0] = sums[row][0], into[1] = sums[row][1];
         }
+#endif
     }
 }
 
@@ -171,6 +187,9 @@ PyMODINIT_FUNC PyInit__kernel(void) {
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) run_here = run_on_avx2;
 #endif
     PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED); /* Each stepper has memory of its own. */
+#endif
     if (module && PyModule_AddIntMacro(module, COLUMNS)) Py_CLEAR(module);
     return module;
 }

@@ -23,14 +23,14 @@ _FROZEN = STATISTICS + "encoder/"
 """The prefix of a module's weights that are stored and not trained. The actor's encoder and the critics' share them."""
 
 
-def select(space: Space, keys: Sequence[str] | None) -> Space:
-    """The part of a `Dict` space that `obs_keys` names."""
+def select(space: Space, keys: Sequence[str] | None, setting: str = "obs_keys") -> Space:
+    """The part of a `Dict` space that a setting names."""
     if keys is None:
         return space
     if not isinstance(space, spaces.Dict):
-        raise UsageError(f"obs_keys picks fields of a Dict observation, and this env's is {space}.")
+        raise UsageError(f"{setting} picks fields of a Dict observation, and this env's is {space}.")
     if isinstance(keys, str) or not keys:
-        raise UsageError(f"obs_keys must list some of {list(space.spaces)}, not be {keys!r}.")
+        raise UsageError(f"{setting} must list some of {list(space.spaces)}, not be {keys!r}.")
     known, wanted = list(map(plain_key, space.spaces)), list(map(plain_key, keys))
     for key in wanted:
         if key not in known:

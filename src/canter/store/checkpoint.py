@@ -4,6 +4,8 @@ import json
 import os
 import secrets
 import stat
+import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +24,7 @@ FORMAT_VERSION = 3
 SUFFIX = ".safetensors"
 LATEST, BEST, RUN = "checkpoint" + SUFFIX, "best" + SUFFIX, "run.json"
 
+_TRIES_TO_REPLACE = 200
 _SIGNS_OF_DAMAGE = (
     safetensors.SafetensorError,
     *(LookupError, TypeError, ValueError, AttributeError, AssertionError, OverflowError, RecursionError),
@@ -45,11 +48,21 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
         mode = stat.S_IMODE(partial.stat().st_mode)
         write(partial)
         partial.chmod(mode)  # safetensors makes its files private, whatever the umask.
-        with partial.open("rb") as file:
+        with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(new: Path, old: Path) -> None:
+    """Windows will not replace a file that is open. A reader or a virus scanner soon lets go."""
+    for _ in range(_TRIES_TO_REPLACE if sys.platform == "win32" else 0):
+        try:
+            return os.replace(new, old)
+        except PermissionError:
+            time.sleep(0.05)
+    return os.replace(new, old)
 
 
 def to_plain(data: Any) -> Any:

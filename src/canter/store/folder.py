@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from canter.errors import UsageError, suggest
+from canter.errors import UsageError, suggest, warn
 from canter.store.checkpoint import BEST, FORMAT_VERSION, LATEST, RUN, Checkpoint, PathLike, to_plain, write_atomically
 
 METRICS, POLICY_METRICS, FINDINGS = "metrics.csv", "policies.csv", "findings.json"
@@ -94,6 +94,7 @@ class RunFolder:
 
     def __init__(self, path: PathLike, run_id: str) -> None:
         self.path, self._run_id = Path(path).expanduser().absolute(), run_id
+        self._last_added: dict[str, tuple[int | None, list[Mapping[str, Any]]]] = {}
         self._require_free()
 
     @contextmanager
@@ -120,19 +121,34 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return _header(self.path / LATEST).get("run_id") == self._run_id
 
-    def append(self, name: str, rows: Sequence[Mapping[str, Any]], start: int | None = None) -> int:
-        """Adds rows, in place of any from byte `start` on, and says where they start. They may bring new columns."""
+    def append(self, name: str, rows: Sequence[Mapping[str, Any]], again: bool = False) -> None:
+        """Adds rows, which may bring new columns. With `again`, they take the place of those last added.
+
+        On Windows, a spreadsheet locks a file that it shows. The rows then wait until it has let go.
+        """
+        start, waiting = self._last_added.get(name, (None, []))
+        earlier = waiting[: -len(rows)] if again else waiting * (start is None)
+        try:
+            self._last_added[name] = self._append(name, [*earlier, *rows], start if again else None), [*earlier, *rows]
+        except PermissionError:
+            if start is not None or not waiting:
+                warn(f"{self.path / name} cannot be written. Its rows wait until it can: close whatever has it open.")
+            self._last_added[name] = None, [] if again and start is not None else [*earlier, *rows]
+
+    def _append(self, name: str, rows: Sequence[Mapping[str, Any]], start: int | None) -> int:
+        """Says at which byte the rows start. Given a `start`, it first cuts the file there."""
+        columns = {column: None for row in rows for column in row}
         with (path := self.path / name).open("a+", newline="", encoding="utf-8", errors="replace") as file:
             if start is not None:
                 file.truncate(start)
             file.seek(0)
             header = [column.removeprefix("\ufeff") for column in next(csv.reader(file), [])]
-            if rows[0].keys() <= set(header):
+            if columns.keys() <= set(header):
                 start = file.seek(0, os.SEEK_END)
                 csv.DictWriter(file, header).writerows(rows)
                 return start
-        write_table(path, [*dict.fromkeys([*header, *rows[0]])], read_table(path))
-        return self.append(name, rows)
+        write_table(path, [*dict.fromkeys([*header, *columns])], read_table(path))
+        return self._append(name, rows, None)
 
     def _require_free(self) -> None:
         require_unclaimed(self.path, self._run_id)

@@ -24,6 +24,8 @@ def load_policy(path: PathLike, name: str | None = None, encoder: Encoder | None
     """
     checkpoint = Checkpoint(path)
     with checkpoint.reading():
+        if name in outsider_names(checkpoint):
+            return read_outsider(checkpoint, str(name))
         entries = checkpoint.header["policies"]
         names = [entry["name"] for entry in entries]
         number = names.index(
@@ -50,8 +52,8 @@ def describe_network(network: Network) -> dict[str, Any]:
     return settings | {"encoder": None if network.encoder is None else type(network.encoder).__qualname__}
 
 
-def read_network(checkpoint: Checkpoint, encoder: Encoder | None) -> Network:
-    settings = checkpoint.header["network"]
+def read_network(checkpoint: Checkpoint, encoder: Encoder | None, settings: Any = None) -> Network:
+    settings = settings or checkpoint.header["network"]
     if settings["encoder"] and encoder is None:
         advice = "Open it in Python, with canter.load or canter.load_policy, and pass that again as encoder=."
         raise UsageError(f"This run used its own encoder, a {settings['encoder']}. {advice}")
@@ -88,16 +90,36 @@ def describe_model(model: Model) -> dict[str, Any]:
 
 
 def read_model(checkpoint: Checkpoint, group: int, encoder: Encoder | None) -> Model:
-    stored = checkpoint.header["groups"][group]["model"]
+    return _model(checkpoint, checkpoint.header["groups"][group]["model"], read_network(checkpoint, encoder))
+
+
+def _model(checkpoint: Checkpoint, stored: Any, network: Network) -> Model:
     observation_space, action_space = (spaces.from_json(stored[key]) for key in ("observation_space", "action_space"))
     _require_room(checkpoint, mask_size(Layout(action_space, "action")) or 0)
-    return Model(observation_space, action_space, read_network(checkpoint, encoder), **stored["options"])
+    return Model(observation_space, action_space, network, **stored["options"])
 
 
 def read_policy(checkpoint: Checkpoint, number: int, model: Model) -> Policy:
     group = checkpoint.header["groups"][checkpoint.header["policies"][number]["group"]]
-    require_packing(group["model"]["packing"], model.packing)
-    flat = checkpoint.tensor(f"policies/{number}/acting")
-    if flat.shape != (model.packing.size,):
-        raise ValueError(f"policy {number} should have {model.packing.size} parameters")
-    return Policy.of(model, model.packing.unpack(flat), group["masked"])
+    return _policy(checkpoint, f"policies/{number}/acting", group["model"], model, group["masked"])
+
+
+def outsider_names(checkpoint: Checkpoint) -> list[str]:
+    """Of the run's scripts, and its policies from other runs."""
+    return [entry["name"] for entry in checkpoint.header.get("outsiders", ())]
+
+
+def read_outsider(checkpoint: Checkpoint, name: str) -> Policy:
+    entry = checkpoint.header["outsiders"][number := outsider_names(checkpoint).index(name)]
+    if "model" not in entry:
+        raise UsageError(f"Player {name!r} is code, which is not stored. Pass it to canter.load, in scripts.")
+    model = _model(checkpoint, entry["model"], read_network(checkpoint, None, entry["network"]))
+    masked = checkpoint.header["groups"][entry["group"]]["masked"]
+    return _policy(checkpoint, f"outsiders/{number}/acting", entry["model"], model, masked)
+
+
+def _policy(checkpoint: Checkpoint, tensor: str, stored: Any, model: Model, masked: bool) -> Policy:
+    require_packing(stored["packing"], model.packing)
+    if (flat := checkpoint.tensor(tensor)).shape != (model.packing.size,):
+        raise ValueError(f"{tensor} should have {model.packing.size} parameters")
+    return Policy.of(model, model.packing.unpack(flat), masked)

@@ -13,15 +13,18 @@ from typing import Any
 from gymnasium import spaces
 
 from canter.collect.sampler import RolloutSampler, open_pool
-from canter.data.group import Agent, Group
+from canter.data.group import MASK_KEY, Agent, Group
 from canter.data.timings import Timings
 from canter.envs.build import Factory
+from canter.envs.global_random import restoring_globals
 from canter.envs.lookup import EnvLike, asked_for, factories
 from canter.errors import UsageError
 from canter.learn.algorithm import Algorithm, require_schedulable, traced_settings, warn_of_undeclared_settings
 from canter.learn.catalogue import describe_algorithm, require_algorithm
 from canter.learn.device import device_binder, find_device
+from canter.learn.hindsight import Hindsight
 from canter.learn.population import Population
+from canter.nets.features import select
 from canter.nets.images import image_axes
 from canter.nets.model import Model
 from canter.nets.module_encoder import ModuleEncoder
@@ -62,6 +65,7 @@ class RunSpec:
     eval_env_kwargs: dict[str, Any] = field(default_factory=dict)
     eval_lineup: Any = None
     loggers: Sequence[LoggerLike] = ()
+    scripts: Mapping[str, Any] = field(default_factory=dict)
     history: dict[str, Any] = field(default_factory=dict)
     """For the record: the run that it started from, and the changes to its settings since."""
 
@@ -82,6 +86,8 @@ class RunSpec:
         if not isinstance(self.eval_lineup, Mapping | None):
             raise UsageError(f"eval_lineup is a dict from agents to policy names, not {self.eval_lineup!r}.")
         self.eval_lineup = {str(agent): name for agent, name in (self.eval_lineup or {}).items()}
+        self.goal_env: Any = None
+        """With `her`, an env in this process that computes rewards."""
         self.loggers, self.spares = as_loggers(self.loggers), spares()
         self.envs_described: dict[str, Any] = {
             "env": describe_env(self.env, self.env_kwargs),
@@ -102,6 +108,7 @@ class RunSpec:
         )
         supervision: dict[str, Any] = {"timeout": settings.timeout, "restarts": settings.restarts}
         kept: dict[str, Any] = {"masks": settings.masks, "info_keys": settings.info_keys, "final_infos_only": True}
+        kept["state"] = getattr(self.algorithm, "central_critic", False)
         pool = self._open_pool(self.factories, seeds, workers=self.workers, num_envs=wanted, **kept, **supervision)
         if pool.num_envs != len(self.factories):  # A batched env has set their number.
             self.factories = self.factories[:1] * pool.num_envs
@@ -112,6 +119,14 @@ class RunSpec:
         self, groups: Sequence[Group], timings: Timings, stored_options: Sequence[Mapping[str, Any]] = ()
     ) -> PolicyMap:
         """A population for each group, with no policy in it yet. A stored run keeps the options that it began with."""
+        keys, her = self.settings.critic_keys, getattr(self.algorithm, "her", 0)
+        if getattr(self.algorithm, "central_critic", False) and not (groups[0].multi_agent or keys):
+            raise UsageError(
+                "central_critic is for PettingZoo envs. In any other, name the critic's own fields in critic_keys."
+            )
+        if her:
+            with restoring_globals():
+                self.goal_env = self.factories[0]()
         populations = [
             Population(
                 self.algorithm,
@@ -122,13 +137,15 @@ class RunSpec:
                 clip_rewards=self.settings.atari,
                 device=self.jax_device,
                 timings=timings,
+                critic_fields=select(group.obs.space, keys, "critic_keys") if keys else None,
+                hindsight=Hindsight(self.goal_env, group.obs, her) if her else None,
             )
             for at, group in enumerate(groups)
         ]
         traced = traced_settings(self.algorithm, 0.0)
         fixed = {name: repr(value) for name, value in vars(self.algorithm).items() if name not in traced}
         for at, own in enumerate(populations):
-            shapes = repr((fixed, list(traced), self.envs_described, at, len(self.factories), own.model.options))
+            shapes = repr((fixed, list(traced), self.envs_described, at, len(self.factories), own.model.options, keys))
             key: Any = type(self.algorithm), self.jax_device, repr(self.network), id(self.network.encoder), shapes
             own.compiled = self.spares.update(key, own.compiled)
         require_distinct_columns(populations[0].learner.metrics)
@@ -170,6 +187,17 @@ class RunSpec:
             }
         )
 
+    def _actor_keys(self, group: Group) -> Sequence[Any] | None:
+        settings = self.settings
+        if not settings.critic_keys:
+            return settings.obs_keys
+        theirs: Any = select(group.obs.space, settings.critic_keys, "critic_keys")
+        ours: Any = select(group.obs.space, settings.obs_keys)
+        is_masked = settings.obs_keys is None and group.mask_source == "observation"
+        if keys := [key for key in ours if key not in theirs.spaces and not (is_masked and key == MASK_KEY)]:
+            return keys
+        raise UsageError("critic_keys leaves the actor no field to read.")
+
     def _model(self, group: Group, stored: Mapping[str, Any] | None) -> Model:
         settings, algorithm = self.settings, self.algorithm
         algorithm.check(group.action.space, self.network)
@@ -183,7 +211,7 @@ class RunSpec:
         scaling = stored or {"normalize": normalize, "scale_free": scale_free}
         options: dict[str, Any] = {
             "kind": algorithm.policy_kind,
-            "obs_keys": settings.obs_keys,
+            "obs_keys": self._actor_keys(group),
             "masks": settings.masks,
         }
         model = Model(group.obs.space, group.action.space, self.network, **scaling, **options)

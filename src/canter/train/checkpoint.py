@@ -10,9 +10,17 @@ from canter.data.group import Group
 from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.learn.population import Population
+from canter.nets.policy import Policy
 from canter.store.checkpoint import Checkpoint, PathLike, checkpoint_file, write_checkpoint
 from canter.store.folder import require_unclaimed
-from canter.store.policies import describe_model, describe_packing, read_model, require_packing
+from canter.store.policies import (
+    describe_model,
+    describe_network,
+    describe_packing,
+    read_model,
+    read_outsider,
+    require_packing,
+)
 from canter.train.policies import PolicyMap
 
 
@@ -42,7 +50,7 @@ def _capture(policies: PolicyMap) -> tuple[dict[str, Any], dict[str, Array]]:
         for group, population in zip(policies.groups, policies.populations, strict=True)
     ]
     entries, tensors = [], {}
-    for number, name in enumerate(policies):
+    for number, name in enumerate(policies.group_of):
         state = policies.state(name)
         entries.append(
             {
@@ -63,7 +71,14 @@ def _capture(policies: PolicyMap) -> tuple[dict[str, Any], dict[str, Array]]:
         tensors |= {
             f"policies/{number}/{part}/{key}": array for part, own in parts.items() for key, array in own.items()
         }
-    return {"groups": groups, "policies": entries}, tensors
+    outsiders = []
+    for number, (name, (group, player)) in enumerate(policies.outsiders.items()):
+        outsiders.append({"name": name, "group": group, "recent_returns": list(policies.recent_returns[name])})
+        if isinstance(player, Policy) and player.model.network.encoder is None:
+            model = player.model
+            outsiders[-1] |= {"model": describe_model(model), "network": describe_network(model.network)}
+            tensors[f"outsiders/{number}/acting"] = model.packing.pack(player.params)
+    return {"groups": groups, "policies": entries, "outsiders": outsiders}, tensors
 
 
 def identity(checkpoint: Checkpoint) -> tuple[str, list[dict[str, Any]]]:
@@ -120,4 +135,8 @@ def _restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
             learner = policies.populations[stored["group"]].learner
             learner.require_room([] if state.frozen else [state])
             state.replay = learner.new_replay(checkpoint.under(prefix + "replay/"))
+    for stored in header.get("outsiders", ()):
+        player = read_outsider(checkpoint, stored["name"]) if "model" in stored else None
+        policies.add_outsider(stored["name"], player, policies.groups[stored["group"]].agents[0])
+        policies.recent_returns[stored["name"]].extend(map(float, stored["recent_returns"]))
     policies.require_room()

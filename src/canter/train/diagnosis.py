@@ -37,7 +37,7 @@ class RunDiagnosis:
 
     def not_finite(self, batches: Sequence[Batch]) -> ContractError | None:
         for batch, population in zip(batches, self._policies.populations, strict=True):
-            if bad := batch.trajectory.first_not_finite(leaf.name for leaf in population.model.obs.leaves):
+            if bad := batch.trajectory.first_not_finite(population.fields):
                 (step, column, name), has_agents = bad, batch.group.multi_agent
                 who = f"env {batch.env[column]}" + f", agent {batch.agent[column]!r}" * has_agents
                 when = "about " * has_agents + f"its step {self._counters.steps // self._envs + step:,}"

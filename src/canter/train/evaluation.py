@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from canter.collect.outsiders import Outsider, as_weights
 from canter.collect.rollout_loop import ActorSpec
 from canter.collect.sampler import open_pool
 from canter.collect.weights import Lineup, PolicySet
@@ -121,7 +122,8 @@ class Evaluator:
 
     def run(
         self,
-        policies: Mapping[str, Policy],
+        models: Sequence[Model],
+        policies: Mapping[str, Outsider],
         lineup: Lineup,
         episodes: int,
         deterministic: bool,
@@ -133,9 +135,9 @@ class Evaluator:
         """Of a list of different envs, each plays at least one episode. `watch` is given the first env at each step."""
         require_count("episodes", episodes := whole(episodes))
         require_count("max_steps", max_steps := whole(max_steps))
-        pool, (models, chosen) = self.pool, self.fit(policies, lineup)
+        pool, (acting, chosen) = self.pool, self.fit(models, policies, lineup)
         file = None if trace is None else trace_file(trace, pool.layout.groups)
-        rules = Rules(ActorSpec(models, (), deterministic), chosen.names, max_steps, file is not None, watch)
+        rules = Rules(ActorSpec(acting, (), deterministic), chosen.names, max_steps, file is not None, watch)
         played: dict[int, Played] = {}
         seeds = derive_seeds(self._seed, Purpose.EVALUATION, max(episodes, self._least_episodes))
         waves = [
@@ -161,26 +163,33 @@ class Evaluator:
             opponents,
         )
 
-    def fit(self, policies: Mapping[str, Policy], lineup: Lineup) -> tuple[list[Model | None], PolicySet]:
-        """Each group's model, and the lineup's weights. Raises if they are not for these envs."""
+    def fit(
+        self, models: Sequence[Model], policies: Mapping[str, Outsider], lineup: Lineup
+    ) -> tuple[list[Model | None], PolicySet]:
+        """Each group's model, of the run's `models`, and the lineup's weights. Raises unless they fit the envs."""
         if odd := set(lineup) ^ set(self.agents):
             raise UsageError(
                 f"The policies and the env to evaluate on differ in their agents: {sorted(map(str, odd))}."
             )
         groups = self.pool.layout.groups
-        models: list[Model | None] = [None] * len(groups)
+        acting: list[Model | None] = [None] * len(groups)
         weights: list[dict[str, Any]] = [{} for _ in groups]
         for at, group in enumerate(groups):
             for name in dict.fromkeys(name for agent in group.agents if (name := lineup[agent]) is not None):
                 policy = policies[name]
-                if models[at] is None:
-                    models[at] = model = policy.model.for_actions(group.action.space)
+                is_own = isinstance(policy, Policy) and any(policy.model is model for model in models)
+                if acting[at] is None:
+                    own = policy.model if isinstance(policy, Policy) and is_own else models[min(at, len(models) - 1)]
+                    acting[at] = model = own.for_actions(group.action.space)
                     model.require_fit(group, f"Policy {name!r}", "the env to evaluate on")
-                weights[at][name] = policy.model.packing.pack(policy.params)
+                if isinstance(policy, Policy) and is_own:
+                    weights[at][name] = policy.model.packing.pack(policy.params)
+                else:
+                    weights[at][name] = as_weights(name, policy)
         chosen = PolicySet(groups)
         chosen.set_weights(weights)
         chosen.set_lineups([lineup] * self.pool.num_envs)
-        return models, chosen
+        return acting, chosen
 
 
 def _value(key: str, infos: Sequence[Mapping[str, Any]]) -> Any:

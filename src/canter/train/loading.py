@@ -13,7 +13,7 @@ from canter.nets.network import Encoder
 from canter.store.checkpoint import BEST, LATEST, RUN, Checkpoint, PathLike
 from canter.store.env_record import differ, recall_env, recall_eval_env, recall_eval_env_kwargs
 from canter.store.folder import read_run
-from canter.store.policies import read_network
+from canter.store.policies import outsider_names, read_network
 from canter.train.build import RunSpec
 from canter.train.changes import changed
 from canter.train.loggers import LoggerLike
@@ -33,6 +33,7 @@ def load(
     matchmaker: Matchmaker | None = None,
     *,
     algorithm: Algorithm | None = None,
+    scripts: Mapping[str, Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     eval_env: EnvLike | None = None,
     eval_env_kwargs: Mapping[str, Any] | None = None,
@@ -55,6 +56,7 @@ def load(
         encoder: Needed if the run had one of your own. Its weights come from the checkpoint.
         matchmaker: Needed to train on, if the run had one.
         algorithm: An instance of the run's own class. It takes the stored settings.
+        scripts: The function of each scripted player, by its name.
         env_kwargs: Over the stored ones.
         eval_env: Needed if the run had one that was not a registered id.
         eval_env_kwargs: In place of the stored ones.
@@ -84,6 +86,8 @@ def load(
             eval_env_kwargs = recall_eval_env_kwargs(header.get("eval_env_kwargs"))
         eval_lineup = header.get("eval_lineup") if eval_lineup is None else eval_lineup
         history: dict[str, Any] = {"start_from": header.get("start_from"), "changes": list(header.get("changes", ()))}
+        for name in (scripts or {}).keys() - set(known := outsider_names(checkpoint)):
+            raise UsageError(f"This run has no script {name!r}. It has {known}. Add a new one with add_policy.")
     algorithm, settings, record = changed(algorithm, settings, changes)
     history["changes"] += [{"steps": counters.steps, "settings": record}] * bool(record)
     spec = RunSpec(
@@ -97,6 +101,7 @@ def load(
         eval_lineup=eval_lineup,
         loggers=loggers,
         history=history,
+        scripts=scripts or {},
         workers=workers,
         device=device,
         matchmaker=_missing_matchmaker if lacks_matchmaker else matchmaker,

@@ -138,13 +138,14 @@ class RunLog:
             for name, own in progress.by_policy.items()
             if several_policies
         }
-        start = _append(self.folder, row, by_policy, progress) if self.folder else 0
+        if self.folder:
+            _append(self.folder, row, by_policy, progress)
         try:
             yield
         finally:
             users_values, self._users_values = self._users_values, {}
             if self.folder and users_values:
-                self.folder.append(METRICS, [_cells(row | users_values)], start)
+                self.folder.append(METRICS, [_cells(row | users_values)], again=True)
             is_notable = bool(progress.steps >= progress.target_steps or evaluation or users_values)
             self._send(progress.steps, row | users_values, by_policy, is_notable)
 
@@ -179,7 +180,8 @@ class RunLog:
         return True
 
 
-def _append(folder: RunFolder, row: Row, by_policy: Mapping[str, Row], progress: Progress) -> int:
+def _append(folder: RunFolder, row: Row, by_policy: Mapping[str, Row], progress: Progress) -> None:
+    folder.append(METRICS, [_cells(row)])
     if by_policy:
         rows = [_cells({"steps": progress.steps, "policy": as_text(name), **own}) for name, own in by_policy.items()]
         folder.append(POLICY_METRICS, rows)
@@ -187,7 +189,6 @@ def _append(folder: RunFolder, row: Row, by_policy: Mapping[str, Row], progress:
         path = folder.path / FINDINGS
         new = [{"steps": progress.steps, **dataclasses.asdict(finding)} for finding in progress.findings]
         write_json(path, [*(read_json(path) if path.exists() else []), *new])
-    return folder.append(METRICS, [_cells(row)])
 
 
 def _cells(row: Mapping[str, Any]) -> dict[str, Any]:

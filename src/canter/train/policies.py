@@ -3,10 +3,11 @@
 import string
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from canter.collect.outsiders import Outsider, Script, as_weights, require_script
 from canter.collect.weights import Lineup
 from canter.data.batch import Batch, Episode
 from canter.data.group import DEFAULT_POLICY, RANDOM_POLICY, Agent, Group
@@ -41,6 +42,8 @@ class PolicyMap(Mapping[str, Policy]):
 
     Attributes:
         populations: For each group of agents, the policies that they can play.
+        outsiders: The group of each script and each policy from another run, and itself. A stored one that is code is
+            None until it has been passed again.
         usual: Each agent's policy, where no matchmaker or lineup says otherwise.
         progress: How far the schedules have run, from 0 to 1.
     """
@@ -48,6 +51,7 @@ class PolicyMap(Mapping[str, Policy]):
     def __init__(self, groups: Sequence[Group], populations: Sequence[Population], usual: dict[Agent, str]) -> None:
         self.groups, self.populations, self.usual = groups, populations, usual
         self.group_of: dict[str, int] = {}
+        self.outsiders: dict[str, tuple[int, Outsider | None]] = {}
         self.recent_returns: dict[str, deque[float]] = {}
         self.progress = 0.0
         self._group_of_agent = {agent: number for number, group in enumerate(groups) for agent in group.agents}
@@ -62,21 +66,46 @@ class PolicyMap(Mapping[str, Policy]):
         self.require_room()
 
     def add(self, name: str, copy_of: str | None = None, frozen: bool = False, agent: Agent | None = None) -> None:
-        if not isinstance(name, str) or name in ("", RANDOM_POLICY):
-            raise UsageError(f"A policy's name must be a string other than '' and 'random', not {name!r}.")
-        if name in self.group_of:
-            raise UsageError(f"There is already a policy {name!r}.")
-        if copy_of is not None:
-            group = self.group_of[self.known(copy_of)]
-        elif agent is not None or len(self.groups) == 1:
-            group = 0 if agent is None else self._group(agent)
-        else:
-            raise UsageError("This env's agents differ in their spaces, so say whose the policy is for with agent=.")
+        self._require_new(name)
+        group = self._group_for(agent) if copy_of is None else self.group_of[self.known(copy_of)]
         self.populations[group].add(name, copy_of)
         self.group_of[name], self.recent_returns[name], self._changed[name] = group, deque(maxlen=100), None
         if frozen:
             source = None if copy_of is None else self.state(copy_of).frozen_at
             self.state(name).frozen_at = self.progress if source is None else source
+
+    def add_outsider(self, name: str, player: Any, agent: Agent | None = None) -> None:
+        """Adds a function or a `Policy`, or passes a stored one again. None stands for one that is still to come."""
+        if is_awaited := name in self.outsiders and self.outsiders[name][1] is None:
+            group = self.outsiders[name][0]
+        else:
+            self._require_new(name)
+            group = self._group_for(agent)
+        if isinstance(player, Policy):
+            model = player.model.for_actions(self.groups[group].action.space)
+            model.require_fit(self.groups[group], f"The policy for {name!r}", "this env")
+            player = Policy.of(model, {key: array.copy() for key, array in player.params.items()}, player._masked)
+        elif player is not None:
+            require_script(name, player)
+            player = Script(name, player)
+        if player is not None:
+            as_weights(name, player)  # One that cannot be sent is refused now.
+        self.outsiders[name], self._changed[name] = (group, player), None
+        self.recent_returns[name] = self.recent_returns[name] if is_awaited else deque(maxlen=100)
+
+    def _require_new(self, name: str) -> None:
+        if not isinstance(name, str) or name in ("", RANDOM_POLICY):
+            raise UsageError(f"A policy's name must be a string other than '' and 'random', not {name!r}.")
+        if name in self:
+            raise UsageError(f"There is already a policy {name!r}.")
+
+    def _group_for(self, agent: Agent | None) -> int:
+        if agent is None and len(self.groups) > 1:
+            raise UsageError("This env's agents differ in their spaces, so say whose the policy is for with agent=.")
+        return 0 if agent is None else self._group(agent)
+
+    def learns(self, name: str) -> bool:
+        return name in self.group_of and not self.state(name).frozen
 
     def freeze(self, name: str, frozen: bool) -> None:
         state = self.state(name)
@@ -85,8 +114,12 @@ class PolicyMap(Mapping[str, Policy]):
             state.note_gap()
 
     def remove(self, name: str) -> None:
-        group = self.group_of.pop(self.known(name))
-        del self.populations[group].states[name], self.recent_returns[name]
+        if name in self.outsiders:
+            group = self.outsiders.pop(name)[0]
+        else:
+            group = self.group_of.pop(self.known(name))
+            del self.populations[group].states[name]
+        del self.recent_returns[name]
         self._changed.pop(name, None)
         self._removed.append((group, name))
 
@@ -97,7 +130,9 @@ class PolicyMap(Mapping[str, Policy]):
         """`name` if it is a policy's; given None, the only policy that learns."""
         if name is not None and name in self.group_of:
             return name
-        return choose_policy(name, list(self), (name for name in self if not self.state(name).frozen))
+        if name in self.outsiders:
+            raise UsageError(f"{name!r} is a script or a policy from another run, so all it can do is play.")
+        return choose_policy(name, list(self.group_of if name is None else self), filter(self.learns, self))
 
     def require_room(self) -> None:
         for population in self.populations:
@@ -110,7 +145,10 @@ class PolicyMap(Mapping[str, Policy]):
         """Each group's weights that have changed since the last call, or all of them, and the policies removed."""
         weights: list[dict[str, Array]] = [{} for _ in self.groups]
         for name in self if everything else self._changed:
-            weights[self.group_of[name]][name] = self.weights(name)
+            if name in self.group_of:
+                weights[self.group_of[name]][name] = self.weights(name)
+            elif (outsider := self.outsiders[name])[1] is not None:
+                weights[outsider[0]][name] = as_weights(name, outsider[1])
         removed, self._changed, self._removed = self._removed, {}, []
         return weights, removed
 
@@ -137,7 +175,7 @@ class PolicyMap(Mapping[str, Policy]):
             for population, batch, own in zip(self.populations, batches, ids, strict=True):
                 metrics |= population.learn(batch, own, self.progress)
         except BaseException:
-            self._changed = dict.fromkeys(self)  # Some may have learnt before the error.
+            self._changed |= dict.fromkeys(self.group_of)  # Some may have learnt before the error.
             raise
         self._changed |= dict.fromkeys(metrics)
         return metrics
@@ -152,7 +190,7 @@ class PolicyMap(Mapping[str, Policy]):
 
     def note_gap(self) -> None:
         """Some steps have been taken and not learnt from."""
-        for name in self:
+        for name in self.group_of:
             self.state(name).note_gap()
 
     def _group(self, agent: Agent) -> int:
@@ -162,21 +200,34 @@ class PolicyMap(Mapping[str, Policy]):
 
     def _require_fit(self, agent: Agent, name: str | None) -> None:
         group = self._group(agent)
-        if name is not None and self.group_of[self.known(name)] != group:
+        if name is None:
+            return
+        if name in self.outsiders:
+            self._outsider(name)
+        if (self.outsiders[name][0] if name in self.outsiders else self.group_of[self.known(name)]) != group:
             raise UsageError(f"Agent {agent!r} cannot play policy {name!r}, which is for agents with other spaces.")
 
-    def __getitem__(self, name: str) -> Policy:
+    def _outsider(self, name: str) -> Any:
+        if (player := self.outsiders[name][1]) is None:
+            raise UsageError(
+                f"Player {name!r} is code, which is not stored. Pass it to load in scripts={{{name!r}: ...}}."
+            )
+        return player
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.outsiders:
+            return self._outsider(name)
         model, group = self.populations[self.group_of[name]].model, self.groups[self.group_of[name]]
         return Policy.of(model, model.packing.unpack(self.weights(name)), group.mask_source is not None)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.group_of
+        return name in self.group_of or name in self.outsiders
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.group_of)
+        return iter([*self.group_of, *self.outsiders])
 
     def __len__(self) -> int:
-        return len(self.group_of)
+        return len(self.group_of) + len(self.outsiders)
 
     def __repr__(self) -> str:
         return f"Policies({list(self)})"

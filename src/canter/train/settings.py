@@ -43,6 +43,8 @@ class Settings:
     """Obey the env's action mask, if it has one."""
     obs_keys: Sequence[str] | None = None
     """The fields of a Dict observation to learn from. By default all."""
+    critic_keys: Sequence[str] = ()
+    """The fields of a Dict observation that only the critic reads. The policy then acts without them."""
     atari: bool = False
     """Wrap the env as is usual for Atari (84×84 grey, 4 frames skipped and stacked), and learn from clipped rewards."""
     act_in: Literal["workers", "caller"] | None = None
@@ -59,6 +61,9 @@ class Settings:
         keys = self.info_keys
         if isinstance(keys, str) or not isinstance(keys, Iterable) or not all(isinstance(key, str) for key in keys):
             raise UsageError(f"info_keys must be a list of keys, as in ['profit'], not {keys!r}.")
+        if isinstance(self.critic_keys, str) or not isinstance(self.critic_keys, Iterable):
+            raise UsageError(f"critic_keys must be a list of keys, not {self.critic_keys!r}.")
+        object.__setattr__(self, "critic_keys", tuple(self.critic_keys))
         if not isinstance(self.best_by, str | None):
             raise UsageError(f"best_by must be a key of the env's info, not {self.best_by!r}.")
         object.__setattr__(self, "info_keys", tuple(dict.fromkeys([*keys, *filter(None, [self.best_by])])))

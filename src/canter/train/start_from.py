@@ -33,11 +33,7 @@ def inherited(
         normalize = header["groups"][0]["model"]["options"]["normalize"]
         if settings["normalize"] not in (None, normalize):
             raise UsageError(f"{source.path} has normalize={normalize}, and its weights count on that.")
-        keys = {
-            name: settings.get(name) or header["settings"].get(name) or settings.get(name)
-            for name in _INHERITED
-            if name in settings
-        }
+        keys = {name: settings.get(name) or header["settings"].get(name) or settings.get(name) for name in _INHERITED}
         return algorithm or recall_algorithm(header["algorithm"], None), network or theirs, {**settings, **keys}
 
 

@@ -15,6 +15,7 @@ from canter.data.batch import Batch
 from canter.data.group import Agent
 from canter.data.timings import Timings
 from canter.diagnose.findings import Finding
+from canter.envs import attributes
 from canter.envs.lookup import EnvLike, as_kwargs
 from canter.errors import UsageError, require_count, whole
 from canter.learn.algorithm import Algorithm, settings_at
@@ -34,6 +35,7 @@ from canter.train.policies import Matchmaker
 from canter.train.progress import Counters, Progress, Stop, Summary, mean_over_policies
 from canter.train.settings import Purpose, Settings, derive_seeds
 from canter.train.start_from import copy_weights, inherited
+from canter.train.tournament import Tournament, play_tournament
 from canter.workers.pool import WorkerPool, Workers
 
 Callback: TypeAlias = Callable[["Trainer", Progress], object]
@@ -89,6 +91,7 @@ class Trainer:
         checkpoint_every: int = Settings.checkpoint_every,
         masks: bool = True,
         obs_keys: Sequence[str] | None = None,
+        critic_keys: Sequence[str] = (),
         atari: bool = False,
         act_in: Literal["workers", "caller"] | None = None,
         timeout: float | None = None,
@@ -147,12 +150,15 @@ class Trainer:
             checkpoint.restore(policies, stored) if stored else policies.add_usual()
             if source:
                 copy_weights(policies, source)
+            for name, script in spec.scripts.items():
+                policies.add_outsider(name, script)
+            self._models = [population.model for population in policies.populations]
             policies.progress, self._eval_lineup = counters.progress, policies.named(spec.eval_lineup)
             self._diagnosis = RunDiagnosis(spec, policies, counters, is_new=not (counters.steps or source))
             self._attach(self._pool)
             if spec.eval_env is not None or spec.eval_env_kwargs:  # One that does not fit is refused before training.
                 self._open_evaluator().fit(
-                    policies, {a: n if n in policies else None for a, n in policies.usual.items()}
+                    self._models, policies, {a: n if n in policies else None for a, n in policies.usual.items()}
                 )
         except BaseException:
             self.close()
@@ -304,7 +310,7 @@ class Trainer:
     def _learn(self, batches: list[Batch]) -> dict[str, Metrics]:
         with self._timings.measure("learning"):
             metrics = self._policies.learn(batches, self._sampler.policy_ids)
-            self._counters.count(self._round_steps, batches, ())
+            self._counters.count(self._round_steps, batches, self._policies.outsiders)
             self._diagnosis.count_infos(batches)
             self._policies.progress = self._counters.progress
         return metrics
@@ -378,15 +384,36 @@ class Trainer:
         with self._timings.measure("evaluating"):
             policies = self._policies
             chosen = policies.lineup(self._eval_lineup if lineup is None else lineup)
-            frozen = {name for name in chosen.values() if name is not None and policies.state(name).frozen}
-            opponents = frozen if lineup is None and self._eval_lineup else ()
+            idle = {name for name in chosen.values() if name is not None and not policies.learns(name)}
+            opponents = idle if lineup is None and self._eval_lineup else idle & policies.outsiders.keys()
             evaluator = self._open_evaluator() if env is None else self._spec.build_evaluator(self._pool, env)
             try:
-                return evaluator.run(policies, chosen, episodes, deterministic, max_steps, None, trace, opponents)
+                return evaluator.run(
+                    self._models, policies, chosen, episodes, deterministic, max_steps, None, trace, opponents
+                )
             finally:
                 if env is not None or self._closed:
                     self._evaluator = self._evaluator if env is not None else None
                     self._spec.spares.release(evaluator.pool)
+
+    def tournament(
+        self, names: Sequence[str] | None = None, episodes: int = 100, *, deterministic: bool = False
+    ) -> Tournament:
+        """Plays every pair of players against each other from both seats, in an env with two agents.
+
+        Args:
+            names: Of policies and scripts, or `"random"`. By default all the run's.
+            episodes: For each pair and seat.
+            deterministic: Take the likeliest actions. Two such players would repeat one game in most envs.
+        """
+        names, seats = list(self._policies) if names is None else names, list(self._policies.usual)
+        if isinstance(names, str) or not 2 <= len(set(names)) == len(names):
+            raise UsageError(f"A tournament needs a list of two or more different names, not {names!r}.")
+        for name in names:
+            self._policies.lineup(dict.fromkeys(seats, name))
+        return play_tournament(
+            names, seats, lambda own: self.evaluate(episodes, lineup=own, deterministic=deterministic)
+        )
 
     def log(self, values: Mapping[str, float]) -> None:
         """Adds numbers of your own to the logs: from a callback, to that round's row, and otherwise to the next."""
@@ -402,6 +429,8 @@ class Trainer:
         self._require_envs()
         self._sampler.set_attr(name, value)
         self._attributes[name] = value
+        if self._spec.goal_env is not None:
+            attributes.put(self._spec.goal_env, name, value)
 
     def save(self, path: PathLike) -> Path:
         """Writes all that `load` needs to carry on, to a `.safetensors` file or into a folder. Returns the file."""
@@ -424,7 +453,7 @@ class Trainer:
     @property
     def policy(self) -> Policy:
         """A copy of the one policy that learns, as it now is."""
-        return self._policies[self._policies.known(None)]
+        return self.policies[self._policies.known(None)]
 
     @property
     def policies(self) -> Mapping[str, Policy]:
@@ -432,14 +461,31 @@ class Trainer:
         return self._policies
 
     def add_policy(
-        self, name: str, *, copy_of: str | None = None, frozen: bool = False, agent: Agent | None = None
+        self,
+        name: str,
+        *,
+        copy_of: str | Policy | None = None,
+        script: Callable[[Any, Any], Any] | None = None,
+        frozen: bool = False,
+        agent: Agent | None = None,
     ) -> None:
-        """Adds a policy for a matchmaker or a lineup to choose: a new one, or a copy of another.
+        """Adds a player for a matchmaker or a lineup to choose. By default it is a new policy.
 
         Args:
+            name: What lineups call it.
+            copy_of: The name of one of this run's policies, or a `Policy` from another run, which must be frozen.
+            script: `script(obs, mask)` gives one action. `mask` is None if the env has none. It never learns.
             frozen: Whether it only plays, and never learns.
-            agent: For a new policy in an env whose agents differ in their spaces, one whose spaces it is for.
+            agent: In an env whose agents differ in their spaces, one whose spaces it is for.
         """
+        if script is not None or isinstance(copy_of, Policy):
+            if copy_of is not None and (script is not None or not frozen):
+                raise UsageError(
+                    "Give a script, or copy_of with frozen=True. A policy from another run comes without its critic, "
+                    "so it can only play. To train on from it, use start_from."
+                )
+            self._policies.add_outsider(name, copy_of or script, agent)
+            return
         self._policies.add(name, copy_of, frozen, agent)
         try:
             self._policies.require_room()
@@ -465,6 +511,8 @@ class Trainer:
         for pool in [self._pool, *([evaluator.pool] if evaluator else [])]:
             self._spec.spares.release(pool)
         self._log.close()
+        if self._spec.goal_env is not None:
+            self._spec.goal_env.close()
 
     def __enter__(self) -> Self:
         return self

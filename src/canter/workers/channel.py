@@ -1,10 +1,8 @@
-"""How the caller and one worker talk: signals and messages in shared memory, and pipes to sleep on."""
+"""How the caller and one worker talk: signals and messages in shared memory, and a link to sleep on."""
 
 import io
-import os
 import pickle
 import pkgutil
-import select
 import struct
 import threading
 from collections.abc import Sequence
@@ -13,7 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from canter.workers.shared_memory import CACHE_LINE, aligned, map_file
+from canter.workers.shared_memory import CACHE_LINE, aligned
+from canter.workers.system import Link, map_file, sleep_on_any, yield_core
 
 NOTHING, MESSAGE, STEP, ADVANCE, CLOSE, DEAD = range(6)
 """What a request or a reply is. `DEAD` is never sent: it is what is received once the other end has died."""
@@ -28,6 +27,7 @@ _LARGE_ARRAY = 4096
 STACK_BYTES = 1 << 16
 """The file starts with room for the stack of a worker that crashes or hangs, which saves a descriptor."""
 _MESSAGE_START = STACK_BYTES + 2 * CACHE_LINE
+FIRST_FILE_BYTES = _MESSAGE_START + (1 << 16)
 
 
 class ReplyPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -45,25 +45,27 @@ class ReplyPickler(cloudpickle.Pickler):  # type: ignore[misc]
 class Channel:
     """One end of the link. The caller's end sends requests, and the worker's answers each before the next is sent.
 
-    An end posts a signal by storing one byte in the shared file. It writes to its pipe only if the other end sleeps.
+    An end posts a signal by storing one byte in the shared file. It uses the link only if the other end sleeps.
     All the state is in that file, so Ctrl-C cannot make either end lose count.
 
     Args:
-        incoming, outgoing: The descriptors of the pipes.
-        file: That of the shared file, which grows as messages need.
+        file: The descriptor of the shared file, which grows as messages need.
     """
 
-    def __init__(self, incoming: int, outgoing: int, file: int, *, is_caller: bool) -> None:
-        self.incoming, self._outgoing, self._file, self._is_caller = incoming, outgoing, file, is_caller
+    def __init__(self, link: Link, file: int, *, is_caller: bool) -> None:
+        self._link, self.wake, self._file, self._is_caller = link, link.wake, file, is_caller
         self._pickler = cloudpickle.Pickler if is_caller else ReplyPickler
-        os.set_blocking(outgoing, False)
-        self._poller = select.poll()
-        self._poller.register(incoming, select.POLLIN)
-        self._lock, self._has_ended = threading.Lock(), False
+        self._lock = threading.Lock()
         self._waits_without_spinning, self._penalty = 0, 0.0
-        lines = map_file(file, _MESSAGE_START)[STACK_BYTES:]
+        start = map_file(file, FIRST_FILE_BYTES)
+        self.stack, lines = start[:STACK_BYTES], start[STACK_BYTES:_MESSAGE_START]
         self._ours, self._theirs = (lines[:CACHE_LINE], lines[CACHE_LINE:])[:: 1 if is_caller else -1]
-        self._map(1 << 16)
+        self._memory = start[_MESSAGE_START:]
+
+    def unmap(self) -> None:
+        """Lets go of the file, which on Windows lasts as long as any mapping of it."""
+        self._ours, self._theirs = (memoryview(bytearray(line)) for line in (self._ours, self._theirs))
+        self._memory = self.stack = memoryview(b"")
 
     def _fence(self) -> None:
         """Keeps every load and store before this ahead of every one after it, as other cores see them.
@@ -85,12 +87,6 @@ class Channel:
         if self._theirs[_SLEEPS]:
             self.wake()
 
-    def wake(self) -> None:
-        try:  # noqa: SIM105 (`suppress` costs as much as the write)
-            os.write(self._outgoing, b"!")
-        except (BrokenPipeError, BlockingIOError):  # It is dead, or has been woken already.
-            pass
-
     def is_ready(self) -> bool:
         """Whether it is this end's turn: the caller has been answered, or the worker has been asked."""
         return ((self._ours[_POSTED] ^ self._theirs[_POSTED]) & _TURN == 0) is self._is_caller
@@ -111,10 +107,9 @@ class Channel:
         try:
             self._ours[_SLEEPS] = 1
             self._fence()
-            while not (self.is_ready() or self._has_ended):
-                if seconds is not None and not self._poller.poll(1000 * seconds):
+            while not (self.is_ready() or self._link.has_ended):
+                if not self._link.sleep(seconds):
                     return False
-                self._has_ended = not os.read(self.incoming, 4096)
         finally:
             self._ours[_SLEEPS] = 0
         return True
@@ -130,7 +125,7 @@ class Channel:
             return False
         is_ready, deadline = self.is_ready, perf_counter() + _SPIN_SECONDS
         while not (ready := is_ready()) and perf_counter() < deadline:
-            os.sched_yield()
+            yield_core()
         if perf_counter() < deadline:
             self._penalty *= 0.98
         else:
@@ -180,18 +175,15 @@ class Channel:
 
 def wait_for_any(channels: Sequence[Channel], seconds: float | None) -> list[int]:
     """The places of those channels that have something to receive, after sleeping for at most that long."""
-    poller, by_pipe = select.poll(), {channel.incoming: channel for channel in channels}
+    links = [channel._link for channel in channels]
     deadline = None if seconds is None else perf_counter() + seconds
     for channel in channels:
-        poller.register(channel.incoming, select.POLLIN)
         channel._ours[_SLEEPS] = 1
     channels[0]._fence()
     try:
-        while not (ready := [at for at, one in enumerate(channels) if one.is_ready() or one._has_ended]):
-            if not (woken := poller.poll(deadline and 1000 * max(deadline - perf_counter(), 0.0))):
+        while not (ready := [at for at, one in enumerate(channels) if one.is_ready() or one._link.has_ended]):
+            if not sleep_on_any(links, deadline and max(deadline - perf_counter(), 0.0)):
                 break
-            for pipe, _ in woken:
-                by_pipe[pipe]._has_ended = not os.read(pipe, 4096)
     finally:
         for channel in channels:
             channel._ours[_SLEEPS] = 0

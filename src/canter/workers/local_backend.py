@@ -2,41 +2,37 @@
 
 import multiprocessing
 import os
-import resource
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
-import psutil
 
 from canter.data.ragged import Array
 from canter.envs.build import Factory
 from canter.envs.env_batch import CALLS, COUNTERS, CURRENT_ENV
-from canter.errors import UsageError
 from canter.machine import usable_cores
 from canter.workers.backend import WorkerLost
 from canter.workers.channel import MESSAGE, NOTHING, wait_for_any
 from canter.workers.pickling import PickledFactories
 from canter.workers.process import Process
 from canter.workers.process_main import SHORTCUTS, TablePlace
-from canter.workers.shared_memory import Allocator, aligned, anonymous_file, map_file
+from canter.workers.shared_memory import Allocator, aligned
+from canter.workers.system import Launcher, anonymous_file, map_file
 from canter.workers.worker import Worker
 
 _CHECK_SECONDS = 0.1
 _SIGNALS = {function: signal for signal, function in SHORTCUTS.items()}
-_FILES_PER_WORKER, _SPARE_FILES = 3, 32
 
 
 class LocalBackend:
     """Implements `Backend`. A worker is hung if its count of env calls stands still for `timeout` seconds."""
 
     def __init__(self, factories: Sequence[Factory], workers: int, timeout: float | None) -> None:
-        _make_room_for_files(workers)
         pickled = PickledFactories(factories)
+        self._launcher = Launcher(workers, self.close_files)
         self._pickles, self._registrations = pickled.pickles, pickled.registrations
-        self._shared, self._tables, self._lifeline, _ = self._files = [anonymous_file(), anonymous_file(), *os.pipe()]
+        self._shared, self._tables = self._files = [anonymous_file(), anonymous_file()]
         self._places = _store_tables(self._tables, pickled.tables)
         self._size, self._timeout, self._owner = workers, timeout, os.getpid()
         self.processes: dict[int, Process] = {}
@@ -45,7 +41,6 @@ class LocalBackend:
         self._sent_at = [0.0] * workers
         self._last_progress: dict[int, tuple[float, float]] = {}
         self._building: set[int] = set()
-        _living.add(self)
 
     def pickled_factories(self, envs: range) -> Any:
         return self._pickles[envs.start : envs.stop], self._places, self._registrations
@@ -58,7 +53,7 @@ class LocalBackend:
     def start(self, worker: int) -> None:
         if worker in self.processes:
             self.processes[worker].kill()
-        self.processes[worker] = Process(self._spins, self._core_of(worker), self._shared, self._tables, self._lifeline)
+        self.processes[worker] = Process(self._launcher, self._spins, self._core_of(worker), self._shared, self._tables)
 
     def _core_of(self, worker: int) -> int | None:
         """With a worker for each core that is allowed, each keeps to one."""
@@ -74,7 +69,7 @@ class LocalBackend:
             self._drain(worker)
         # Imports and simulators can take long to start, so `timeout` does not cover that.
         (self._building.add if function is Worker.build else self._building.discard)(worker)
-        self._stepping[worker], self._sent_at[worker] = False, time.monotonic()
+        self._stepping[worker], self._sent_at[worker] = False, time.perf_counter()
         self._last_progress.pop(worker, None)
         process.channel.write((function, args))
         process.channel.send(MESSAGE)
@@ -154,6 +149,7 @@ class LocalBackend:
     def close_files(self) -> None:
         for process in self.processes.values():
             process.close_files()
+        self._launcher.close()
         while self._files:
             os.close(self._files.pop())
 
@@ -212,28 +208,6 @@ def _end(processes: Sequence[Process]) -> None:
     finally:
         for process in processes:
             process.kill()
-
-
-_living: weakref.WeakSet[LocalBackend] = weakref.WeakSet()
-
-
-def _disown_after_fork() -> None:
-    """A forked copy of the caller, such as a data loader, must not hold a lifeline open."""
-    for processes in _living:
-        processes.close_files()
-
-
-os.register_at_fork(after_in_child=_disown_after_fork)
-
-
-def _make_room_for_files(workers: int) -> None:
-    """Raises the soft limit on open files, if that many workers would pass it."""
-    needed = psutil.Process().num_fds() + _FILES_PER_WORKER * workers + _SPARE_FILES
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= hard < needed:
-        raise UsageError(f"{workers} workers need {needed} open files, and ulimit -n allows {hard}. Use fewer workers.")
-    if 0 <= soft < needed:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
 
 
 def _store_tables(descriptor: int, tables: list[Array]) -> list[TablePlace]:

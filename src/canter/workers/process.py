@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -11,16 +10,16 @@ from typing import Any
 
 import psutil
 
-from canter.workers.channel import CLOSE, DEAD, STACK_BYTES, Channel
-from canter.workers.process_main import Descriptors
-from canter.workers.shared_memory import anonymous_file
+from canter.workers.channel import CLOSE, DEAD, FIRST_FILE_BYTES, Channel
+from canter.workers.system import Launcher, anonymous_file, map_file
 from canter.workers.worker import Failure
 
 # A fresh interpreter with the caller's import path. It never runs the user's script.
 _PROGRAM = """import json, sys
-sys.path[:], arguments = json.loads(sys.argv.pop())
+sys.path[:], spins, core = json.loads(sys.argv[1])
+passed, sys.argv[1:] = list(map(int, sys.argv[2:])), []
 from canter.workers.process_main import main
-main(*arguments)"""
+main(spins, core, passed)"""
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
@@ -43,32 +42,17 @@ class Process:
         core: Which of the allowed cores it should keep to, if any.
     """
 
-    def __init__(self, spins: bool, core: int | None, buffers: int, tables: int, lifeline: int) -> None:
-        (requests, outgoing), (incoming, replies), self._messages = os.pipe(), os.pipe(), anonymous_file()
-        self._open = [outgoing, incoming, self._messages]
-        self.channel = Channel(incoming, outgoing, self._messages, is_caller=True)
+    def __init__(self, launcher: Launcher, spins: bool, core: int | None, buffers: int, tables: int) -> None:
+        self._open = [messages := anonymous_file()]
         self._children: list[psutil.Process] = []
-        files = Descriptors(requests, replies, lifeline, self._messages, buffers, tables)
+        arguments = ["-u", "-c", _PROGRAM, json.dumps([list(map(str, sys.path)), spins, core])]
         try:
-            self._popen = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-c",
-                    _PROGRAM,
-                    json.dumps([[str(entry) for entry in sys.path], [spins, core, *files]]),
-                ],
-                stdin=subprocess.DEVNULL,
-                pass_fds=files,
-                env=worker_environment(),
-                process_group=0,  # Ctrl-C goes to the caller alone, and one signal reaches all that an env starts.
-            )
+            map_file(messages, FIRST_FILE_BYTES)  # Grown now, so that the two ends do not both try to.
+            self._child = launcher.start(arguments, worker_environment(), [messages, buffers, tables])
         except OSError:
-            self.close_files()
+            os.close(messages)
             raise
-        finally:
-            for descriptor in (requests, replies):
-                os.close(descriptor)
+        self._popen, self.channel = self._child.popen, Channel(self._child.link, messages, is_caller=True)
         self.pid = self._popen.pid
 
     @property
@@ -90,20 +74,17 @@ class Process:
             status = self._popen.wait(_SECONDS_TO_EXIT)
         except subprocess.TimeoutExpired:
             return "stopped answering"
-        if status >= 0:
-            return f"exited with status {status}"
-        name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
-        hint = " (often the system running out of memory)" if -status == signal.SIGKILL else ""
-        return f"was killed by {name}{hint}{self._stack()}"
+        ending = self._child.ending(status)
+        return f"exited with status {status}" if ending is None else ending + self._stack()
 
     def current_stack(self) -> str:
-        """The stack of a living worker. It is written by a C signal handler, so a stuck interpreter answers too."""
-        self._popen.send_signal(signal.SIGUSR2)
+        """That of a living worker."""
+        self._child.ask_for_stack()
         time.sleep(0.1)
         return self._stack()
 
     def _stack(self) -> str:
-        lines = os.pread(self._messages, STACK_BYTES, 0).decode(errors="replace").splitlines()
+        lines = bytes(self.channel.stack).decode(errors="replace").splitlines()
         frames = [line for line in lines if line.startswith("  File")]
         return "\n".join([". It was here (most recent call first):", *frames]) if frames else ""
 
@@ -114,7 +95,7 @@ class Process:
         patience = _SECONDS_TO_EXIT if self.busy else _SECONDS_TO_CLOSE_ENVS
         self._deadline = time.monotonic() + patience
         if self.busy:
-            self._popen.send_signal(signal.SIGINT)
+            self._child.interrupt()
         else:
             self.channel.send(CLOSE)
 
@@ -131,8 +112,7 @@ class Process:
     def kill(self) -> None:
         if not self._open:
             return
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+        self._child.kill_all()
         for child in self._children:
             with contextlib.suppress(psutil.Error):
                 child.kill()
@@ -140,5 +120,7 @@ class Process:
         self.close_files()
 
     def close_files(self) -> None:
+        self._child.close()
+        self.channel.unmap()
         while self._open:
             os.close(self._open.pop())

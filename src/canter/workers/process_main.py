@@ -1,13 +1,9 @@
 """The program of a worker process."""
 
 import contextlib
-import faulthandler
-import fcntl
-import os
 import signal
-import threading
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +12,7 @@ from canter.envs.build import Factory
 from canter.machine import move_to_core
 from canter.workers import pickling
 from canter.workers.channel import ADVANCE, CLOSE, DEAD, MESSAGE, NOTHING, STEP, Channel
-from canter.workers.shared_memory import map_file
+from canter.workers.system import join_parent, map_file
 from canter.workers.worker import Failure, Worker
 
 _STEPS_BETWEEN_MOVES = 64
@@ -27,27 +23,10 @@ TablePlace = tuple[int, tuple[int, ...], np.dtype[Any], Any]
 """A table's offset in the file of tables, its shape, dtype and order."""
 
 
-class Descriptors(NamedTuple):
-    """The files that a worker inherits."""
-
-    requests: int
-    replies: int
-    lifeline: int
-    messages: int
-    buffers: int
-    tables: int
-
-
-def main(spins: bool, core: int | None, *descriptors: int) -> None:
-    files = Descriptors(*descriptors)
-    for descriptor in files:
-        os.set_inheritable(descriptor, False)
-    _end_with_parent(files.lifeline)
-    faulthandler.enable(files.messages, all_threads=False)
-    faulthandler.register(signal.SIGUSR2, files.messages, all_threads=False)
-    worker = Worker(partial(_unpickle_factories, files.tables), partial(map_file, files.buffers))
-    signal.signal(signal.SIGINT, _interrupt)
-    channel = Channel(files.requests, files.replies, files.messages, is_caller=False)
+def main(spins: bool, core: int | None, passed: list[int]) -> None:
+    link, (messages, buffers, tables) = join_parent(passed, _interrupt)
+    worker = Worker(partial(_unpickle_factories, tables), partial(map_file, buffers))
+    channel = Channel(link, messages, is_caller=False)
     with contextlib.suppress(KeyboardInterrupt):  # The caller has closed the pool.
         _serve(worker, channel, spins, core)
     worker.close()
@@ -78,26 +57,8 @@ def _serve(worker: Worker, channel: Channel, spins: bool, core: int | None) -> N
 
 
 def _interrupt(number: int, frame: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(number, signal.SIG_IGN)
     raise KeyboardInterrupt
-
-
-def _end_with_parent(lifeline: int) -> None:
-    """Kills this worker, and all that it has started, when the pipe that only the parent holds open closes."""
-    if hasattr(fcntl, "F_SETSIG") and os.path.exists(path := f"/proc/self/fd/{lifeline}"):
-        # The kernel does it, even if an env is stuck in C and holds the interpreter's lock. It signals one owner for
-        # each time that the pipe is opened, and all the pool's workers have inherited the same opening.
-        lifeline = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        return
-
-    def monitor() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=monitor, daemon=True).start()
 
 
 def _unpickle_factories(tables: int, pickled: tuple[list[bytes], list[TablePlace], list[bytes]]) -> list[Factory]:
