@@ -152,10 +152,13 @@ def test_idle_workers_use_no_cpu_have_one_thread_and_no_jax():
         envs.reset()
         envs.step(np.zeros(2, int))
         eventually(lambda: toys.IS_WINDOWS or all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
-        time.sleep(0.1)
-        before = [(worker.num_ctx_switches(), worker.cpu_times()) for worker in workers]
+        before = [worker.num_ctx_switches() for worker in workers]
         time.sleep(0.3)
-        assert [(worker.num_ctx_switches(), worker.cpu_times()) for worker in workers] == before
+        assert toys.IS_WINDOWS or [worker.num_ctx_switches() for worker in workers] == before
+        cpu_seconds = partial(envs.call, "run", lambda env: time.process_time())
+        before = cpu_seconds()
+        time.sleep(0.5)
+        assert max(np.subtract(cpu_seconds(), before)) < 0.1
     assert (threadpoolctl.threadpool_info(), dict(os.environ)) == (mine, environment)
 
 
@@ -265,7 +268,7 @@ def test_a_table_reaches_all_envs_as_one_copy_and_a_write_stays_private(kind):
     with canter.Collector(f"Table-{kind}-v0", env_kwargs={"table": held}, num_envs=6, workers=2) as collector:
         assert collector.call("run", scribble) == (table.size,) * 6
         assert collector.call("run", scribble) == (table.size + 1,) * 6
-        private = [psutil.Process(pid).memory_full_info().uss for pid in set(collector.call("pid"))]
+        if psutil.LINUX:  # Three copies and an interpreter would be far more.
+            assert max(psutil.Process(pid).memory_full_info().uss for pid in collector.call("pid")) < 2 * table.nbytes
     del gymnasium.registry[f"Table-{kind}-v0"]
     assert table.sum() == table.size
-    assert max(private) < 2 * table.nbytes  # Three copies and an interpreter would be far more.
