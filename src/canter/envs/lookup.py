@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -142,13 +143,24 @@ def _from_gymnasium(name: str) -> Maker | None:
 
 def _from_pettingzoo(name: str) -> Maker | None:
     pettingzoo: Any = sys.modules.get("pettingzoo")
-    if hasattr(pettingzoo, "env_registry"):  # Releases before 1.27 have none.
-        for api in ("parallel", "aec"):
-            try:
-                return partial(pettingzoo.make, api, pettingzoo.spec(api, name))
-            except (pettingzoo.env_registry.exceptions.PettingZooRegistryError, ValueError):
-                continue
+    if not hasattr(pettingzoo, "env_registry"):
+        return pettingzoo and _from_pettingzoo_module(name)
+    for api in ("parallel", "aec"):
+        try:
+            return partial(pettingzoo.make, api, pettingzoo.spec(api, name))
+        except (pettingzoo.env_registry.exceptions.PettingZooRegistryError, ValueError):
+            continue
     return None
+
+
+def _from_pettingzoo_module(name: str) -> Any:
+    """Releases before 1.27 have no registry. There, `classic/go-v5` is the module `pettingzoo.classic.go_v5`."""
+    if not (parts := re.fullmatch(r"(atari|butterfly|classic|mpe|sisl)/(\w+)-(v\d+)", name)):
+        return None
+    package = "mpe2" if parts[1] == "mpe" else f"pettingzoo.{parts[1]}"
+    if importlib.util.find_spec(source := f"{package}.{parts[2]}_{parts[3]}") is None:
+        return None
+    return getattr(module := import_source(source), "parallel_env", module.env)
 
 
 def _import_known_package(name: str) -> None:
