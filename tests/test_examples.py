@@ -14,6 +14,8 @@ import stable_baselines
 import torch_learner
 import trading
 
+import canter
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -68,9 +70,16 @@ def test_the_mended_trading_env_gives_the_rewards_of_the_slow_one():
         assert mended.step(action)[1] == pytest.approx(slow.step(action)[1])
 
 
+def test_the_reference_has_every_public_name_and_the_tutorial_its_env_as_it_is():
+    assert set(re.findall(r"^::: canter\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.M)) == set(
+        canter.__all__
+    )
+    assert (ROOT / "examples/parking.py").read_text().partition("\n\n")[2] in (ROOT / "docs/index.md").read_text()
+
+
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))])
 def test_a_pages_links_lead_somewhere_and_its_code_runs(page, tmp_path):
-    text = (ROOT / page).read_text()
+    text = (ROOT / page).read_text("utf-8")
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (ROOT / page).parent.joinpath(link).exists(), link
     if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.S)):

@@ -20,9 +20,10 @@ __all__ = ["VecEnv"]
 
 
 class VecEnv(base_vec_env.VecEnv):
-    """Gives what `DummyVecEnv` gives. `docs/vector-envs.md` lists the differences.
+    """A faster replacement for Stable-Baselines3's `SubprocVecEnv`. `docs/vector-envs.md` lists the differences.
 
     Args:
+        env_fns: A function that makes each env.
         start_method: Accepted, as `SubprocVecEnv` takes it, and has no effect.
         workers: By default one per usable core, and at most one per env. 0 runs the envs in this process.
         timeout: Seconds after which one call of an env counts as hung.

@@ -1,13 +1,13 @@
 """PyTorch and Flax modules as encoders."""
 
 import sys
+from functools import cache
 
 import flax.linen as linen
 import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from flax import nnx
@@ -96,12 +96,15 @@ def batch(space, rows):
     return batched.sample()
 
 
-@pytest.mark.parametrize("make", MODULES)
-def test_features_and_gradients_agree_with_pytorch_and_the_export_with_both(make, tmp_path):
+@cache
+def made(make):
     torch.manual_seed(0)
-    module, space = make(), MODULES[make]
-    encoder, obs = canter.from_torch(module), batch(space, 7)
-    policy = canter.Policy(space, spaces.Box(-9, 9, (3,)), network=canter.Network(encoder=encoder))
+    return (module := make()), canter.from_torch(module), MODULES[make], batch(MODULES[make], 7)
+
+
+@pytest.mark.parametrize("make", MODULES)
+def test_features_and_gradients_agree_with_pytorch(make):
+    module, encoder, space, obs = made(make)
     params = encoder.init(None, space)
     expected = module(jax.tree.map(torch.as_tensor, obs))
     direction = np.random.default_rng(0).normal(size=expected.shape).astype(np.float32)
@@ -118,6 +121,13 @@ def test_features_and_gradients_agree_with_pytorch_and_the_export_with_both(make
     for name, weight in module.named_parameters():
         np.testing.assert_allclose(gradients[name], weight.grad, atol=1e-4, err_msg=name)
 
+
+@pytest.mark.parametrize("make", MODULES)
+def test_onnx_runtime_runs_a_pytorch_encoder(make, tmp_path):
+    import onnxruntime
+
+    _, encoder, space, obs = made(make)
+    policy = canter.Policy(space, spaces.Box(-9, 9, (3,)), network=canter.Network(encoder=encoder))
     session = onnxruntime.InferenceSession(policy.to_onnx(tmp_path / "policy.onnx"))
     [exported] = session.run(None, {leaf.field_name: leaf.pick(obs) for leaf in policy.model.obs.leaves})
     np.testing.assert_allclose(exported, policy.act_batch(obs)[0], atol=1e-5)

@@ -32,6 +32,7 @@ class Collector:
         seed: Env `i` is first reset with `seed + i`.
         copy: If False, a batch may be a view of memory that the next call overwrites.
         info_keys: The keys of each step's info to keep as `batch.info`.
+        env_kwargs: Keywords for the env.
         masks: Whether to look for an action mask and obey it.
         act_in: `"workers"` or `"caller"`. By default a callable acts in the caller, and the rest in the workers.
         timeout: Seconds after which one call of an env counts as hung.
@@ -154,6 +155,7 @@ class Collector:
 
     @property
     def action_space(self) -> Space:
+        """Of one env; with several groups of agents, of the first."""
         return self._sampler.groups[0].action.space
 
     @property
@@ -167,6 +169,7 @@ class Collector:
         return self._sampler.timings
 
     def close(self) -> None:
+        """Closes the envs and ends the workers."""
         self._pool.close()
 
     def __enter__(self) -> Self:

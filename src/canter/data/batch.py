@@ -62,6 +62,7 @@ class Batch:
 
     @cached_property
     def obs(self) -> Tree:
+        """What the agent observed before each step."""
         return self.group.obs.join(
             {leaf.name: self.trajectory.inputs[leaf.name][:-1] for leaf in self.group.obs.leaves}
         )
@@ -78,14 +79,17 @@ class Batch:
 
     @cached_property
     def reward(self) -> Array:
+        """As float64."""
         return self.trajectory.outputs[REWARD]
 
     @cached_property
     def terminated(self) -> Array:
+        """Whether the episode ended there, with no future to estimate."""
         return self.trajectory.outputs[TERMINATED]
 
     @cached_property
     def truncated(self) -> Array:
+        """Whether it was cut short there, by a time limit or a lost worker."""
         return self.trajectory.outputs[TRUNCATED]
 
     @cached_property
@@ -134,6 +138,7 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
+        """The size of its arrays."""
         return sum(field.nbytes for fields in self.trajectory for field in fields.values())
 
     def to_torch(self, device: Any = None) -> "TorchBatch":

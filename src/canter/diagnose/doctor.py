@@ -34,7 +34,7 @@ _BATCH_SECONDS = 300e-6  # An env batch whose step takes this long spends about 
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
-    """Figures are NaN if the env broke its contract before they could be measured."""
+    """What `doctor` found. Figures are NaN if the env broke its contract before they could be measured."""
 
     step_seconds: float = math.nan
     reset_seconds: float = math.nan
@@ -67,7 +67,19 @@ def doctor(
     workers: int | None = None,
     atari: bool = False,
 ) -> Diagnosis:
-    """Runs as training does, in workers, for about `seconds`. By default there is an env per core, and at least 4."""
+    """Steps an env with random actions, and says how fast it is and what slows it or hinders learning.
+
+    Args:
+        env: As for `Trainer`.
+        seconds: For about how long.
+        env_kwargs: Keywords for the env.
+        num_envs: By default one per core, and at least 4.
+        workers: By default one per usable core.
+        atari: Wrap the env as `Trainer` does.
+
+    Returns:
+        The figures and the findings. Print it to read them.
+    """
     require_positive("seconds", seconds)
     made = factories(env, num_envs, env_kwargs, atari=atari, default=max(4, workers or usable_cores()))
     timeout = None if workers == 0 else max(60.0, seconds)  # So that an env that hangs shows where.

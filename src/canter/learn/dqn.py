@@ -18,8 +18,11 @@ class DQN(OffPolicyAlgorithm):
     """Deep Q-learning, for Discrete actions."""
 
     rollout_steps: int = 256
+    """Steps of each env in a round."""
     minibatch_size: int = 64
+    """Transitions in each gradient step."""
     buffer_size: int = 100_000
+    """Transitions that each policy's replay holds."""
     warmup_steps: int | None = 1_000
     """Transitions that a policy takes at random before it learns."""
     n_steps: int = 5

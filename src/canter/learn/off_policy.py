@@ -89,6 +89,7 @@ class OffPolicyAlgorithm(Algorithm):
     """
 
     rollout_steps: int = 64
+    """Steps of each env in a round."""
     buffer_size: int = 1_000_000
     """Transitions that each policy's replay holds."""
     warmup_steps: int | None = None

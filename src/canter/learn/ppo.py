@@ -20,6 +20,7 @@ class PPO(OnPolicyAlgorithm):
     """Proximal policy optimisation, for any kind of action."""
 
     epochs: int = 8
+    """Passes over each round's transitions."""
     gae_lambda: float = 0.98
     """How far advantages look ahead: 0 is one step, 1 the whole rollout."""
     clip_range: Schedule = 0.2

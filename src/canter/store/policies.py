@@ -19,6 +19,7 @@ def load_policy(path: PathLike, name: str | None = None, encoder: Encoder | None
     """Reads one policy from a run's folder or a checkpoint file, and nothing else of it.
 
     Args:
+        path: A run's folder, which means its latest checkpoint, or a checkpoint file.
         name: Needed if the run has several policies that are not frozen.
         encoder: Needed if the run used one of the user's own, since checkpoints hold no code.
     """

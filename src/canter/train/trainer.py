@@ -177,8 +177,12 @@ class Trainer:
     def train(self, steps: int, callback: Callback | Sequence[Callback] | None = None) -> Summary:
         """Takes that many more env steps, over all envs, rounded up to whole rounds.
 
-        `callback(trainer, progress)` is called after every round, and stops the run by returning False. After Ctrl-C
-        or an error, the last good update is saved to `out`, and `train` may be called again.
+        After Ctrl-C or an error, the last good update is saved to `out`, and `train` may be called again.
+
+        Args:
+            steps: How many.
+            callback: `callback(trainer, progress)`, or a list of such. It is called after every round, and stops the
+                run by returning False.
         """
         counters, callbacks = self._counters, [callback] if callable(callback) else list(callback or ())
         self._require_envs()
@@ -444,10 +448,12 @@ class Trainer:
 
     @property
     def settings(self) -> Settings:
+        """Those of the run that belong neither to the algorithm nor to the network."""
         return self._spec.settings
 
     @property
     def act_in(self) -> Literal["workers", "caller"]:
+        """Where the policy acts."""
         return self._sampler.place
 
     @property
@@ -494,13 +500,13 @@ class Trainer:
             raise
 
     def remove_policy(self, name: str) -> None:
-        """It finishes the episodes that it has open, and learns no more."""
+        """Removes a policy or a script. It finishes the episodes that it has open, and learns no more."""
         if name in self._policies.usual.values() and not self._spec.matchmaker:
             raise UsageError(f"Policy {name!r} cannot be removed: agents play it, and no matchmaker chooses others.")
         self._policies.remove(name)
 
     def freeze_policy(self, name: str, frozen: bool = True) -> None:
-        """A frozen policy plays, and does not learn."""
+        """Stops a policy from learning, or with `frozen=False` lets it learn again. It still plays."""
         self._policies.freeze(name, frozen)
 
     def close(self) -> None:

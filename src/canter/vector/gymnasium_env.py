@@ -27,9 +27,12 @@ Infos = dict[str, Any]
 
 
 class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
-    """Takes `AsyncVectorEnv`'s arguments and keeps its contract. `docs/vector-envs.md` lists the differences.
+    """A faster replacement for Gymnasium's `AsyncVectorEnv`, with the same arguments and results.
+
+    `docs/vector-envs.md` lists the differences.
 
     Args:
+        env_fns: A function that makes each env.
         workers: By default one per usable core, and at most one per env. 0 runs the envs in this process.
         timeout: Seconds after which one call of an env counts as hung.
         restarts: How many times in all a dead or hung worker is rebuilt.
@@ -262,7 +265,14 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
 def make_vec(
     env: EnvLike, num_envs: int | None = None, *, env_kwargs: Infos | None = None, **options: Any
 ) -> VectorEnv:
-    """A `VectorEnv` of `num_envs` copies of a named env. `options` are `VectorEnv`'s own."""
+    """Makes a `VectorEnv` of copies of an env, as `gymnasium.make_vec` does.
+
+    Args:
+        env: A name, a callable that makes an env, or a list of callables, one per env.
+        num_envs: 1 by default, or the length of the list.
+        env_kwargs: Keywords for the env.
+        options: Keywords of `VectorEnv`.
+    """
     return VectorEnv(factories(env, num_envs, env_kwargs), **options)
 
 
