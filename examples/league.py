@@ -23,7 +23,7 @@ def win_or_block(obs, mask):
     return columns[np.random.randint(len(columns))]
 
 
-def main(steps: int = 800_000) -> float:
+def main(steps: int = 1_200_000) -> float:
     past = []
 
     def matchmaker(agents, rng):
@@ -40,7 +40,16 @@ def main(steps: int = 800_000) -> float:
 
     with canter.Trainer(
         "classic/connect_four-v3",
-        canter.PPO(rollout_steps=256, minibatch_size=256, epochs=4, entropy_coef=0.01, gamma=0.95, gae_lambda=0.8),
+        canter.PPO(
+            rollout_steps=256,
+            minibatch_size=256,
+            epochs=4,
+            learning_rate=2e-3,
+            entropy_coef=0.01,
+            anneal=True,
+            gamma=0.95,
+            gae_lambda=0.8,
+        ),
         policy_for=lambda agent: "learner",
         matchmaker=matchmaker,
     ) as trainer:

@@ -35,7 +35,7 @@ def test_the_attention_encoder_finds_the_marked_entity():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("framework", "steps", "least"), [("torch", 60_000, 0.85), ("flax", 40_000, 300)])
+@pytest.mark.parametrize(("framework", "steps", "least"), [("torch", 160_000, 0.85), ("flax", 40_000, 300)])
 def test_a_module_of_ones_own_learns_and_resumes(framework, steps, least):
     assert own_network.main(framework, steps) > least
 

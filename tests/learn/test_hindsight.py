@@ -63,8 +63,10 @@ def test_an_env_without_goals_is_told_what_it_lacks_and_one_with_other_rewards_i
 def test_dqn_flips_15_bits_with_hindsight_and_not_without():
     successes = []
     for her in (4, 0):
-        with canter.Trainer(BitFlipping, canter.DQN(her=her), info_keys=["is_success"], workers=0) as trainer:
-            trainer.train(60_000)
+        with canter.Trainer(
+            BitFlipping, canter.DQN(her=her, gamma=0.9), info_keys=["is_success"], workers=0
+        ) as trainer:
+            trainer.train(40_000)
             successes.append(trainer.evaluate(200).score("is_success"))
     print(successes)
     assert (successes[0] >= 0.95, successes[1] < 0.05) == (True, True)

@@ -144,7 +144,7 @@ def _from_gymnasium(name: str) -> Maker | None:
 def _from_pettingzoo(name: str) -> Maker | None:
     pettingzoo: Any = sys.modules.get("pettingzoo")
     if not hasattr(pettingzoo, "env_registry"):
-        return pettingzoo and _from_pettingzoo_module(name)
+        return _from_pettingzoo_module(name) if pettingzoo else None
     for api in ("parallel", "aec"):
         try:
             return partial(pettingzoo.make, api, pettingzoo.spec(api, name))
@@ -153,7 +153,7 @@ def _from_pettingzoo(name: str) -> Maker | None:
     return None
 
 
-def _from_pettingzoo_module(name: str) -> Any:
+def _from_pettingzoo_module(name: str) -> Maker | None:
     """Releases before 1.27 have no registry. There, `classic/go-v5` is the module `pettingzoo.classic.go_v5`."""
     if not (parts := re.fullmatch(r"(atari|butterfly|classic|mpe|sisl)/(\w+)-(v\d+)", name)):
         return None

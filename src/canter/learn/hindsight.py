@@ -46,7 +46,7 @@ class Hindsight:
             raise UsageError(f"her needs goals of one form, not {achieved.space} achieved and {desired.space} desired.")
         example, terminated = np.zeros(achieved.shape, achieved.dtype), _method(env, "compute_terminated")
         self._reward = _on_batches(reward, example, np.float64)
-        self._terminated = terminated and _on_batches(terminated, example, bool)
+        self._terminated = _on_batches(terminated, example, bool) if terminated else None
         self._share, self._has_warned = ratio / (ratio + 1), False
 
     def relabelled(self, drawn: Drawn, replay: Replay, rng: np.random.Generator) -> Drawn:

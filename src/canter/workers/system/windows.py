@@ -24,6 +24,7 @@ assert sys.platform == "win32"
 _MOST_HANDLES_IN_A_WAIT = 60  # WaitForMultipleObjects takes 64, and Python adds one for Ctrl-C.
 _EXTENDED_LIMIT_INFORMATION, _KILL_ON_JOB_CLOSE = 9, 0x2000
 _PROCESS_SET_QUOTA_AND_TERMINATE = 0x0101
+_INTERRUPT, _WRITE_STACK = b"interrupt", b"stack"
 _FIRST_ERROR_STATUS = 0xC0000000
 _STATUS_NAMES = {0xC0000005: "an access violation", 0xC00000FD: "a stack overflow", 0xC0000409: "an abort"}
 
@@ -93,8 +94,8 @@ def sleep_on_any(links: Sequence[Link], seconds: float | None) -> bool:
 class Child:
     """A process in a job of its own. Only this process has the job's handle, so the job ends when this does."""
 
-    def __init__(self, popen: "subprocess.Popen[bytes]", pipe: Any, stack_requests: Any) -> None:
-        self.popen, self.link, self._stack_requests = popen, Link(pipe), Link(stack_requests)
+    def __init__(self, popen: "subprocess.Popen[bytes]", pipe: Any, signals: Any) -> None:
+        self.popen, self.link, self._signals = popen, Link(pipe), signals
         self._job: Any = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None))
         limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE)
         process = wintypes.HANDLE(_kernel32.OpenProcess(_PROCESS_SET_QUOTA_AND_TERMINATE, False, popen.pid))
@@ -111,11 +112,15 @@ class Child:
             raise ctypes.WinError(error)
 
     def interrupt(self) -> None:
-        with contextlib.suppress(OSError):  # There may be no console. It is then killed instead, a little later.
-            self.popen.send_signal(signal.CTRL_BREAK_EVENT)
+        self._signal(_INTERRUPT)
 
     def ask_for_stack(self) -> None:
-        self._stack_requests.wake()
+        self._signal(_WRITE_STACK)
+
+    def _signal(self, request: bytes) -> None:
+        """Through a pipe, since Windows' own Ctrl-Break needs a console."""
+        with contextlib.suppress(OSError):  # It is dead.
+            self._signals.send_bytes(request)
 
     def ending(self, status: int) -> str | None:
         if status < _FIRST_ERROR_STATUS:
@@ -127,7 +132,7 @@ class Child:
 
     def close(self) -> None:
         self.link.pipe.close()
-        self._stack_requests.pipe.close()
+        self._signals.close()
         job, self._job = self._job, None
         if job:
             _kernel32.CloseHandle(job)
@@ -142,8 +147,8 @@ class Launcher:
         self._environment = {} if self._python == sys.executable else {"__PYVENV_LAUNCHER__": sys.executable}
 
     def start(self, arguments: Sequence[str], environment: Mapping[str, str], files: Sequence[int]) -> Child:
-        (ours, theirs), (stack_requests, their_stack_requests) = connection.Pipe(), connection.Pipe()
-        passed = [theirs.fileno(), their_stack_requests.fileno(), *map(msvcrt.get_osfhandle, files)]
+        (ours, theirs), (signals, their_signals) = connection.Pipe(), connection.Pipe()
+        passed = [theirs.fileno(), their_signals.fileno(), *map(msvcrt.get_osfhandle, files)]
         try:
             for handle in passed:
                 os.set_handle_inheritable(handle, True)
@@ -158,8 +163,8 @@ class Launcher:
             for handle in passed:
                 os.set_handle_inheritable(handle, False)
             theirs.close()
-            their_stack_requests.close()
-        return Child(popen, ours, stack_requests)
+            their_signals.close()
+        return Child(popen, ours, signals)
 
     def close(self) -> None:
         """Each child's job ends it."""
@@ -168,19 +173,24 @@ class Launcher:
 def join_parent(passed: Sequence[int], on_interrupt: Callable[[int, Any], None]) -> tuple[Link, list[int]]:
     for handle in passed:
         os.set_handle_inheritable(handle, False)
-    link, stack_requests = (Link(connection.PipeConnection(handle)) for handle in passed[:2])
+    pipe, signals = map(connection.PipeConnection, passed[:2])
     files = [msvcrt.open_osfhandle(handle, os.O_RDWR | os.O_NOINHERIT) for handle in passed[2:]]
     faulthandler.enable(files[0], all_threads=False)
-    threading.Thread(target=_write_stacks, args=(stack_requests, files[0]), daemon=True).start()
-    signal.signal(signal.SIGBREAK, on_interrupt)
-    return link, files
+    threading.Thread(target=_serve_signals, args=(signals, files[0]), daemon=True).start()
+    signal.signal(signal.SIGINT, on_interrupt)
+    return Link(pipe), files
 
 
-def _write_stacks(requests: Link, file: int) -> None:
-    """As `faulthandler` writes them. This needs the interpreter's lock, so an env that holds it in C gets no stack."""
-    while requests.sleep(None) and not requests.has_ended:
-        frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-        lines = (
-            f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n' for frame, line in frames
-        )
-        os.write(file, "".join(lines).encode(errors="replace")[:16_384])
+def _serve_signals(signals: Any, stack_file: int) -> None:
+    """Stands in for POSIX's signals. It needs the interpreter's lock, which an env stuck in C may hold."""
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            if signals.recv_bytes() == _INTERRUPT:
+                signal.raise_signal(signal.SIGINT)
+                continue
+            frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+            # As `faulthandler` writes them.
+            lines = (
+                f'  File "{own.f_code.co_filename}", line {line} in {own.f_code.co_name}\n' for own, line in frames
+            )
+            os.write(stack_file, "".join(lines).encode(errors="replace")[:16_384])
