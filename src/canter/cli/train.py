@@ -22,7 +22,7 @@ from canter.learn.device import keep_compiled_updates
 from canter.nets.network import Network
 from canter.store.checkpoint import LATEST, Checkpoint, checkpoint_file, to_plain
 from canter.store.env_record import recall_env
-from canter.store.policies import read_network
+from canter.store.policies import describe_network, read_network
 from canter.train.changes import FIXED
 from canter.train.loading import load
 from canter.train.reuse import reusing
@@ -159,7 +159,8 @@ def _resume(command: Command, given: dict[str, Any]) -> tuple[Trainer, Path, int
     out, changes = checkpoint.path.parent, algorithm_settings(given, kind) | among(given, Settings)
     with checkpoint.reading():
         header = checkpoint.header
-        stored = header["algorithm"]["settings"] | header["network"] | header["settings"]
+        network = to_plain(describe_network(Network())) | header["network"]  # An older format lacks some of them.
+        stored = header["algorithm"]["settings"] | network | header["settings"]
         own = {name: value for name, value in header["algorithm"]["settings"].items() if name in given}
         algorithm = given_algorithm(command.algo, given | own) if ":" in command.algo else None
         stored |= {} if algorithm else {"algo": header["algorithm"]["name"]}

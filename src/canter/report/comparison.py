@@ -66,9 +66,10 @@ def _curves(group: Sequence[_Run], axis: str, name: str) -> list[tuple[Array, Ar
     return [(columns[axis][rows], columns[name][rows]) for columns, rows in known if rows.any()]
 
 
-def _band(curves: Sequence[tuple[Array, Array]]) -> tuple[Array, Array] | None:
-    """Over the stretch that every run covers, so that the mean does not jump where one ends."""
-    start, stop = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
+def _band(curves: Sequence[tuple[Array, Array]], axis: str) -> tuple[Array, Array] | None:
+    """Over the steps that every run covers, or over all the seconds, in which a run keeps its first and last value."""
+    starts, stops = [x[0] for x, _ in curves], [x[-1] for x, _ in curves]
+    start, stop = (max(starts), min(stops)) if axis == "steps" else (min(starts), max(stops))
     grid = np.unique(np.linspace(start, stop, _POINTS))
     if start > stop:
         return None
@@ -88,7 +89,7 @@ def _sections(groups: Sequence[Sequence[_Run]]) -> Iterator[str]:
     titles = {name: title for name, title in titles.items() if any(_curves(group, "steps", name) for group in groups)}
 
     yield '<p class="lead">A line is the mean over seeds, and a band or a range its 95% bootstrap interval. '
-    yield "With fewer than five seeds, that is too narrow.</p>"
+    yield "With fewer than five seeds, the true uncertainty is larger.</p>"
     rows = {"seeds": [", ".join(str(run.seed) for run in group) for group in groups]}
     rows |= {key: [str(own.get(key, "")) for own in settings] for key in differing}
     rows |= {f"{title}, at the end": [_last(group, name) for group in groups] for name, title in titles.items()}
@@ -99,7 +100,7 @@ def _sections(groups: Sequence[Sequence[_Run]]) -> Iterator[str]:
     for name, title in titles.items():
         yield f'<h2>{escape(title)}</h2><div class="grid">'
         for axis in ("steps", "seconds"):
-            bands = [_band(curves) if (curves := _curves(group, axis, name)) else None for group in groups]
+            bands = [_band(curves, axis) if (curves := _curves(group, axis, name)) else None for group in groups]
             yield f"<div>{charts.bands(dict(zip(labels, bands, strict=True)), axis)}</div>"
         yield "</div>"
 

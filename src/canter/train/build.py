@@ -169,7 +169,8 @@ class RunSpec:
         if env is not None:
             return Evaluator(factories(env, None, None, atari=atari), self.settings, workers)
         env, kwargs = (self.env, self.env_kwargs) if self.eval_env is None else (self.eval_env, {})
-        made = factories(env, None, kwargs | self.eval_env_kwargs, atari=atari)
+        is_same = self.eval_env is None and not self.eval_env_kwargs
+        made = self.factories if is_same else factories(env, None, kwargs | self.eval_env_kwargs, atari=atari)
         return Evaluator(made, self.settings, workers, self._open_pool)
 
     def describe(self, pool: WorkerPool) -> dict[str, Any]:
