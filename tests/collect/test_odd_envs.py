@@ -102,7 +102,7 @@ def test_an_odd_form_from_a_parallel_env_is_named(env, message):
 
 def test_an_env_in_a_file_is_found_beside_a_pettingzoo_that_has_no_registry(monkeypatch):
     for name in ("env_registry", "make", "spec", "aec_registry"):
-        monkeypatch.delattr(sys.modules["pettingzoo"], name)
+        monkeypatch.delattr(sys.modules["pettingzoo"], name, raising=False)  # Older releases have none already.
     with canter.Collector(f"{toys.__file__}:Counter") as collector:
         assert collector.collect(3).reward.sum() == 6
 

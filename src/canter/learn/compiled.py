@@ -128,7 +128,7 @@ def _cpu_options(work: float) -> dict[str, Any]:
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # Without AVX-512, this changes nothing.
     if work < _SMALL_WORK:  # Elementwise operations are not split. Products are, and separate networks run abreast.
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    if work < _TINY_WORK:  # One operation follows another.
+    if work < _TINY_WORK and jax.__version_info__ >= (0, 9, 2):  # One operation follows another. Older ones lack this.
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     return options
 

@@ -101,9 +101,9 @@ class RunFolder:
     def writing(self, description: Mapping[str, Any], steps: int) -> Iterator[None]:
         """Keeps other trainers out. Rows past `steps` are dropped: they are of training that the run has lost."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
+        lock = filelock.FileLock(self.path / _LOCK)
         try:
-            lock.acquire()
+            lock.acquire(blocking=False)
         except filelock.Timeout:
             raise UsageError(f"Another trainer is writing to {self.path}.") from None
         try:
