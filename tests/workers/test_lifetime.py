@@ -121,13 +121,13 @@ assert "jax" not in sys.modules
 @pytest.mark.linux
 def test_200_mb_of_buffers_take_nothing_from_dev_shm(memfd, monkeypatch):
     if not memfd:
-        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.delattr(os, "memfd_create", raising=False)  # conda-forge's Python may have none.
     picture = spaces.Box(0, 255, (1000, 1000), np.uint8)
     large = toys.toy(100, observation_space=picture, observe=lambda self: np.full((1000, 1000), self.count, np.uint8))
     with canter.Collector(large, num_envs=4, workers=2) as collector:
         assert collector.collect(50).obs[:, 3, -1, -1].tolist() == list(range(50))
         mapped = {mapping.path for mapping in psutil.Process(collector.call("pid")[0]).memory_maps()}
-    assert any("memfd:canter" in path for path in mapped) == memfd
+    assert any("memfd:canter" in path for path in mapped) == hasattr(os, "memfd_create")
     assert not any(path.startswith("/dev/shm") for path in mapped)
 
 

@@ -106,6 +106,20 @@ def test_the_timeout_is_for_one_call_and_not_for_a_rollout():
     assert collector([slow] * 4, 10, workers=1, timeout=1.0).reward.shape == (10, 4)
 
 
+def test_the_imports_that_a_policy_needs_are_no_hang(tmp_path, monkeypatch):
+    for part in range(8):
+        (tmp_path / f"slow_part_{part}.py").write_text(
+            f"import os, time\ntime.sleep(0.25 * (os.getpid() != {os.getpid()}))"
+        )
+    imports = "".join(f"import slow_part_{part}\n" for part in range(8))
+    (tmp_path / "slow_policy.py").write_text(f"{imports}def act(obs):\n    return [0] * len(obs)")
+    monkeypatch.syspath_prepend(tmp_path)
+    from slow_policy import act
+
+    with canter.Collector(toys.Counter, act, num_envs=2, workers=1, act_in="workers", timeout=1.0) as slow_to_start:
+        assert slow_to_start.collect(3).reward.shape == (3, 2)
+
+
 @pytest.mark.parametrize("how", ["kill", "hang"])
 def test_a_vector_env_restarts_a_worker_and_truncates_its_episodes(how, tmp_path):
     with pytest.warns(RuntimeWarning, match="Restarting"):

@@ -1,6 +1,7 @@
 """What lives in a worker, and the requests that any worker serves."""
 
 import pickle
+import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from canter.data.ragged import Array
 from canter.envs.batched_env import batch_size_of
 from canter.envs.buffers import BatchConfig, StepBuffers
 from canter.envs.build import Factory, batch_type, closing_on_error, make_envs
-from canter.envs.env_batch import COUNTERS, EnvBatch, EnvDescription
+from canter.envs.env_batch import CALLS, COUNTERS, EnvBatch, EnvDescription
 from canter.envs.global_random import seeded_globals
 from canter.workers.shared_memory import Allocator
 
@@ -36,6 +37,18 @@ class SharedLayout(NamedTuple):
         allocate = Allocator()
         self.lay_out(range(self.num_envs), allocate)
         return allocate.size
+
+
+class _ImportCounter:
+    """Counts each new import as an env call, so that loading PyTorch for a policy is not taken for a hang."""
+
+    def __init__(self, counters: Array) -> None:
+        self._counters = counters
+        self._seen: set[str] = set()
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> None:
+        self._counters[CALLS] += name not in self._seen
+        self._seen.add(name)
 
 
 class Worker:
@@ -82,6 +95,8 @@ class Worker:
     def attach(self, layout: SharedLayout, worker: int) -> None:
         counters, group_buffers = layout.lay_out(self.env_batch.indices, Allocator(self._map_shared(layout.size)))
         self.env_batch.attach(group_buffers, counters[worker])
+        if layout.config.heartbeat and self.own_process:
+            sys.meta_path.insert(0, _ImportCounter(counters[worker]))
 
     def step(self) -> list[Any] | None:
         """Steps with the actions that the caller has put in the buffers."""
