@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from glob import glob
 from pathlib import Path
 
 import attention
@@ -77,11 +78,25 @@ def test_the_reference_has_every_public_name_and_the_tutorial_its_env_as_it_is()
     assert (ROOT / "examples/parking.py").read_text().partition("\n\n")[2] in (ROOT / "docs/index.md").read_text()
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))])
-def test_a_pages_links_lead_somewhere_and_its_code_runs(page, tmp_path):
-    text = (ROOT / page).read_text("utf-8")
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (ROOT / page).parent.joinpath(link).exists(), link
-    if code := "\n".join(re.findall(r"```python\n(.*?)```", text, re.S)):
-        done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+PAGES = {page: (ROOT / page).read_text("utf-8") for page in ["README.md", *sorted(glob("docs/*.md", root_dir=ROOT))]}
+SLOW_PAGES = {"own-algorithm.md", "own-network.md", "vector-envs.md"}
+
+
+def test_the_pages_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+            assert (ROOT / page).parent.joinpath(link).exists(), (page, link)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (Path(page).name in SLOW_PAGES))
+        for page, text in PAGES.items()
+        if "```python" in text
+    ],
+)
+def test_a_pages_code_runs(page, tmp_path):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.S))
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 UNIT = spaces.Box(-np.inf, np.inf, (1,))
+TAXI = "Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3"
 IS_WINDOWS = sys.platform == "win32"
 KILL = signal.SIGTERM if IS_WINDOWS else signal.SIGKILL
 

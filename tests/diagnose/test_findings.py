@@ -60,6 +60,7 @@ def test_one_slow_look_does_not_put_off_the_next_but_two_do(monkeypatch):
             assert trainer._diagnosis.monitor._next_look == due
 
 
+@pytest.mark.slow
 def test_the_profile_waits_for_a_stall_that_comes_seldom():
     [finding] = canter.doctor(patients.StallsSeldom, workers=2).findings
     assert (finding.kind, line_at(finding.where).strip()) == ("straggler", "time.sleep(0.25)  # here")
@@ -113,6 +114,7 @@ def test_a_long_episode_is_a_note_and_not_a_finding():
     assert (diagnosis.findings, "No episode ended" in diagnosis.notes[0]) == ([], True)
 
 
+@pytest.mark.slow
 def test_plain_training_names_the_slow_line_of_the_trading_env_once(caplog, tmp_path):
     def until_a_while_after(trainer, progress):
         new = [one for one in progress.findings if one.kind != "endless_episodes"]  # Which is true of it too.
@@ -162,6 +164,7 @@ def plot_everything(trainer, progress):
         ("repeated_compiles", partial(patients.Crowds, 2), canter.DQN(**patients.FORGETFUL), None),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_on_the_learners_side_is_found_in_training(kind, env, algorithm, callback, monkeypatch):
     def until_found(trainer, progress):
         return all(finding.kind != kind for finding in progress.findings) and time.monotonic() < deadline

@@ -121,6 +121,7 @@ LONG = ("action_indexes_set", "endless_episodes", "evaluation_below_training", "
 
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind in LONG)) for kind in CASES])
+@pytest.mark.slow
 def test_a_broken_run_gets_its_finding_and_the_advice_mends_it(kind):
     broken, advice = CASES[kind]
     assert run(**broken, stop_at=kind)[0][-1:] == [kind]

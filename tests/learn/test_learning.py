@@ -77,6 +77,7 @@ def test_time_limit_bootstraps_from_the_final_observation(name, ends, values):
     assert (params[f"{layer}/w"] + params[f"{layer}/b"]).max(1) == pytest.approx(values, abs=0.05)
 
 
+@pytest.mark.slow
 def test_ppo_learns_every_kind_of_action_at_once():
     actions = spaces.Dict(
         {
@@ -98,6 +99,7 @@ def test_ppo_learns_every_kind_of_action_at_once():
     ("algorithm", "steps"),
     [pytest.param(canter.PPO(rollout_steps=32), 25_000, marks=pytest.mark.slow), (EAGER_DQN, 5000)],
 )
+@pytest.mark.slow
 def test_a_task_that_needs_one_entity_of_sets_that_are_sometimes_empty(algorithm, steps):
     with canter.Trainer(attention.FindTheMarked, algorithm) as trainer:
         trainer.train(steps)
@@ -113,6 +115,7 @@ def test_a_task_that_needs_one_entity_of_sets_that_are_sometimes_empty(algorithm
         pytest.param((7, 7, 3), 2, EAGER_DQN, "workers", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_pixels_are_learnt_from_be_they_colours_or_small_codes(shape, brightest, algorithm, act_in):
     def ask(rng):
         picture, side = np.zeros(shape, np.uint8), rng.integers(2)
@@ -140,6 +143,7 @@ def test_a_picture_entities_and_a_mask_are_remembered_together():
     assert trained(toys.Recall, canter.PPO(rollout_steps=16, epochs=4), 12_000, 50, network=network) > 0.95
 
 
+@pytest.mark.slow
 def test_sac_reads_sets_and_pictures_and_keeps_to_its_bounds():
     space = spaces.Dict(
         {"set": spaces.Sequence(spaces.Discrete(2)), "picture": spaces.Box(0, 255, (5, 5, 1), np.uint8)}
@@ -216,6 +220,7 @@ def test_ppos_first_ratio_is_one_though_the_statistics_move(env):
     assert max(divergences) < 1e-7
 
 
+@pytest.mark.slow
 def test_with_overlap_a_kl_target_counts_only_this_updates_own_movement():
     updates = {False: [], True: []}
     for overlap, own in updates.items():
@@ -229,7 +234,7 @@ def test_taxis_mask_is_used_and_announced_unless_it_is_turned_off(caplog):
     caplog.set_level("INFO", "canter")
     for masks in (True, False):
         caplog.clear()
-        with canter.Trainer("Taxi-v4", masks=masks, num_envs=2, workers=0) as trainer:
+        with canter.Trainer(toys.TAXI, masks=masks, num_envs=2, workers=0) as trainer:
             assert trainer.policy.params["actor/0/w"].shape == (500, 64)
             assert ("action mask in the env's info" in caplog.text) == masks
             assert (trainer.evaluate(3, deterministic=False).mean >= -200) == masks  # Illegal pick-ups cost 10.

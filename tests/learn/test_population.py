@@ -125,6 +125,7 @@ def test_a_new_seating_waits_for_the_next_reset_and_a_removed_policy_finishes_it
     assert [(e.policies["agent"], e.returns["agent"]) for e in episodes] == [("first", 10), ("second", 0)]
 
 
+@pytest.mark.slow
 def test_adding_200_policies_one_at_a_time_compiles_little_and_resends_only_what_changed():
     names = ["default"]
 

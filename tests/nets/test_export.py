@@ -7,6 +7,7 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+import toys
 from attention import Attention, FindTheMarked
 from gymnasium import spaces
 
@@ -143,7 +144,7 @@ def test_an_encoder_that_reads_values_in_python_is_refused(tmp_path):
 
 
 def test_the_command_exports_a_run_with_the_mask_that_it_was_trained_with(tmp_path, capsys):
-    with canter.Trainer("Taxi-v4", workers=0) as trainer:
+    with canter.Trainer(toys.TAXI, workers=0) as trainer:
         trainer.save(tmp_path)
     assert main(["export", str(tmp_path), str(tmp_path / "taxi.onnx")]) == 0
     lines = capsys.readouterr().out.splitlines()[1:]

@@ -186,7 +186,7 @@ def test_features_and_gradients_agree_with_flax():
     obs, module = batch(VECTOR, 5), nnx_module()
     variables = Linen().init(jax.random.key(3), obs)
     expected = jax.grad(lambda own: jnp.sin(Linen().apply(own, obs)).sum())(variables)["params"]["Dense_0"]["kernel"]
-    other = nnx.grad(lambda own: jnp.sin(own(obs)).sum())(module)["layers"][0]["kernel"][...]
+    (other,) = jax.tree.leaves(nnx.grad(lambda own: jnp.sin(own(obs)).sum())(module)["layers"][0]["kernel"])
     for encoder, features, name, gradient in [
         (canter.from_flax(Linen().bind(variables)), Linen().apply(variables, obs), "params/Dense_0/kernel", expected),
         (canter.from_flax(module), module(obs), "layers/0/kernel", other),

@@ -101,6 +101,7 @@ canter.tune(Gate, idle, trials=4, steps=12, out="study", space=space, workers=0,
 """
 
 
+@pytest.mark.slow
 def test_processes_share_a_study_and_a_killed_ones_trial_is_run_again(tmp_path):
     killed, survivor = script(tmp_path, SHARED), script(tmp_path, SHARED)
     eventually(lambda: len(list(tmp_path.glob("began-*"))) == 2, 120)

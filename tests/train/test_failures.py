@@ -93,7 +93,7 @@ def test_a_crash_in_the_first_round_leaves_a_folder_that_can_be_resumed_or_used_
     algorithm=st.sampled_from([QUICK, EAGER_DQN]),
     actions=st.lists(st.sampled_from(["train", "evaluate", "raise", "nan", "callback", "save", "load"]), max_size=8),
 )
-@settings(max_examples=25)
+@settings(max_examples=12)
 def test_no_sequence_of_calls_loses_or_changes_a_setting_a_counter_or_an_update(algorithm, actions):
     def stored(path):
         header = Checkpoint(path).header

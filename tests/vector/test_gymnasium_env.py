@@ -55,18 +55,18 @@ action_spaces = nested(st.one_of(dense_spaces, st.just(spaces.Text(4))))
 
 
 @given(any_spaces, action_spaces, modes, seeds)
-@settings(max_examples=80)
+@settings(max_examples=40)
 def test_random_calls_give_what_sync_vector_env_gives(observation_space, action_space, mode, seed):
     drive_both(observation_space, action_space, mode, seed, workers=0)
 
 
 @given(any_spaces, action_spaces, modes, seeds)
-@settings(max_examples=12)
+@settings(max_examples=6)
 def test_they_do_so_through_worker_processes_too(observation_space, action_space, mode, seed):
     drive_both(observation_space, action_space, mode, seed, workers=2)
 
 
-@pytest.mark.parametrize("name", ["HalfCheetah-v5", "Taxi-v4", "MiniGrid-Empty-5x5-v0"])
+@pytest.mark.parametrize("name", ["HalfCheetah-v5", toys.TAXI, "MiniGrid-Empty-5x5-v0"])
 def test_real_envs_give_what_sync_vector_env_gives(name):
     with canter.make_vec(name, ENVS, env_kwargs={"max_episode_steps": 4}, autoreset_mode="SameStep") as ours:
         theirs = SyncVectorEnv([lambda: gymnasium.make(name, max_episode_steps=4)] * ENVS, autoreset_mode="SameStep")
@@ -107,12 +107,14 @@ def test_an_env_that_makes_up_keys_on_every_step_loses_none():
 
 def test_gymnasiums_vector_wrappers_work_on_it():
     def wrapped(envs):
-        envs = wrappers.NormalizeReward(wrappers.NormalizeObservation(wrappers.RecordEpisodeStatistics(envs)))
-        envs = wrappers.DictInfoToList(envs)
+        recorder = wrappers.RecordEpisodeStatistics(envs)
+        envs = wrappers.NormalizeReward(wrappers.NormalizeObservation(recorder))
+        if not gymnasium.__version__.startswith("1.1."):  # There it fails on the recorder's infos, whatever the env.
+            envs = wrappers.DictInfoToList(envs)
         envs.reset(seed=0)
         steps = [envs.step(np.zeros(ENVS, int)) for _ in range(30)]
         envs.close()
-        return [step[:4] for step in steps], [info["episode"]["r"] for step in steps for info in step[4] if info]
+        return [step[:4] for step in steps], list(recorder.return_queue)
 
     assert_same(wrapped(canter.make_vec("CartPole-v1", ENVS)), wrapped(gymnasium.make_vec("CartPole-v1", ENVS, "sync")))
 

@@ -43,6 +43,7 @@ def test_random_calls_give_what_dummy_vec_env_gives(observation_space, action_sp
     ours.close()
 
 
+@pytest.mark.slow
 def test_ppo_learns_the_same_weights_on_both_under_the_usual_wrappers(tmp_path):
     def weights(kind):
         envs, held_out = (

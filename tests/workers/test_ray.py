@@ -26,6 +26,7 @@ def cluster():
     nodes.shutdown()
 
 
+@pytest.mark.slow
 def test_without_a_session_canter_starts_one_and_ends_it():
     with canter.Collector(toys.Counter, num_envs=1, workers=canter.Ray(1)) as collector:
         assert collector.collect(3).reward.sum() == 6
@@ -56,13 +57,14 @@ def test_a_table_is_read_from_the_object_store_and_an_envs_error_keeps_its_type(
 
     with canter.Collector(partial(make, np.ones(1 << 20)), workers=canter.Ray(1)) as collector:
         assert collector.call("run", lambda env: (env.table.sum(), env.table.flags.owndata)) == ((1 << 20, False),)
-        with pytest.raises(canter.UsageError, match="Ray must act by themselves"):
-            collector.set_policy(lambda obs: [0])
+        collector.set_policy(lambda obs: [1])
+        assert collector.collect(1).action.tolist() == [[1]]
         with pytest.raises(toys.Picky) as caught:
             collector.collect(9)
     assert "env 0" in told(caught)
 
 
+@pytest.mark.slow
 def test_a_hung_actor_is_reported_with_where_it_is_stuck(cluster):
     with pytest.raises(canter.WorkerError, match=r"(?s)hung in env 0.*stuck_here"):
         canter.Collector(partial(toys.Faulty, "hang"), workers=canter.Ray(1), timeout=1).collect(9)

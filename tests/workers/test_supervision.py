@@ -182,6 +182,7 @@ def test_a_collector_starts_new_episodes_after_an_envs_exception(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_soak_of_kills_hangs_and_exceptions_leaves_no_wrong_transition_and_nothing_behind(new_children):
     rng, faults = random.Random(0), int(os.environ.get("SOAK_FAULTS", 24))
     descriptors, pids = open_files(), set()
