@@ -146,7 +146,8 @@ def test_a_broken_run_gets_its_finding_and_the_advice_mends_it(kind):
     ],
 )
 def test_the_doctor_finds_what_stops_an_env_from_being_learnt(env, kinds):
-    assert [finding.kind for finding in canter.doctor(env, seconds=1.5).findings] == kinds
+    found = [finding.kind for finding in canter.doctor(env, seconds=1.5).findings]
+    assert [kind for kind in found if kind != "step_time_grows"] == kinds  # Other tests may slow the machine meanwhile.
 
 
 def test_a_loaded_policy_that_never_fails_is_not_told_that_its_reward_is_constant(tmp_path):

@@ -172,6 +172,8 @@ def _replay_a_seed(worker: Worker, seconds: float) -> tuple[float, str | None, i
     """
     envs = worker.env_batch
     steps = max(1, min(_MOST_STEPS_REPLAYED, int(seconds * envs.timer.steps / envs.seconds)))
+    if 5 * steps >= _LEAST_STEPS_IDLE:  # A little longer is worth it, since fewer steps cannot show ignored actions.
+        steps = max(steps, _LEAST_STEPS_IDLE)
     runs = []
     for action_seed in (0, 0, 1):
         start = perf_counter()
