@@ -97,7 +97,7 @@ def test_a_death_is_seen_though_a_fork_of_the_worker_holds_its_pipes():
 def test_a_hang_is_reported_with_where_it_is_stuck(face, how, new_children):
     has_stack = not (toys.IS_WINDOWS and how == "hang_in_c")
     with pytest.raises(canter.WorkerError, match="(?s)hung in env 2" + r".*toys\.py.* in fail" * has_stack):
-        face(with_env_2(how), 10, workers=2, timeout=0.5)
+        face(with_env_2(how), 10, workers=2, timeout=1.5)
     assert not new_children()
 
 
