@@ -101,7 +101,7 @@ def test_no_sequence_of_calls_loses_or_changes_a_setting_a_counter_or_an_update(
             key: header[key] for key in ("env", "eval_env", "algorithm", "network", "settings", "total_steps", "run_id")
         }
         return (
-            json.dumps(kept),
+            json.dumps(kept).replace(f'"{__name__}:Fused"', "null"),  # It is loaded by its name or as a class.
             json.dumps([header["counters"], header["policies"]]),
             safetensors.numpy.load_file(Checkpoint(path).path),
         )
@@ -144,7 +144,7 @@ def test_no_sequence_of_calls_loses_or_changes_a_setting_a_counter_or_an_update(
             assert_same(after := now(), stored(f"{folder}/run"))
             if action not in ("train", "callback"):
                 assert_same(after[1:], before[1:])
-            assert after[0].replace(f'"{__name__}:Fused"', "null") == first[0]
+            assert after[0] == first[0]
             assert trainer.steps == 8 * rounds == json.loads(after[1])[1][0]["transitions"]
             assert after[2]["policies/0/state/params/count"] == rounds * (1 if algorithm is QUICK else 2)
             assert len(Path(folder, "run/metrics.csv").read_text().splitlines()) == 1 + rounds
