@@ -16,7 +16,7 @@ def spread(central, steps=150_000):
     """With `RUNS` set to a folder, the runs are kept there for `canter report`."""
     out = os.environ.get("RUNS") and f"{os.environ['RUNS']}/{'central' if central else 'plain'}-{seed()}"
     with canter.Trainer(
-        "mpe/simple_spread-v3", canter.PPO(central_critic=central, epochs=4), seed=seed(), out=out
+        "mpe/simple_spread-v4", canter.PPO(central_critic=central, epochs=4), seed=seed(), out=out
     ) as run:
         summary = run.train(steps)
         score = run.evaluate(200).mean
