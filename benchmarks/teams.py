@@ -12,12 +12,11 @@ from benchmarks.harness import Workload, seed
 SUCCESS, EPISODES, MOST_STEPS = 0.95, 100, 100_000
 
 
-def spread(central, steps=150_000):
+def spread(central, gamma, steps=400_000):
     """With `RUNS` set to a folder, the runs are kept there for `canter report`."""
-    out = os.environ.get("RUNS") and f"{os.environ['RUNS']}/{'central' if central else 'plain'}-{seed()}"
-    with canter.Trainer(
-        "mpe/simple_spread-v4", canter.PPO(central_critic=central, epochs=4), seed=seed(), out=out
-    ) as run:
+    out = os.environ.get("RUNS") and f"{os.environ['RUNS']}/{'central' if central else 'plain'}-{gamma}-{seed()}"
+    algorithm = canter.PPO(central_critic=central, epochs=4, gamma=gamma)
+    with canter.Trainer("mpe/simple_spread-v4", algorithm, seed=seed(), out=out) as run:
         summary = run.train(steps)
         score = run.evaluate(200).mean
     return {"value": summary.steps / summary.seconds, "return": score, f"seed {seed()}:": score}
@@ -68,7 +67,9 @@ def succeeds(act):
 
 
 WORKLOADS = {
-    "central-critic": Workload("steps/s", {"canter": partial(spread, True), "plain critic": partial(spread, False)}),
+    name: Workload("steps/s", {"canter": partial(spread, True, gamma), "plain critic": partial(spread, False, gamma)})
+    for name, gamma in (("central-critic", canter.PPO.gamma), ("central-critic-0.9", 0.9))
+} | {
     "her-maze": Workload(
         "s", {"canter": in_canter, "Stable-Baselines3": in_stable_baselines}, frozenset(["Stable-Baselines3"]), seeds=3
     ),

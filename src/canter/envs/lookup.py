@@ -160,7 +160,9 @@ def _from_pettingzoo_module(name: str) -> Maker | None:
     package = "mpe2" if parts[1] == "mpe" else f"pettingzoo.{parts[1]}"
     if importlib.util.find_spec(source := f"{package}.{parts[2]}_{parts[3]}") is None:
         return None
-    return getattr(module := import_source(source), "parallel_env", module.env)
+    module = import_source(source)
+    maker: Maker = getattr(module, "parallel_env", module.env)
+    return maker
 
 
 def _import_known_package(name: str) -> None:

@@ -52,7 +52,7 @@ class Hindsight:
     def relabelled(self, drawn: Drawn, replay: Replay, rng: np.random.Generator) -> Drawn:
         """Each step of a transition is paid anew, and it ends at the first that terminates under its new goal."""
         count, length = drawn.rewards.shape
-        chosen = (rng.random(count) < self._share).nonzero()[0]
+        chosen = np.flatnonzero(rng.random(count) < self._share)
         if not len(chosen):
             return drawn
         goals = replay.following(ACHIEVED, replay.later(rng, drawn.slots[chosen, 0]))
