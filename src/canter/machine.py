@@ -6,12 +6,17 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from canter.errors import UsageError
 
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
+)
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _ALWAYS_FITS = 1 << 26  # Reading the limits takes longer than allocating less than this.
 _MEMORY_FILES = [  # The limit, the use, and the entry of memory.stat for file cache that can be dropped: v2, then v1.
@@ -46,6 +51,22 @@ def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> in
                 quota, period = (int(word) for file in files for word in (group / file).read_text().split())
                 cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return cores
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager[object]:
+    """Gives NumPy one thread, as it has in a worker, unless the user has set a number.
+
+    On the small products of acting, its threads would mostly wait for one another, and for any core that is busy.
+    """
+    is_set = any(name in os.environ for name in ONE_THREAD)
+    return contextlib.nullcontext() if is_set else _blas().limit(limits=1)  # type: ignore[no-any-return]
+
+
+@cache
+def _blas() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
 def free_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:

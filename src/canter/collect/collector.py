@@ -192,10 +192,11 @@ def _for_group(policy: PolicyLike, group: Group) -> tuple[Acting, dict[str, Poli
     if not policies:
         return None, {}, lineup
     first = next(iter(policies.values())).model
-    (model := first.for_actions(group.action.space)).require_fit(group)
+    for own in policies.values():
+        own.require_fit(group)
     if not all(first.same_as(own.model) for own in policies.values()):
         raise UsageError("The policies of agents with the same spaces must have the same network.")
-    return model, policies, lineup
+    return first.for_actions(group.action.space), policies, lineup
 
 
 def _same_acting(one: Acting, other: Acting) -> bool:

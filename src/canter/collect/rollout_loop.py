@@ -1,5 +1,6 @@
 """The rollout loop: act, step, record. It runs in a worker over its envs, or in the caller over the whole pool."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +15,10 @@ from canter.data.ragged import Array
 from canter.data.trajectory import Trajectory
 from canter.envs.buffers import StepBuffers
 from canter.envs.env_batch import Actions
+from canter.machine import one_blas_thread
 from canter.nets.model import Model
+
+_ACTING_MARK = (1, 1, 1)
 
 Acting = Model | Callable[..., Any] | None
 """What acts for a group: policies of this model, this function, or random actions."""
@@ -32,7 +36,8 @@ class ActorSpec(NamedTuple):
     """Whether they act in a worker process, whose global random generators are not the user's."""
 
     def build(self, group: int, buffers: StepBuffers) -> Actor:
-        acting, entropy = self.acting[group], (*self.entropy, group)
+        # NumPy pads short seeds with zeros. Without the mark, an env with the same seed would draw the same numbers.
+        acting, entropy = self.acting[group], (*self.entropy, group, *_ACTING_MARK)
         if isinstance(acting, Model):
             return PolicyActor(buffers, acting, entropy, self.deterministic, self.binder)
         if acting is None:
@@ -63,6 +68,8 @@ class RolloutLoop:
     def __init__(self, envs: Envs, spec: ActorSpec) -> None:
         self._envs, self.actors = envs, [spec.build(*pair) for pair in enumerate(envs.group_buffers)]
         self.buffers: list[RolloutBuffer] = []
+        has_networks = any(isinstance(acting, Model) for acting in spec.acting)
+        self._threads = one_blas_thread if has_networks and not spec.own_process else contextlib.nullcontext
         self._numbered: list[tuple[int, RolloutBuffer]] = []
         self._actions: list[dict[str, Array]] = []
         self.t = self.capacity = 0
@@ -77,9 +84,10 @@ class RolloutLoop:
 
     def run(self, steps: int, stop: Callable[[], object] = bool) -> list[Trajectory]:
         """A trajectory for each group, of that many steps or up to the first after which `stop()` is true."""
-        self.begin(steps)
-        self.advance(steps, stop)
-        return self.finish()
+        with self._threads():
+            self.begin(steps)
+            self.advance(steps, stop)
+            return self.finish()
 
     def begin(self, steps: int) -> None:
         """Opens a rollout of at most that many steps."""

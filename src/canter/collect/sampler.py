@@ -60,6 +60,8 @@ class RolloutSampler:
             self.wait_until_idle()
             if not self._unfinished:
                 self._runner.drop_unread()
+        if self.place == "workers":
+            prepare_for(self.pool, acting)
         self._policies.clear()
         for group, own in enumerate(acting):  # New lists, since earlier batches hold the old.
             self._policies.names[group] = [
@@ -213,6 +215,16 @@ def one_or_all(batches: list[Batch]) -> Batch | tuple[Batch, ...]:
     return batches[0] if len(batches) == 1 else tuple(batches)
 
 
+def prepare_for(pool: WorkerPool, acting: Sequence[Acting]) -> None:
+    """Readies the workers to be sent these."""
+    if _needs_jax(acting):
+        pool.prepare(Worker.keep_jax_on_cpu)
+
+
+def _needs_jax(acting: Sequence[Acting]) -> bool:
+    return any(isinstance(own, Model) and getattr(own.network.encoder, "needs_jax", False) for own in acting)
+
+
 def open_pool(
     factories: Sequence[Factory],
     seeds: Seeds,
@@ -282,5 +294,4 @@ def _choose_place(acting: Sequence[Acting], act_in: Place | None, pool: WorkerPo
         return "workers"
     models = [own for own in acting if isinstance(own, Model)]
     is_heavy = any(model.multiplications > _HEAVY_MULTIPLICATIONS for model in models)
-    needs_jax = any(getattr(model.network.encoder, "needs_jax", False) for model in models)
-    return act_in or ("caller" if any(map(callable, acting)) or is_heavy or needs_jax else "workers")
+    return act_in or ("caller" if any(map(callable, acting)) or is_heavy or _needs_jax(acting) else "workers")

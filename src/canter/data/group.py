@@ -60,6 +60,11 @@ class Group:
         """Roughly what one step of one agent takes to record, without the elements of any sets."""
         return 32 + sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in (*self.obs.leaves, *self.action.leaves))
 
+    @property
+    def has_choices(self) -> bool:
+        """Whether some part of the action is discrete."""
+        return any(choice_counts(leaf) is not None for leaf in self.action.leaves)
+
     def columns(self, envs: range) -> slice:
         return slice(envs.start * len(self.agents), envs.stop * len(self.agents))
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from canter.data.ragged import Array
+from canter.errors import ContractError
 
 
 def batch_infos(infos: Iterable[tuple[int, dict[Any, Any]]], size: int) -> dict[Any, Any]:
@@ -67,3 +68,12 @@ def _objects(rows: list[int], values: list[Any], size: int) -> Array:
     for row, value in zip(rows, values, strict=True):
         column[row] = value
     return column
+
+
+def as_info(info: Any) -> dict[Any, Any]:
+    """A dict of anything with `items`, such as a row of a pandas table, as in Gymnasium's vector envs."""
+    if isinstance(info, dict):
+        return info
+    if info is not None and not hasattr(info, "items"):
+        raise ContractError(f"info: expected a dict, got {type(info).__name__}")
+    return {} if info is None else dict(info.items())

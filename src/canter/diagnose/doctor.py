@@ -1,5 +1,6 @@
 """Drives an env with random actions for a few seconds, and says how fast it is and what is wrong with it."""
 
+import dataclasses
 import math
 import statistics
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from canter.data.group import REWARD, STATUS, TERMINATED, TRUNCATED, Group
 from canter.data.layout import Dense, Sets
 from canter.data.ragged import arrays_of
 from canter.data.trajectory import Trajectory
-from canter.diagnose.env_checks import workers_to_fill_cores
+from canter.diagnose.env_checks import more_workers, workers_to_fill_cores
 from canter.diagnose.findings import Finding, duration
 from canter.diagnose.monitor import Monitor
 from canter.diagnose.task_checks import Variety, indexes_a_set
@@ -149,12 +150,16 @@ def _diagnosis(
     if not resets:
         longest = max(now.longest_episode for now in latest)
         notes = [*notes, f"No episode ended within {longest:,} steps. Returns are logged only when one does."]
+    num_envs = workers * (batch_size or min(2 ** max(math.ceil(math.log2(_BATCH_SECONDS / per_step)), 0), 16))
+    # That finding was made early on, from fewer samples.
+    advice = more_workers(workers, num_envs)
+    findings = [dataclasses.replace(one, advice=advice) if one.kind == "waits_on_io" else one for one in findings]
     return Diagnosis(
         step_seconds=stepping / steps,
         reset_seconds=resetting / resets if resets else reset_seconds,
         limit=workers / per_step,
         workers=workers,
-        num_envs=workers * (batch_size or min(2 ** max(math.ceil(math.log2(_BATCH_SECONDS / per_step)), 0), 16)),
+        num_envs=num_envs,
         findings=findings,
         notes=notes,
     )

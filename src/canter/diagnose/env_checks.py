@@ -144,8 +144,11 @@ def waits_on_io(history: History) -> Iterator[Suspicion]:
     workers = workers_to_fill_cores(asleep)
     if asleep > 0.6 and step > 200e-6 and workers >= 2 * len(history):
         message = f"step takes {duration(step)}, and is asleep for {asleep:.0%} of that."
-        advice = f"Sleeping needs no core, so run more workers than cores: workers={workers}, num_envs={workers}."
-        yield Suspicion(Finding("waits_on_io", message, advice), 0, "step")
+        yield Suspicion(Finding("waits_on_io", message, more_workers(workers, workers)), 0, "step")
+
+
+def more_workers(workers: int, num_envs: int) -> str:
+    return f"Sleeping needs no core, so run more workers than cores: workers={workers}, num_envs={num_envs}."
 
 
 Check = Callable[[History], Iterator[Suspicion]]

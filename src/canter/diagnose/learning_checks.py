@@ -110,7 +110,7 @@ class LearningMonitor:
         yield from (one for one in self._variety.findings() if self._is_new or one.kind != "constant_reward")
         yield from self._variety.endless(len(set(batches[0].env.tolist())))
         for batch, model in zip(batches, self._models, strict=True):
-            if not model.options["normalize"] and len(self.windows) < _FLAT_WINDOWS:
+            if not model.normalize and len(self.windows) < _FLAT_WINDOWS:
                 for finding in task_checks.out_of_scale(batch, model.obs.leaves, rewards=not self._clips_rewards):
                     self._is_unscaled = True
                     yield finding
@@ -162,7 +162,7 @@ class LearningMonitor:
             return Finding("updates_too_large", message, "Lower learning_rate tenfold.")
         if (pinned := min(window.pinned for window in recent)) > 0.9:
             message = f"{flat}, and {pinned:.0%} of the actions are at one of their bounds."
-            advice = "Lower learning_rate tenfold." if self._models[0].scale_free else "Leave normalize at its default."
+            advice = "Lower learning_rate tenfold." if self._models[0].normalize else "Leave normalize at its default."
             return Finding("policy_collapsed", message, advice)
         head, first = self._models[0].head, self._first_entropy
         # A Gaussian's entropy is the log of its spread, so that falls twentyfold as the entropy falls by 3.

@@ -8,7 +8,17 @@ import gymnasium
 def get(env: Any, name: str) -> Any:
     if isinstance(env, gymnasium.Env):
         return env.get_wrapper_attr(name)
-    return getattr(env if hasattr(env, name) else env.unwrapped, name)
+    found = holder(env, name)
+    return getattr(env.unwrapped if found is None else found, name)
+
+
+def holder(env: Any, name: str) -> Any:
+    """The outermost wrapper, or else the env itself, that has the attribute. None if none does."""
+    while not hasattr(env, name):
+        if (core := getattr(env, "unwrapped", env)) is env:
+            return None
+        env = getattr(env, "env", core)
+    return env
 
 
 def call(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

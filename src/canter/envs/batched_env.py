@@ -6,13 +6,14 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from canter.data.group import INFO, IS_STAND_IN, MASK, MASK_KEY, RESETTING, Group, mask_size
+from canter.data.group import INFO, IS_STAND_IN, MASK, MASK_KEY, RESETTING, Group, flat_mask
 from canter.data.layout import Dense
 from canter.data.ragged import Array
+from canter.envs import attributes
 from canter.envs.env_batch import STEP_RESULT, Actions, EnvBatch, EnvDescription, call_reset, name_env_in, unpack
-from canter.envs.observation_writer import with_all_keys
+from canter.envs.observation_writer import MASK_METHOD, find_mask, with_all_keys
 from canter.envs.step_timer import Step
 from canter.errors import ContractError
 
@@ -139,7 +140,7 @@ class BatchedEnv(EnvBatch):
         elif obs is None and (source == "method" or MASK_KEY not in info):
             return None
         elif source == "method":
-            masks = found() if callable(found := self.envs[0].unwrapped.action_masks) else found
+            masks = self._call_mask_method()
         else:
             masks = info.get(MASK_KEY)
         if np.shape(masks) != cells[MASK].shape:
@@ -175,11 +176,17 @@ class BatchedEnv(EnvBatch):
         return [group]
 
     def _find_mask(self, group: Group, env: Any, result: Any) -> Any:
-        if mask_size(group.action) is None:
-            return None
-        if f"obs[{MASK_KEY!r}]" in [leaf.name for leaf in group.obs.leaves]:
-            return "observation"
-        return "info" if MASK_KEY in result[1] else "method" if hasattr(env.unwrapped, "action_masks") else None
+        # Gymnasium's own vector envs pass on their envs' methods only through `call`.
+        has_method = attributes.holder(env, MASK_METHOD) is not None or (
+            isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+            and all(env.unwrapped.call("has_wrapper_attr", MASK_METHOD))
+        )
+        return find_mask(group, [result[1]], has_method)
+
+    def _call_mask_method(self) -> Any:
+        if attributes.holder(env := self.envs[0], MASK_METHOD) is not None:
+            return attributes.call(env, MASK_METHOD, (), {})
+        return np.stack([flat_mask(mask, env.single_action_space) for mask in env.unwrapped.call(MASK_METHOD)])
 
     def _reset(self, env: Any, seed: int | None, options: Any) -> Any:
         """Gymnasium seeds sub-env `i` with `seed + i`."""

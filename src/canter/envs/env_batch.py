@@ -2,18 +2,18 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from canter.data.group import Group, MaskSource
+from canter.data.group import MASK_KEY, Group, MaskSource
 from canter.data.ragged import Array
 from canter.envs.buffers import BatchConfig, StepBuffers
 from canter.envs.global_random import seeded_globals
-from canter.envs.observation_writer import ObservationWriter, observation_writer
+from canter.envs.observation_writer import ObservationWriter, has_mask, observation_writer
 from canter.envs.step_timer import Step, StepTimer
 from canter.errors import ContractError
 
@@ -119,6 +119,21 @@ class EnvBatch(ABC):
         with seeded_globals(seed, borrowed=True):
             self._step(self.timer.wrap(self.steps), actions)
         self.timer.note(shares)
+        self._refuse_late_masks()
+
+    def _refuse_late_masks(self) -> None:
+        """The first steps are timed, and some of the later ones. So looking here costs the others nothing."""
+        groups, result = [buffers.group for buffers in self.group_buffers], self.timer.last_result
+        is_unmasked = self.config.masks and any(group.has_choices and not group.mask_source for group in groups)
+        if is_unmasked and has_mask(self._step_infos(result)):
+            raise ContractError(
+                f"{MASK_KEY} is in the info that step gives, but not in that of reset. "
+                "Give it there too, or pass masks=False to ignore it."
+            )
+
+    def _step_infos(self, result: Any) -> Iterable[Any]:
+        """The infos that came with what an env's `step` returned, which is None before the first."""
+        return result[4:] if result else ()
 
     @property
     def seconds(self) -> float:

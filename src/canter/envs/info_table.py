@@ -11,7 +11,6 @@ import numpy as np
 
 from canter.data.infos import batch_infos
 from canter.data.ragged import Array
-from canter.errors import ContractError
 
 Allocate = Callable[[tuple[int, ...], Any], Array]
 
@@ -62,8 +61,6 @@ class InfoTable:
         if not info:
             self.form_numbers[row] = _EMPTY
             return
-        if not isinstance(info, dict):
-            raise ContractError(f"info: expected a dict, got {type(info).__name__}")
         values = info.values()
         signature = (*info, *map(type, values))
         form = self._by_signature.get(signature) or self._learn(info, signature)

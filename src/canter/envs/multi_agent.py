@@ -2,14 +2,15 @@
 
 import reprlib
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from canter.data.group import INFO, STATUS, Agent, Group, MaskSource
+from canter.envs import attributes
 from canter.envs.buffers import OPENING, READY
 from canter.envs.env_batch import Actions, EnvBatch, EnvDescription, as_reward, call_reset, name_env_in, unpack
-from canter.envs.observation_writer import find_mask, info_writer
+from canter.envs.observation_writer import MASK_METHOD, find_mask, info_writer
 from canter.envs.state import StateWriter, joint_space, own_state_space
 from canter.envs.step_timer import Step
 from canter.errors import ContractError, UsageError
@@ -215,7 +216,10 @@ class ParallelBatch(_MultiAgentBatch):
         return _by_agent(call_reset(env, seed, options), "observations", "infos")
 
     def _find_mask(self, group: Group, env: Any, result: Any) -> MaskSource | None:
-        return find_mask(group, env, result[1].values())
+        return find_mask(group, result[1].values(), attributes.holder(env, MASK_METHOD) is not None)
+
+    def _step_infos(self, result: Any) -> Iterable[Any]:
+        return result[4].values() if result else ()
 
 
 def _by_agent(result: Any, *names: str) -> Any:
@@ -257,4 +261,7 @@ class AECBatch(_MultiAgentBatch):
         call_reset(env, seed, options)
 
     def _find_mask(self, group: Group, env: Any, result: Any) -> MaskSource | None:
-        return find_mask(group, env, env.infos.values())
+        return find_mask(group, env.infos.values(), attributes.holder(env, MASK_METHOD) is not None)
+
+    def _step_infos(self, result: Any) -> Iterable[Any]:
+        return [info for env in self.envs for info in env.infos.values()]

@@ -1,33 +1,47 @@
 """Builds the one function that stores what an env shows: its observation, mask and info."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from canter.data.group import INFO, MASK, MASK_KEY, Group, MaskSource, flat_mask, mask_size
+from canter.data.group import INFO, MASK, MASK_KEY, Agent, Group, MaskSource, flat_mask, mask_size
+from canter.data.infos import as_info
+from canter.envs import attributes
 from canter.envs.buffers import BatchConfig, StepBuffers
-from canter.errors import ContractError
+from canter.errors import ContractError, UsageError
 
 ObservationWriter = Callable[[int, Any, Any], None]
 """Takes a column, an observation and an info."""
 
-_MASK_METHOD = "action_masks"
+MASK_METHOD = "action_masks"
 _IMMUTABLE = (float, int, str, np.number, np.bool_)
 
 
-def find_mask(group: Group, env: Any, first_infos: Iterable[Any]) -> MaskSource | None:
+def find_mask(group: Group, first_infos: Iterable[Any], has_method: bool) -> MaskSource | None:
     """Where an env that has just been reset keeps its action mask."""
-    if mask_size(group.action) is None:
+    if not group.has_choices:
         return None
+    source: MaskSource | None = "method" if has_method else None
     if isinstance(group.obs.space, spaces.Dict) and MASK_KEY in group.obs.space.spaces:
-        return "observation"
-    if any(isinstance(info, dict) and MASK_KEY in info for info in first_infos):
-        return "info"
-    return "method" if not group.multi_agent and env.has_wrapper_attr(_MASK_METHOD) else None
+        source = "observation"
+    elif has_mask(first_infos):
+        source = "info"
+    if source and mask_size(group.action) is None:
+        raise UsageError(
+            f"The env has an action mask, and canter cannot mask actions that are partly continuous: {group.action.space}. "
+            "Make them all discrete, or pass masks=False to ignore the mask."
+        )
+    return source
+
+
+def has_mask(infos: Iterable[Any]) -> bool:
+    return any(hasattr(info, "keys") and MASK_KEY in info for info in infos)
 
 
 def observation_writer(
@@ -41,6 +55,8 @@ def observation_writer(
 
         def observe_with_info(column: int, obs: Any, info: Any) -> None:
             write_obs(column, obs)
+            if type(info) is not dict:
+                info = as_info(info)
             if info or is_filled[column]:
                 write_info(column, info)
 
@@ -75,32 +91,31 @@ def with_all_keys(kept: dict[str, Any], keys: Sequence[str], all_keys: Iterable[
 
 def info_writer(cells: Any, keys: tuple[str, ...], final: bool) -> ObservationWriter:
     def observe(column: int, obs: Any, info: Any) -> None:
-        kept = [(key, info[key]) for key in keys if key in _as_dict(info)]
+        kept = [(key, info[key]) for key in keys if key in as_info(info)]
         cells[column] = {key: value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value) for key, value in kept}
 
     def observe_final(column: int, obs: Any, info: Any) -> None:
         observe(column, obs, info)
-        cells[column] = with_all_keys(cells[column], keys, _as_dict(info))
+        cells[column] = with_all_keys(cells[column], keys, as_info(info))
 
     return observe_final if final else observe
 
 
-def _as_dict(info: Any) -> Any:
-    if type(info) is not dict and not isinstance(info, Mapping | None):
-        raise ContractError(f"info: expected a dict, got {type(info).__name__}")
-    return info or {}
-
-
-def _mask_method(env: Any) -> Callable[[], Any]:
+def _mask_method(env: Any, agent: Agent) -> Callable[[], Any]:
     """An array or a property is read afresh each time, since the env may replace it."""
-    found = env.get_wrapper_attr(_MASK_METHOD)
-    return found if callable(found) else partial(env.get_wrapper_attr, _MASK_METHOD)
+    found = attributes.get(env, MASK_METHOD)
+    method = found if callable(found) else partial(attributes.get, env, MASK_METHOD)
+    if isinstance(env, gymnasium.Env):
+        return method
+    if inspect.signature(method).parameters:  # In a PettingZoo env it may take the agent, or give a mask for each.
+        return partial(method, agent)
+    return lambda: masks[agent] if isinstance(masks := method(), Mapping) and agent in masks else masks
 
 
 def _mask_writer(buffers: StepBuffers, envs: Sequence[Any], final: bool) -> ObservationWriter:
     masks = (buffers.finals if final else buffers.inputs)[MASK]
     source, shape, keys = buffers.group.mask_source, masks.shape[1:], buffers.group.action.space
-    methods = [_mask_method(env) for env in envs if source == "method"]
+    methods = [_mask_method(env, agent) for env in envs for agent in buffers.group.agents if source == "method"]
     # In a PettingZoo env, agents that have never been given a mask are free to take any action.
     needs_mask = [not buffers.group.multi_agent] * len(masks)
 
@@ -110,7 +125,7 @@ def _mask_writer(buffers: StepBuffers, envs: Sequence[Any], final: bool) -> Obse
         elif methods:
             mask = methods[column]()
         else:
-            mask = (obs if source == "observation" else _as_dict(info)).get(MASK_KEY)
+            mask = (obs if source == "observation" else as_info(info)).get(MASK_KEY)
         if mask is None and (final or not needs_mask[column]):
             masks[column] = True
             return

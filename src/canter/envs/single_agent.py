@@ -17,7 +17,7 @@ from canter.envs.env_batch import (
     require_flag,
     unpack,
 )
-from canter.envs.observation_writer import find_mask
+from canter.envs.observation_writer import MASK_METHOD, find_mask
 from canter.envs.step_timer import Step
 from canter.errors import UsageError
 
@@ -116,4 +116,4 @@ class GymnasiumBatch(EnvBatch):
         return result if type(result) is tuple and len(result) == 2 else unpack(result, "obs", "info")
 
     def _find_mask(self, group: Group, env: Any, result: Any) -> MaskSource | None:
-        return find_mask(group, env, [result[1]])
+        return find_mask(group, [result[1]], env.has_wrapper_attr(MASK_METHOD))

@@ -11,9 +11,9 @@ from canter.envs.state import unpack_states
 from canter.learn.experience import Experience
 from canter.learn.jax_ops import JAX
 from canter.nets.features import Features, Inputs
+from canter.nets.model import Model
 from canter.nets.network import Network
 from canter.nets.ops import Params, Tensor
-from canter.nets.readers import Scaling
 
 
 class CriticInputs:
@@ -26,11 +26,12 @@ class CriticInputs:
         size: The number of features.
     """
 
-    def __init__(self, scaling: Scaling = "off", fields: Space | None = None, state: Space | None = None) -> None:
+    def __init__(self, model: Model, fields: Space | None = None, state: Space | None = None) -> None:
         own, self._state = (
             None if space is None else Layout(space, name) for space, name in ((fields, "obs"), (state, "state"))
         )
-        self._features = [Features("critic/inputs", one, Network(), scaling) for one in (own, self._state) if one]
+        network = Network(one_hot_up_to=model.network.one_hot_up_to)
+        self._features = [Features("critic/inputs", one, network, model.normalize) for one in (own, self._state) if one]
         self.leaves = own.leaves if own else []
         self.state_names = [leaf.name for leaf in self._state.leaves] if self._state else []
         self.size = sum(features.size for features in self._features)

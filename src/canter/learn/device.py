@@ -1,8 +1,11 @@
 """The JAX device: choosing it, acting on it, and the cache of what has been compiled for it."""
 
+import contextlib
 import os
+import re
+import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ from canter.nets.model import Forward, Model
 from canter.nets.ops import NUMPY, Params
 
 _MOST_CACHE_BYTES = 1 << 27
+_DAMAGED_CACHE = "Error (reading|writing) persistent compilation cache"
 _MEMORY_SETTINGS = {"XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"}
 
 
@@ -48,6 +52,18 @@ def keep_compiled_updates(folder: Path) -> None:
         update("jax_compilation_cache_dir", str(folder))
         update("jax_compilation_cache_max_size", _MOST_CACHE_BYTES)
         update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        warnings.filterwarnings("always", _DAMAGED_CACHE)
+        warnings.showwarning = partial(_heal_or_show, folder, warnings.showwarning)
+
+
+def _heal_or_show(folder: Path, show: Callable[..., None], message: Warning | str, *where: Any) -> None:
+    """JAX writes entries in place, never replaces one that a kill cut short, and does not say which it is."""
+    if not re.match(_DAMAGED_CACHE, str(message)):
+        return show(message, *where)
+    for entry in (*folder.glob("*-cache"), *folder.glob("*-atime")):
+        with contextlib.suppress(OSError):
+            entry.unlink()
+    return None
 
 
 def device_binder(device: Any) -> Callable[[Model, Params], Forward]:

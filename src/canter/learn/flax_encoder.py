@@ -153,9 +153,13 @@ class _NNX(_Traced):
 
         output = (module := self.own_form(params))(self._example)
         after = jax.tree.leaves(nnx.state(module))
+        if len(after) != len(jax.tree.leaves(self._state)):
+            raise UsageError(f"A call of {type(module).__name__} adds to its state. It must keep none between calls.")
         for (path, old), new in zip(jax.tree.leaves_with_path(self._state), after, strict=True):
             if not jnp.all(old == new):
                 raise UsageError(f"A call changes {_name(path)!r}. {_IN_TRAINING_MODE} Call module.eval() first.")
+        if isinstance(output, jax.Array) and not jnp.array_equal(output, module(self._example), equal_nan=True):
+            raise UsageError(f"A call of {type(module).__name__} changes what the next gives. It must keep no state.")
         return output
 
     def own_form(self, params: Params) -> Any:

@@ -33,7 +33,9 @@ class Hindsight:
     """
 
     def __init__(self, env: Any, obs: Layout, ratio: int) -> None:
-        by_name, reward = {leaf.name: leaf for leaf in obs.dense}, _method(env, "compute_reward")
+        by_name = {leaf.name: leaf for leaf in obs.dense}
+        example = np.zeros(by_name[ACHIEVED].shape, by_name[ACHIEVED].dtype) if ACHIEVED in by_name else np.zeros(1)
+        reward, terminated = _method(env, "compute_reward", example), _method(env, "compute_terminated", example)
         missing = [f"no array {name}" for name in (ACHIEVED, DESIRED) if name not in by_name]
         if missing := missing + ["no method compute_reward(achieved_goal, desired_goal, info)"] * (reward is None):
             raise UsageError(
@@ -44,7 +46,6 @@ class Hindsight:
             same_form(achieved.space, desired.space) or desired.dtype.kind == "f"
         ):
             raise UsageError(f"her needs goals of one form, not {achieved.space} achieved and {desired.space} desired.")
-        example, terminated = np.zeros(achieved.shape, achieved.dtype), _method(env, "compute_terminated")
         self._reward = _on_batches(reward, example, np.float64)
         self._terminated = _on_batches(terminated, example, bool) if terminated else None
         self._share, self._has_warned = ratio / (ratio + 1), False
@@ -96,11 +97,19 @@ class Hindsight:
         return experience._replace(inputs=inputs | {DESIRED: inputs[ACHIEVED]}, outputs=experience.outputs | successes)
 
 
-def _method(env: Any, name: str) -> Any:
+def _method(env: Any, name: str, goal: Array) -> Any:
+    """None if the env lacks it, or has only the stub that it inherits from Gymnasium-Robotics' `GoalEnv`."""
     try:
-        return attributes.get(env, name)
+        method = attributes.get(env, name)
     except AttributeError:
         return None
+    try:
+        method(goal, goal, {})
+    except NotImplementedError:
+        return None
+    except Exception:  # It may take only batches. `_on_batches` finds that out, and reports any real fault.
+        pass
+    return method
 
 
 def _on_batches(function: Callable[..., Any], example: Array, dtype: Any) -> GoalFunction:

@@ -28,6 +28,7 @@ class TrainState:
             and after the first update they are on the device.
         statistics: The parameters that normalise observations, which follow `moments`.
         transitions: How many it has been given to learn from.
+        explored: Once it has learnt off-policy, the furthest that its schedule of exploration has run.
         frozen_at: If it is frozen, how far the schedules had run then.
     """
 
@@ -36,6 +37,7 @@ class TrainState:
     rng: np.random.Generator
     moments: dict[str, Array] = field(default_factory=dict)
     transitions: int = 0
+    explored: float | None = None
     frozen_at: float | None = None
     replay: Replay | None = None
 

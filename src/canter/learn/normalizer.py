@@ -11,6 +11,7 @@ from canter.learn.critic_inputs import CriticInputs
 from canter.learn.experience import Experience
 from canter.nets.model import Model
 from canter.nets.ops import Params
+from canter.nets.readers import TAIL
 
 Moments = dict[str, Array]
 """`[3, size]` count, mean and variance, for each statistic of the observations and for the rewards."""
@@ -30,14 +31,14 @@ class Normalizer:
 
     def __init__(self, model: Model, gamma: float, columns: int, *, by_return: bool, clip_rewards: bool) -> None:
         self._model, self._gamma, self._clip_rewards = model, gamma, clip_rewards
-        self._by_return = by_return or not model.scale_free
+        self._by_return = by_return
         self._discounted = np.zeros(columns)
 
     def more_outputs(self, batch: Batch) -> dict[str, Array]:
         """What `updated` needs beside the batch's own outputs, or in place of them."""
         if self._clip_rewards:
             return {REWARD: np.clip(batch.reward, -1, 1)}
-        if not self._model.options["normalize"]:
+        if not self._model.normalize:
             return {}
         return {RETURNS: discounted_sums(batch, self._gamma, self._discounted) if self._by_return else batch.reward}
 
@@ -57,30 +58,28 @@ class Normalizer:
         statistics = dict(old)
         for key in moments.keys() - {RETURNS}:
             _, mean, variance = moments[key]
-            if f"{key}/origin" in statistics:
-                statistics[f"{key}/origin"] = origin = mean.astype(np.float32)
-                mean = mean - origin
-            statistics[f"{key}/mean"] = mean.astype(np.float32)
-            statistics[f"{key}/scale"] = self._inverse_deviation(variance).astype(np.float32)
+            statistics[f"{key}/origin"] = origin = mean.astype(np.float32)
+            statistics[f"{key}/mean"] = (mean - origin).astype(np.float32)
+            statistics[f"{key}/scale"] = _inverse_deviation(variance).astype(np.float32)
+            statistics[f"{key}/tail"] = np.full(1, TAIL, np.float32)
         return statistics
 
     def reward_scale(self, moments: Mapping[str, Array]) -> float:
         if RETURNS not in moments:
             return 1.0
         _, mean, variance = moments[RETURNS][:, 0]
-        if self._model.scale_free:  # The mean counts too, since rewards may hardly vary.
-            variance = max(variance, mean**2 / 16) if self._by_return else variance + mean**2
-        return float(self._inverse_deviation(variance)) or 1.0
+        # The mean counts too, since rewards may hardly vary.
+        variance = max(variance, mean**2 / 16) if self._by_return else variance + mean**2
+        return float(_inverse_deviation(variance)) or 1.0
 
     def scaled_rewards(self, moments: Moments, rewards: Array) -> Array:
         """Rewards as a policy learns from them. A clip would make it blind to the size of rare large ones."""
-        scaled = rewards * self.reward_scale(moments)
-        return np.clip(scaled, -10, 10) if RETURNS in moments and not self._model.scale_free else scaled
+        return rewards * self.reward_scale(moments)
 
-    def _inverse_deviation(self, variance: Array) -> Array:
-        if not self._model.scale_free:
-            return 1 / np.sqrt(variance + 1e-8)
-        return 1 / np.sqrt(np.where(variance > _LARGEST**-2, variance, np.inf))
+
+def _inverse_deviation(variance: Array) -> Array:
+    """0 for a number that has never varied."""
+    return 1 / np.sqrt(np.where(variance > _LARGEST**-2, variance, np.inf))
 
 
 def merged(moments: Array | None, rows: Array) -> Array:

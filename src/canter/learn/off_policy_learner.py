@@ -1,5 +1,7 @@
 """Runs an off-policy algorithm: fills a replay, draws a round's minibatches, and steps each network on each."""
 
+import copy
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -145,7 +147,7 @@ class OffPolicyLearner:
                 return obs(size * passed), jnp.zeros((size, passed))
 
             action = jnp.zeros(size, int) if self._is_discrete else jnp.zeros((size, self._model.head.width))
-            same: dict[str, Any] = {"obs": obs(size), "next_obs": obs(size), "normalized": self._model.scale_free}
+            same: dict[str, Any] = {"obs": obs(size), "next_obs": obs(size), "normalized": self._model.normalize}
             same |= dict.fromkeys(("reward", "discount"), jnp.zeros(size))
             batch = Transitions(action=action, normal=normal, metrics={}, _between=between, **same)
             for name, spec in with_settings(self._algorithm, settings).networks().items():
@@ -179,7 +181,9 @@ class OffPolicyLearner:
         return self._train_state(*self._new_params(rng), rng)
 
     def acting_params(self, state: TrainState, progress: float) -> Params:
-        [distribution], is_warm = self._model.head.distributions, self._is_warm(state, progress)
+        # A longer run has less progress to show, but must not send a trained policy back to random play.
+        is_warm = state.explored is not None or self._is_warm(state, progress)
+        [distribution], progress = self._model.head.distributions, max(progress, state.explored or 0.0)
         exploration = distribution.exploration(self._at(progress).exploration(progress), is_warm)
         return self._optimizers[self._actor].host_params(state.arrays) | {EXPLORATION: exploration}
 
@@ -219,12 +223,15 @@ class OffPolicyLearner:
         algorithm, size = self._at(progress), self._algorithm.minibatch_size
         if state.replay is None:
             state.replay = self.new_replay()
-            if self._is_discrete and self._model.scale_free and self._model.network.pointer is None:
+            if self._is_discrete and self._model.normalize and self._model.network.pointer is None:
                 self._start_values(state, scale_rewards(experience.outputs[REWARD]), experience.outputs[TERMINATED])
         state.replay.add(experience)
         intervals = {name: spec.target_interval for name, spec in self._specs.items() if spec.target_interval}
         is_due = {name: state.transitions % interval < experience.rows for name, interval in intervals.items()}
-        updates = algorithm.updates or math.ceil(experience.rows / 2) if self._is_warm(state, progress) else 0
+        if not (self._is_warm(state, progress) or self._optimizers[self._actor].steps_taken(state.arrays)):
+            return
+        state.explored = max(progress, state.explored or 0.0)
+        updates = algorithm.updates or math.ceil(experience.rows / 2)
         for first in range(0, updates, self._chunk):
             count = min(self._chunk, updates - first)
             drawn = state.replay.draw(state.rng, count * size, algorithm.n_steps, between=self._passed > 0)
@@ -290,8 +297,12 @@ class OffPolicyLearner:
                 learn = partial(self._optimizers[name].step, loss, arrays, rate, spec.max_grad_norm)
                 skipped = Step(arrays, dict.fromkeys(self._metrics_of[name], np.float32(0)), SOUND)
                 is_due = spec.every == 1 or steps % spec.every == 0
+                if spec.every > 1:  # Later losses may read its metrics on any step. If none does, XLA drops this.
+                    again = dataclasses.replace(batch, normal=copy.copy(batch.normal))
+                    params = self._optimizers[name].params(arrays)
+                    logged = self._loss(name, spec, arrays, statistics, again, params)[1]
                 arrays, metrics, fault = _when(is_due, learn, skipped)
-                batch.metrics.update(metrics)
+                batch.metrics.update(logged if spec.every > 1 else metrics)
                 totals = totals | {name: totals[name] + as_vector(metrics, self._metrics_of[name])}
                 times = times | {name: times[name] + is_due}
                 faults = faults.at[at].set(jnp.where((faults == SOUND).all(), fault, faults[at]))
@@ -308,13 +319,7 @@ class OffPolicyLearner:
         return arrays, Report(metrics, count, faults, all_finite(self._optimizers.values(), arrays))
 
     def _minibatch(self, job: Job, number: Tensor) -> Transitions:
-        rows, used = {name: array[number] for name, array in job.rows.items()}, 0
-
-        def normal(shape: tuple[int, ...]) -> Tensor:
-            nonlocal used
-            used += math.prod(shape)
-            return rows["noise"][used - math.prod(shape) : used].reshape(shape)
-
+        rows = {name: array[number] for name, array in job.rows.items()}
         # Taken now, since a network that learns only on some steps is traced apart from the others.
         between = job.between.take(job.inputs, number), rows["between"]
         return Transitions(
@@ -323,9 +328,9 @@ class OffPolicyLearner:
             reward=rows["reward"],
             discount=rows["discount"],
             next_obs=job.ends.take(job.inputs, job.between.number + number),
-            normal=normal,
+            normal=_Noise(rows["noise"]),
             metrics={},
-            normalized=self._model.scale_free,
+            normalized=self._model.normalize,
             _between=lambda: between,
         )
 
@@ -351,6 +356,17 @@ class OffPolicyLearner:
 
     def _loss_name(self, name: str) -> str:
         return f"{self._name}'s loss for {name!r}"
+
+
+@dataclasses.dataclass
+class _Noise:
+    """Hands out each of a gradient step's normal numbers once."""
+
+    numbers: Tensor
+
+    def __call__(self, shape: tuple[int, ...]) -> Tensor:
+        drawn, self.numbers = jnp.split(self.numbers, [math.prod(shape)])
+        return drawn.reshape(shape)
 
 
 def _when(condition: Tensor, compute: Callable[[], Any], otherwise: Any) -> Any:

@@ -50,7 +50,7 @@ class OnPolicyLearner:
 
     def __init__(self, algorithm: OnPolicyAlgorithm, model: Model, columns: int, critic: CriticInputs) -> None:
         self._algorithm, self._head, self._name = algorithm, model.head, type(algorithm).__name__
-        self._features, self._critic, self._normalized = model.features, critic, model.scale_free
+        self._features, self._critic, self._normalized = model.features, critic, model.normalize
         rows = min(algorithm.minibatch_size, algorithm.rollout_steps * columns)
         require_room_for_minibatch(model, rows)
         order_bytes = 32 * algorithm.epochs * algorithm.rollout_steps * columns

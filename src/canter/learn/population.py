@@ -57,7 +57,7 @@ class Population:
         hindsight: Hindsight | None = None,
     ) -> None:
         self.model, self._seed, self._hindsight = model, seed, hindsight
-        self._critic = critic = CriticInputs(model.scaling, critic_fields, group.state_space)
+        self._critic = critic = CriticInputs(model, critic_fields, group.state_space)
         columns = num_envs * len(group.agents)
         self.learner: Learner
         if isinstance(algorithm, OnPolicyAlgorithm):

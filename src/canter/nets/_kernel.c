@@ -71,16 +71,17 @@ INLINE void dense(const float *x, const float *layer, float *y, Py_ssize_t input
     }
 }
 
-/* Up to ROWS observations, from row `first`, standardised and clipped. */
+/* Up to ROWS observations, from row `first`, standardised, and compressed as `compressed` in readers.py does. */
 INLINE void read_rows(const Plan *plan, const float *origin, Py_ssize_t first, Py_ssize_t count, float *x) {
     const Py_buffer *obs = &plan->buffers[OBS];
-    const float *mean = origin + plan->inputs, *scale = mean + plan->inputs, limit = plan->limit;
+    const float *mean = origin + plan->inputs, *scale = mean + plan->inputs, *tail = scale + plan->inputs, limit = plan->limit;
     memset(x, 0, ROWS * plan->inputs * sizeof *x);
     for (Py_ssize_t at = first * plan->inputs; count--;)
         for (Py_ssize_t input = 0; input < plan->inputs; input++, at++) {
             float raw = obs->itemsize == 4 ? ((float *)obs->buf)[at] : (float)(((double *)obs->buf)[at] - origin[input]);
             float value = (raw - mean[input]) * scale[input];
-            *x++ = value > limit ? limit : value < -limit ? -limit : value;
+            float size = value < 0 ? -value : value;
+            *x++ = size > limit ? (value < 0 ? -limit : limit) * (1 + tail[input] * (1 - 2 / (1 + size / limit))) : value;
         }
 }
 
@@ -104,7 +105,7 @@ INLINE void run(const Plan *plan, Py_ssize_t t) {
         if (players[first] < 0 || players[first] >= plan->networks) continue;
         float *x = plan->scratch, *y = x + ROWS * plan->widest, *spent;
         const float *network = (float *)plan->buffers[WEIGHTS].buf + players[first] * plan->size;
-        const float *layer = network + 3 * plan->inputs;
+        const float *layer = network + 4 * plan->inputs;
         read_rows(plan, network, first, count, x);
         for (Py_ssize_t depth = 0; depth < plan->layers; depth++) {
             Py_ssize_t inputs = widths[depth], outputs = widths[depth + 1];
@@ -150,7 +151,7 @@ static int measure(Plan *plan) {
     if (plan->layers < 1 || buffers[OUTS].ndim != 3 || buffers[OUTS].itemsize != 4 || widths[0] < 1) return 0;
     plan->steps = buffers[OUTS].shape[0], plan->rows = buffers[OUTS].shape[1], plan->outputs = buffers[OUTS].shape[2];
     plan->inputs = plan->widest = widths[0];
-    plan->size = 3 * plan->inputs;
+    plan->size = 4 * plan->inputs;
     for (Py_ssize_t depth = 1; depth <= plan->layers; depth++) {
         if (widths[depth] < 1 || widths[depth] % COLUMNS) return 0;
         plan->size += (1 + widths[depth - 1]) * widths[depth];

@@ -20,7 +20,7 @@ ILLEGAL = -1e9
 
 _ONE = np.ones((), np.float32)
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-_LARGEST_REAL_BOUND, _WIDEST_REAL_RANGE = 1e6, 1e9  # Envs write huge numbers to mean "no bound".
+_WIDEST_REAL_RANGE = 1e9  # Envs write huge numbers to mean "no bound".
 
 
 class Distribution(ABC):
@@ -149,29 +149,30 @@ class Bernoulli(Stochastic):
 class Continuous(Distribution):
     """Samples for a `Box`, in units where its bounds, if it has both, are -1 and 1. The env gets them clipped.
 
-    Where it is `scale_free`, bounds count however far they are from 0, and a range with one bound starts from that.
+    A range with one bound starts from 0 or from that bound, in steps of 1.
+
+    Args:
+        units: The action for a sample of 0, and its change for each 1 of sample, if they are not to follow the bounds.
     """
 
-    def __init__(self, leaf: Leaf, scale_free: bool) -> None:
+    def __init__(self, leaf: Leaf, units: Any = None) -> None:
         super().__init__(leaf)
         self.noises = 2 * self.width
         self._low, self._high = leaf.space.low.reshape(1, -1), leaf.space.high.reshape(1, -1)
         low, high = self._low.astype(np.float64), self._high.astype(np.float64)
-        if scale_free:
-            self.bounded, start = high / 2 - low / 2 < _WIDEST_REAL_RANGE / 2, np.clip(0.0, low, high)
-        else:
-            self.bounded, start = np.maximum(abs(low), abs(high)) <= _LARGEST_REAL_BOUND, 0.0
+        self.bounded, start = high / 2 - low / 2 < _WIDEST_REAL_RANGE / 2, np.clip(0.0, low, high)
         low, high = np.where(self.bounded, low, start), np.where(self.bounded, high, start)
-        precision = np.float32 if np.can_cast(leaf.dtype, np.float32) or not scale_free else np.float64
-        self._centre = ((high + low) / 2).astype(precision)
-        self._radius = np.where(self.bounded, (high - low) / 2, 1.0).astype(precision)
+        units = units or ((high + low) / 2, np.where(self.bounded, (high - low) / 2, 1.0))
+        precision = np.float32 if np.can_cast(leaf.dtype, np.float32) else np.float64
+        self._centre, self._radius = np.array(units, precision).reshape(2, 1, self.width)
         self._rescaled = bool(self._centre.any() or (self._radius != 1).any())
         self._plain = leaf.dtype == np.float32 and len(leaf.shape) == 1
 
     def noise(self, uniform: Array) -> Array:
-        """Normal numbers by Box and Muller's method, then the uniform ones that gave their angles."""
-        radius, angle = uniform[..., : self.width], uniform[..., self.width :]
-        return np.concatenate([np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle), angle], -1)
+        """The first `width` become normal, by Box and Muller's method. That uses up the next `width` too."""
+        radius, angle = uniform[..., : self.width], uniform[..., self.width : 2 * self.width]
+        normal = np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)
+        return np.concatenate([normal, uniform[..., self.width :]], -1)
 
     def action(self, sample: Array) -> Array:
         if self._rescaled:
@@ -190,8 +191,8 @@ class Continuous(Distribution):
 class Gaussian(Continuous, Stochastic):
     """The network gives the mean. The constant is the log of the standard deviation."""
 
-    def __init__(self, leaf: Leaf, scale_free: bool) -> None:
-        super().__init__(leaf, scale_free)
+    def __init__(self, leaf: Leaf, units: Any = None) -> None:
+        super().__init__(leaf, units)
         self.outputs = self.width
         self.constant = (f"actor/log_std/{leaf.name}", np.zeros(self.width, np.float32))
 
@@ -213,18 +214,28 @@ asks for, and `for_loss(xp, out, ...)` gives what a loss gets from the actor.
 """
 
 
-class SquashedGaussian(Continuous):
+class Exploring(Continuous):
+    """A distribution whose sample is, by some chance, a uniformly random one instead."""
+
+    def __init__(self, leaf: Leaf, units: Any = None) -> None:
+        super().__init__(leaf, units)
+        self.noises += self.width + 1
+
+    def or_random(self, sample: Array, chance: Array, noise: Array) -> Array:
+        uniform, lot = noise[..., 2 * self.width : -1], noise[..., -1:]
+        return np.where(lot > _ONE - chance, 2 * uniform - 1, sample)
+
+
+class SquashedGaussian(Exploring):
     """The tanh of a Gaussian, whose mean and log standard deviation both come from the network."""
 
-    def __init__(self, leaf: Leaf, scale_free: bool) -> None:
-        super().__init__(leaf, scale_free)
+    def __init__(self, leaf: Leaf, units: Any = None) -> None:
+        super().__init__(leaf, units)
         self.outputs = 2 * self.width
         self.constant = (EXPLORATION, np.ones(1, np.float32))
 
     def sample(self, out: Array, constant: Array, noise: Array) -> Array:
-        normal, uniform = noise[..., : self.width], noise[..., self.width :]
-        explore = uniform[..., :1] > _ONE - constant
-        return np.where(explore, 2 * uniform - 1, np.tanh(self._unsquashed(np, out, normal)[0]))  # type: ignore[no-any-return]
+        return self.or_random(np.tanh(self._unsquashed(np, out, noise[..., : self.width])[0]), constant, noise)
 
     def exploration(self, amount: float, is_warm: bool) -> Array:
         return np.full(1, amount if is_warm else 1, np.float32)
@@ -240,18 +251,17 @@ class SquashedGaussian(Continuous):
         return out[..., : self.width] + xp.exp(log_std) * normal, log_std
 
 
-class NoisyTanh(Continuous):
+class NoisyTanh(Exploring):
     """The tanh of the network's output, with Gaussian noise whose deviation is the constant's second number."""
 
-    def __init__(self, leaf: Leaf, scale_free: bool) -> None:
-        super().__init__(leaf, scale_free)
+    def __init__(self, leaf: Leaf, units: Any = None) -> None:
+        super().__init__(leaf, units)
         self.outputs = self.width
         self.constant = (EXPLORATION, np.array([1, 0], np.float32))
 
     def sample(self, out: Array, constant: Array, noise: Array) -> Array:
-        normal, uniform = noise[..., : self.width], noise[..., self.width :]
-        noisy = np.minimum(np.maximum(np.tanh(out) + constant[..., 1:] * normal, -_ONE), _ONE)
-        return np.where(uniform[..., :1] > _ONE - constant[..., :1], 2 * uniform - 1, noisy)  # type: ignore[no-any-return]
+        noisy = np.tanh(out) + constant[..., 1:] * noise[..., : self.width]
+        return self.or_random(np.minimum(np.maximum(noisy, -_ONE), _ONE), constant[..., :1], noise)
 
     def exploration(self, amount: float, is_warm: bool) -> Array:
         return np.array([not is_warm, amount], np.float32)

@@ -70,8 +70,9 @@ def attend(ops: Ops, query: Tensor, key: Tensor, value: Tensor, sets: Ragged) ->
 class _Elements:
     """Reads the elements of a leaf of sets as flat vectors `[E, size]`."""
 
-    def __init__(self, leaf: Sets, scaling: Scaling) -> None:
-        self._join, self._parts = leaf.element.join, [flat_reader(part, scaling) for part in leaf.element.leaves]
+    def __init__(self, leaf: Sets, scaling: Scaling, name: str, network: Network) -> None:
+        self._join = leaf.element.join
+        self._parts = [flat_reader(part, scaling, name, network) for part in leaf.element.leaves]
         self.size = sum(part.size for part in self._parts)
 
     def init(self, rng: np.random.Generator) -> Params:
@@ -102,7 +103,7 @@ class SetReader(Numbers):
     def __init__(self, leaf: Any, scaling: Scaling, name: str, network: Network) -> None:
         super().__init__(leaf, "off")
         self._name, self.size = f"{name}/{leaf.name}", 2 * _WIDTH + 1
-        self._elements = _Elements(leaf if isinstance(leaf, Sets) else leaf.parts["nodes"], scaling)
+        self._elements = _Elements(leaf if isinstance(leaf, Sets) else leaf.parts["nodes"], scaling, name, network)
         self._mlp = MLP(self._name, self._elements.size, _ELEMENT_NETWORK)
         self._attention = [f"{self._name}/attention/{depth}" for depth in range(network.attention)]
 
@@ -157,7 +158,7 @@ class GraphReader(SetReader):
     def __init__(self, leaf: Any, scaling: Scaling, name: str, network: Network) -> None:
         super().__init__(leaf, scaling, name, network)
         self._graphs = leaf
-        self._edges: Any = _Elements(leaf.parts["edges"], scaling) if "edges" in leaf.parts else None
+        self._edges: Any = _Elements(leaf.parts["edges"], scaling, name, network) if "edges" in leaf.parts else None
         self._rounds = [f"{self._name}/messages/{depth}" for depth in range(network.graph_layers)]
 
     def _as_sets(self, field: Field) -> Any:

@@ -11,7 +11,7 @@ from canter.data.spaces import plain_key
 from canter.errors import UsageError, suggest
 from canter.nets.entities import Entities, GraphReader, SetReader
 from canter.nets.images import image_axes
-from canter.nets.module_encoder import ModuleEncoder
+from canter.nets.module_encoder import ModuleEncoder, example_fields
 from canter.nets.network import Encoder, Network
 from canter.nets.ops import NUMPY, Ops, Params, Tensor
 from canter.nets.readers import STATISTICS, Image, Numbers, Scaling, flat_reader, split_statistics
@@ -43,7 +43,7 @@ def reader(leaf: Leaf, scaling: Scaling, name: str, network: Network) -> Numbers
     if isinstance(leaf, Sets | Graphs):
         return (SetReader if isinstance(leaf, Sets) else GraphReader)(leaf, scaling, name, network)
     axes = image_axes(leaf)
-    return Image(leaf, axes, scaling, name) if axes else flat_reader(leaf, scaling)
+    return Image(leaf, axes, scaling, name) if axes else flat_reader(leaf, scaling, name, network)
 
 
 class Features:
@@ -56,11 +56,10 @@ class Features:
         is_work_known: False for an encoder written against `ops`, which may do any amount with few parameters.
     """
 
-    def __init__(self, name: str, layout: Layout, network: Network, scaling: Scaling) -> None:
+    def __init__(self, name: str, layout: Layout, network: Network, standardize: bool) -> None:
         _require_readable(layout)
         self._prefix, self.layout, self._encoder = f"{name}/", layout, (encoder := network.encoder)
-        if encoder is not None and scaling == "scale_free":  # Only rewards are scaled, and it gets the env's own units.
-            scaling = "off"
+        scaling: Scaling = "off" if not standardize else "all" if encoder is None else "floats"
         self._readers = [reader(leaf, scaling, name, network) for leaf in layout.leaves]
         self._pointed_at = self._find_entities(network)
         self._frozen: Collection[str] = ()
@@ -156,6 +155,26 @@ class Features:
                 cells[row] = one.made_up(length)
             inputs[one.leaf.name] = one.leaf.pack(cells)
         return inputs
+
+    def require_independent_rows(self) -> None:
+        """Refuses an encoder whose features for one observation depend on the others in the batch, or on its place."""
+        if self._encoder is None or len(self.layout.dense) < len(self.layout.leaves):
+            return
+        rng, fields, some = np.random.default_rng(0), example_fields(self.layout, 8), [6, 1, 4]
+        params = self.init(rng)
+        for name, array in split_statistics(params)[0].items():
+            if not array.any():  # A layer that starts at zero would hide what comes before it.
+                params[name] = rng.normal(0, 0.1, array.shape).astype(np.float32)
+        encode = self.bind(NUMPY, params)
+        with np.errstate(all="ignore"):
+            among_all, among_few = encode(fields)[some], encode({name: field[some] for name, field in fields.items()})
+        tolerance = 1e-4 * np.abs(among_all[np.isfinite(among_all)]).max(initial=0)
+        if among_all.shape != among_few.shape or not np.allclose(among_all, among_few, 0, tolerance, equal_nan=True):
+            raise UsageError(
+                "The encoder mixes rows: its features for one observation change with the others in the batch, so "
+                "acting and learning would differ. Look for a mean, a norm or attention over the first axis. "
+                "PyTorch's attention and transformer layers need batch_first=True."
+            )
 
     def _encoder_size(self) -> int:
         inputs = self.made_up_inputs()

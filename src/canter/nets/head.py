@@ -1,7 +1,7 @@
 """The distribution over a whole action: independent ones over its leaves, side by side."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -40,9 +40,9 @@ def require_dense_actions(action: Layout) -> None:
 class Head:
     """Takes `out` `[..., outputs]`, `constant` `[..., constants]` and `noise` `[..., noises]`."""
 
-    def __init__(self, action: Layout, kind: Kind, scale_free: bool = False) -> None:
+    def __init__(self, action: Layout, kind: Kind, units: Mapping[str, Any]) -> None:
         require_dense_actions(action)
-        self.distributions = every = [_distribution(leaf, kind, scale_free) for leaf in action.leaves]
+        self.distributions = every = [_distribution(leaf, kind, units.get(leaf.name)) for leaf in action.leaves]
         widths = [(d.outputs, len(d.constant[1]) if d.constant else 0, d.noises, d.width, d.choices) for d in every]
         slices = [_slices(column) for column in zip(*widths, strict=True)]
         self._parts = [_Part(*part) for part in zip(every, *slices, strict=True)]
@@ -103,10 +103,10 @@ def _slices(widths: Iterable[int]) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(widths, initial=0))))
 
 
-def _distribution(leaf: Leaf, kind: Kind, scale_free: bool) -> Any:
+def _distribution(leaf: Leaf, kind: Kind, units: Any) -> Any:
     counts = choice_counts(leaf)
     if counts is None:
-        return {"squashed": SquashedGaussian, "deterministic": NoisyTanh}.get(kind, Gaussian)(leaf, scale_free)
+        return {"squashed": SquashedGaussian, "deterministic": NoisyTanh}.get(kind, Gaussian)(leaf, units)
     if isinstance(leaf.space, spaces.MultiBinary):
         return Bernoulli(leaf)
     return EpsilonGreedy(leaf, counts) if kind == "greedy" else Categorical(leaf, counts)

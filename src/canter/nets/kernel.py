@@ -41,11 +41,11 @@ class Kernel:
         assert reader is not None
         statistics, layers = reader.statistics(params), model.actor.layers(params)
         widths = [reader.size, *(-(-b.shape[-1] // _kernel.COLUMNS) * _kernel.COLUMNS for _, b in layers)]
-        # Each network is its origin, mean and scale, then each layer's bias and weights.
-        sizes = [reader.size] * 3 + [(1 + inputs) * outputs for inputs, outputs in itertools.pairwise(widths)]
+        # Each network is its origin, mean, scale and tail, then each layer's bias and weights.
+        sizes = [reader.size] * 4 + [(1 + inputs) * outputs for inputs, outputs in itertools.pairwise(widths)]
         weights = np.zeros((len(stack), sum(sizes)), np.float32)
-        origin, mean, scale, *padded = np.split(weights[:, None], np.cumsum(sizes[:-1]), -1)
-        mean[:], scale[:] = statistics or (0, 1)
+        origin, mean, scale, tail, *padded = np.split(weights[:, None], np.cumsum(sizes[:-1]), -1)
+        mean[:], scale[:], tail[:] = statistics or (0, 1, 0)
         origin[:] = 0 if (own := reader.origin(params)) is None else own
         for (w, b), flat, width in zip(layers, padded, widths[1:], strict=True):
             layer = flat.reshape(len(stack), -1, width)[..., : b.shape[-1]]

@@ -1,6 +1,6 @@
 """All that a policy computes, apart from its parameters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,7 +19,6 @@ from canter.nets.layers import LSTM, MLP
 from canter.nets.network import Network
 from canter.nets.ops import Ops, Params, Tensor
 from canter.nets.packing import Packing
-from canter.nets.readers import Scaling
 
 LAST_LAYER, LAST_BIAS = "actor/out/w", "actor/out/b"
 
@@ -36,7 +35,9 @@ class Model:
     Args:
         obs_keys: The fields of a `Dict` observation to read. By default all but its action mask.
         masks: Whether an `action_mask` in the observation is a mask, and not a feature.
-        scale_free: Whether to normalise in the way that makes the env's units irrelevant, for rewards and actions too.
+        normalize: Whether it learns from scaled rewards, and its critics from standardised inputs.
+        standardize: Whether its own observations are standardised.
+        action_units: For some leaves of the action, by name, the `units` of `Continuous`.
     """
 
     def __init__(
@@ -47,13 +48,15 @@ class Model:
         *,
         kind: Kind = "stochastic",
         normalize: bool = False,
+        standardize: bool = False,
         obs_keys: Sequence[str] | None = None,
         masks: bool = True,
-        scale_free: bool = False,
+        action_units: Mapping[str, Any] | None = None,
     ) -> None:
         self.observation_space, self.network = observation_space, network
         self.options: dict[str, Any] = {"kind": kind, "normalize": normalize, "obs_keys": obs_keys, "masks": masks}
-        self.options["scale_free"] = self.scale_free = scale_free
+        self.options |= {"standardize": standardize, "action_units": action_units}
+        self.normalize, self._standardize = normalize, standardize
         self.action = Layout(action_space, "action")
         keys = list(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else []
         self.mask_in_obs = masks and MASK_KEY in keys and mask_size(self.action) is not None
@@ -62,7 +65,7 @@ class Model:
         self._obs_keys = obs_keys
         self.obs = Layout(select(observation_space, obs_keys), "obs")
         self.features = self.new_features("encoder")
-        self.head = Head(self.action, kind, scale_free)
+        self.head = Head(self.action, kind, action_units or {})
         if network.pointer is not None and not isinstance(action_space, spaces.Discrete):
             raise UsageError(f"pointer needs a Discrete action, and this env's are {action_space}.")
         self.lstms = [
@@ -77,12 +80,8 @@ class Model:
         # A near-uniform first policy explores best (Andrychowicz et al., 2020).
         self.actor = MLP("actor", self.core_size, network, outputs, output_gain=0.01)
 
-    @property
-    def scaling(self) -> Scaling:
-        return "scale_free" if self.scale_free else "standard" if self.options["normalize"] else "off"
-
     def new_features(self, name: str) -> Features:
-        return Features(name, self.obs, self.network, self.scaling)
+        return Features(name, self.obs, self.network, self._standardize)
 
     def init(self, rng: np.random.Generator) -> Params:
         layers: list[Any] = [self.features, *self.lstms, self.actor]

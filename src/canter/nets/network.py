@@ -49,6 +49,8 @@ class Network:
     """Rounds of message passing in a Graph field. Each carries news one edge further."""
     pointer: str | None = None
     """The Sequence or Graph field of which a Discrete action picks one entity: its key, or "obs" for the whole."""
+    one_hot_up_to: int = 128
+    """A Discrete field with more values than this is read through a learnt embedding, which costs far less."""
     encoder: Encoder | None = None
     """By default vectors are flattened, choices made one-hot, images convolved and sequences pooled."""
 
@@ -60,7 +62,7 @@ class Network:
                 require_count(f"Each width in {name}", whole(width))
             object.__setattr__(self, name, tuple(map(int, widths)))
         require_choice("activation", self.activation, ACTIVATIONS)
-        require_counts(self, "memory", "attention", "graph_layers", least=0)
+        require_counts(self, "memory", "attention", "graph_layers", "one_hot_up_to", least=0)
         for name in ("attention", "graph_layers"):
             require_between(name, getattr(self, name), 0, _MOST_LAYERS)
         if not isinstance(self.pointer, str | None):

@@ -6,10 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from canter.data.group import MASK, MASK_KEY, MEMORY, flat_mask
+from canter.data.group import MASK, MASK_KEY, MEMORY, Group, flat_mask
 from canter.data.layout import Dense, Leaf, Space
 from canter.data.ragged import Array, Field, Ragged, Tree, arrays_of
 from canter.errors import ContractError, UsageError, import_extra
+from canter.files import replacing
 from canter.nets.model import Model
 from canter.nets.network import Network
 from canter.nets.ops import NUMPY
@@ -26,19 +27,20 @@ class Policy:
 
     Attributes:
         params: A flat dict of arrays, the statistics that normalise observations among them.
+        needs_mask: Whether it was trained with an action mask. It then refuses to act without one.
     """
 
     def __init__(
         self, observation_space: Space, action_space: Space, *, network: Network | None = None, seed: int = 0
     ) -> None:
         self.model = Model(observation_space, action_space, network or Network())
-        self._rng, self._masked = np.random.default_rng(seed), self.model.mask_in_obs
+        self._rng, self.needs_mask = np.random.default_rng(seed), self.model.mask_in_obs
         self.params: dict[str, Array] = self.model.init(self._rng)
 
     @classmethod
     def of(cls, model: Model, params: dict[str, Array], masked: bool = False) -> Self:
         policy = cls.__new__(cls)
-        policy.model, policy.params, policy._rng, policy._masked = model, params, np.random.default_rng(), masked
+        policy.model, policy.params, policy._rng, policy.needs_mask = model, params, np.random.default_rng(), masked
         return policy
 
     def act(
@@ -108,6 +110,11 @@ class Policy:
                 raise ContractError(f"{name} holds NaN, so no action can be chosen for it.")
         if mask is not None:
             inputs[MASK] = self._checked(mask)
+        elif self.needs_mask:
+            raise UsageError(
+                "This policy was trained with an action mask, and would choose illegal actions without one. "
+                'Pass it as mask=, from info["action_mask"] or env.action_masks(). All ones allow every action.'
+            )
         rows, *others = {len(field) for field in inputs.values()}
         if others:
             raise ContractError(
@@ -122,6 +129,12 @@ class Policy:
             raise ContractError("The network gives NaN for this observation, which is too large or infinite.")
         noise = np.zeros((rows, head.noises), np.float32) if deterministic else head.noise(self._rng, (rows,))
         return head.chooser()(out, head.constant(np, self.params), noise), memory
+
+    def require_fit(self, group: Group, who: str = "The policy", env: str = "the env") -> None:
+        """Raises unless it can play for these agents."""
+        self.model.for_actions(group.action.space).require_fit(group, who, env)
+        if self.needs_mask and group.mask_source is None:
+            raise UsageError(f"{who} was trained with an action mask, but {env} gives none, or masks is off.")
 
     def _checked(self, mask: Array) -> Array:
         if mask.shape[1] != self.model.head.choices:
@@ -151,9 +164,10 @@ class Policy:
 
         if mask and not self.model.head.choices:
             raise UsageError(f"Actions of {self.model.action.space} cannot be masked.")
-        exported = to_onnx(self.model, self.params, self._masked if mask is None else mask)
-        (file := Path(path).expanduser()).parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(exported.SerializeToString())
+        exported = to_onnx(self.model, self.params, self.needs_mask if mask is None else mask)
+        file = Path(path).expanduser()
+        with replacing(file) as partial:
+            partial.write_bytes(exported.SerializeToString())
         return file
 
     def __repr__(self) -> str:

@@ -12,8 +12,8 @@ import numpy as np
 
 from canter.data.ragged import Array
 from canter.errors import UsageError
+from canter.files import write_text
 from canter.report import charts
-from canter.store.checkpoint import write_atomically
 from canter.store.folder import FINDINGS, METRICS, POLICY_METRICS, from_text, read_json, read_run, read_table
 
 _MOST_POLICIES = 8
@@ -39,7 +39,7 @@ def write_report(folder: Path, page: Path | None = None) -> Path:
 def write_page(path: Path, title: str, body: str) -> Path:
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
     page = f'<!doctype html>\n<html lang="en">{head}<style>{_STYLE}</style>\n<h1>{escape(title)}</h1>\n{body}</html>\n'
-    write_atomically(path, lambda partial: partial.write_text(page, "utf-8"))
+    write_text(path, page)
     return path
 
 

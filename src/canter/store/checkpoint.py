@@ -2,13 +2,10 @@
 
 import json
 import os
-import secrets
-import stat
-import sys
-import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +16,12 @@ import safetensors.numpy
 from canter.data.ragged import Array
 from canter.data.spaces import plain_key
 from canter.errors import UsageError, suggest
+from canter.files import replacing
+from canter.store.migrate import FORMAT_VERSION, migrate_checkpoint
 
-FORMAT_VERSION = 3
 SUFFIX = ".safetensors"
 LATEST, BEST, RUN = "checkpoint" + SUFFIX, "best" + SUFFIX, "run.json"
 
-_TRIES_TO_REPLACE = 200
 _SIGNS_OF_DAMAGE = (
     safetensors.SafetensorError,
     *(LookupError, TypeError, ValueError, AttributeError, AssertionError, OverflowError, RecursionError),
@@ -39,32 +36,6 @@ def checkpoint_file(path: PathLike) -> Path:
     return path if path.suffix == SUFFIX or path.is_file() else path / LATEST
 
 
-def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """Has `write` fill a file beside `path`, then renames it. A crash at any point leaves the old file whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        partial.touch()
-        mode = stat.S_IMODE(partial.stat().st_mode)
-        write(partial)
-        partial.chmod(mode)  # safetensors makes its files private, whatever the umask.
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        _replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _replace(new: Path, old: Path) -> None:
-    """Windows will not replace a file that is open. A reader or a virus scanner soon lets go."""
-    for _ in range(_TRIES_TO_REPLACE if sys.platform == "win32" else 0):
-        try:
-            return os.replace(new, old)
-        except PermissionError:
-            time.sleep(0.05)
-    return os.replace(new, old)
-
-
 def to_plain(data: Any) -> Any:
     """With lists for other sequences, and Python's own values for NumPy's and for enums."""
     if isinstance(data, dict):
@@ -76,7 +47,8 @@ def write_checkpoint(path: Path, header: dict[str, Any], tensors: Mapping[str, A
     metadata = {"canter": json.dumps({"format_version": FORMAT_VERSION, **to_plain(header)}, allow_nan=False)}
     contiguous = {name: np.require(array, requirements="C") for name, array in tensors.items()}
     try:
-        write_atomically(path, lambda partial: safetensors.numpy.save_file(contiguous, partial, metadata))
+        with replacing(path) as staged:
+            safetensors.numpy.save_file(contiguous, staged, metadata)
     except safetensors.SafetensorError as error:
         raise OSError(f"Could not write {path}: {error}") from None
 
@@ -85,7 +57,7 @@ class Checkpoint:
     """An open checkpoint. Tensors are read one at a time, when they are asked for.
 
     Attributes:
-        header: Its JSON.
+        header: Its JSON, in today's format.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -94,17 +66,15 @@ class Checkpoint:
             raise UsageError(_missing(Path(path).expanduser()))
         open_file: Any = safetensors.safe_open
         with self.reading():
-            self._file = open_file(self.path, "numpy")
-            if "canter" not in (metadata := self._file.metadata() or {}):
+            file = open_file(self.path, "numpy")
+            if "canter" not in (metadata := file.metadata() or {}):
                 raise UsageError(f"{self.path} is a safetensors file, but not a canter checkpoint.")
-            self.header: dict[str, Any] = json.loads(metadata["canter"])
-            if (version := self.header["format_version"]) > FORMAT_VERSION:
-                raise UsageError(
-                    f"{self.path} has format {version}, and this canter reads up to {FORMAT_VERSION}. Upgrade it."
-                )
+            header = json.loads(metadata["canter"])
+            require_known_format(self.path, header)
+            self.header, self._read = migrate_checkpoint(header, partial(_read_tensor, file))
 
     def tensor(self, name: str) -> Array:
-        array: Array = self._file.get_tensor(name)
+        array = self._read(name)
         # Training stops before it would store a NaN. An overflow in a replay or in Adam's averages does not stop it.
         may_overflow = "/replay/" in name or name.endswith("/nu")
         if array.dtype.kind == "f" and (np.isnan(array) if may_overflow else ~np.isfinite(array)).any():
@@ -144,6 +114,18 @@ class Tensors:
             if (found[name].shape, found[name].dtype) != (example.shape, example.dtype):
                 raise ValueError(f"{self._prefix}{name} should be {example.dtype}{list(example.shape)}")
         return found
+
+
+def require_known_format(path: Path, header: Mapping[str, Any]) -> None:
+    if (version := header["format_version"]) > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {version}, and this canter reads up to {FORMAT_VERSION}. Upgrade it.")
+
+
+def _read_tensor(file: Any, name: str) -> Array:
+    try:
+        return file.get_tensor(name)  # type: ignore[no-any-return]
+    except safetensors.SafetensorError:
+        raise KeyError(name) from None
 
 
 def _missing(path: Path) -> str:

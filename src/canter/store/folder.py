@@ -12,7 +12,9 @@ from typing import Any
 import filelock
 
 from canter.errors import UsageError, suggest, warn
-from canter.store.checkpoint import BEST, FORMAT_VERSION, LATEST, RUN, Checkpoint, PathLike, to_plain, write_atomically
+from canter.files import replacing, write_text
+from canter.store.checkpoint import BEST, LATEST, RUN, Checkpoint, PathLike, require_known_format, to_plain
+from canter.store.migrate import FORMAT_VERSION, migrate_record
 
 METRICS, POLICY_METRICS, FINDINGS = "metrics.csv", "policies.csv", "findings.json"
 _LOCK = ".lock"
@@ -27,7 +29,7 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, data: Any) -> None:
-    write_atomically(path, lambda partial: partial.write_text(json.dumps(to_plain(data), indent=2) + "\n", "utf-8"))
+    write_text(path, json.dumps(to_plain(data), indent=2) + "\n")
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -48,12 +50,9 @@ def read_table(path: Path) -> list[dict[str, str]]:
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    def write(partial: Path) -> None:
-        with partial.open("w", newline="", encoding="utf-8", errors="replace") as file:
-            (writer := csv.DictWriter(file, columns, extrasaction="ignore")).writeheader()
-            writer.writerows(rows)
-
-    write_atomically(path, write)
+    with replacing(path) as staged, staged.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        (writer := csv.DictWriter(file, columns, extrasaction="ignore")).writeheader()
+        writer.writerows(rows)
 
 
 def as_text(cell: str) -> str:

@@ -14,11 +14,12 @@ from typing import Any
 
 from canter.envs.lookup import EnvLike, as_kwargs
 from canter.errors import ContractError, UsageError, WorkerError, import_extra, require_count, suggest, whole
+from canter.files import write_text
 from canter.learn.algorithm import Algorithm
 from canter.learn.catalogue import describe_algorithm, require_algorithm
 from canter.learn.ppo import PPO
 from canter.nets.network import Network
-from canter.store.checkpoint import PathLike, to_plain, write_atomically
+from canter.store.checkpoint import PathLike, to_plain
 from canter.store.env_record import describe_env
 from canter.store.policies import describe_network
 from canter.study.space import applied, default_space, present_values, read_space, suggested
@@ -124,7 +125,7 @@ def tune(
             ranked = _finals(shared, runs, finalists, final_seeds)
             best = ranked[0]
             text = f"# Scored {best.mean:.6g} after {steps:,} steps.\n" + toml.dumps(runs.config(best.settings, toml))
-            write_atomically(folder / BEST_SETTINGS, lambda partial: partial.write_text(text, "utf-8"))
+            write_text(folder / BEST_SETTINGS, text)
     tuned, network, _ = applied(best.settings, algorithm, runs.network)
     return Tuning(
         algorithm=tuned,

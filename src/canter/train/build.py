@@ -202,14 +202,11 @@ class RunSpec:
     def _model(self, group: Group, stored: Mapping[str, Any] | None) -> Model:
         settings, algorithm = self.settings, self.algorithm
         algorithm.check(group.action.space, self.network)
-        normalize, has_encoder = settings.normalize, self.network.encoder is not None
-        scale_free = normalize is not False and not has_encoder
-        if normalize is None and isinstance(self.network.encoder, ModuleEncoder):  # Its weights may be pretrained.
-            normalize = scale_free = True  # With an encoder, that leaves the observations alone.
-        elif normalize is None:  # An encoder of the user's may count on the env's own units.
-            has_box = any(isinstance(leaf.space, spaces.Box) for leaf in group.action.leaves)
-            normalize = not has_encoder or (algorithm.policy_kind == "stochastic" and has_box)
-        scaling = stored or {"normalize": normalize, "scale_free": scale_free}
+        # An encoder of the user's may count on the env's own units. A module's weights may even be pretrained on them.
+        encoder, has_box = self.network.encoder, any(isinstance(leaf.space, spaces.Box) for leaf in group.action.leaves)
+        is_control = not isinstance(encoder, ModuleEncoder) and algorithm.policy_kind == "stochastic" and has_box
+        standardize = (encoder is None or is_control) if settings.normalize is None else settings.normalize
+        scaling = stored or {"normalize": settings.normalize is not False, "standardize": standardize}
         options: dict[str, Any] = {
             "kind": algorithm.policy_kind,
             "obs_keys": self._actor_keys(group),

@@ -58,6 +58,7 @@ def _capture(policies: PolicyMap) -> tuple[dict[str, Any], dict[str, Array]]:
                 "group": policies.group_of[name],
                 "frozen_at": state.frozen_at,
                 "transitions": state.transitions,
+                "explored": state.explored,
                 "rng": state.rng.bit_generator.state,
                 "moments": list(state.moments),
                 "has_replay": state.replay is not None,
@@ -86,7 +87,7 @@ def identity(checkpoint: Checkpoint) -> tuple[str, list[dict[str, Any]]]:
     with checkpoint.reading():
         options = [group["model"]["options"] for group in checkpoint.header["groups"]]
         return checkpoint.header["run_id"], [
-            {"normalize": own["normalize"], "scale_free": own.get("scale_free", False)} for own in options
+            {key: own[key] for key in ("normalize", "standardize", "action_units")} for own in options
         ]
 
 
@@ -127,6 +128,7 @@ def _restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
         policies.recent_returns[name].extend(map(float, stored["recent_returns"]))
         state = policies.state(name)
         state.frozen_at = None if stored["frozen_at"] is None else float(stored["frozen_at"])
+        state.explored = stored["explored"]
         state.arrays = checkpoint.under(prefix + "state/").like(state.arrays)
         state.statistics = checkpoint.under(prefix + "statistics/").like(state.statistics)
         state.moments = {key: np.asarray(checkpoint.tensor(f"{prefix}moments/{key}")) for key in stored["moments"]}

@@ -80,7 +80,7 @@ def load(
         network, settings = read_network(checkpoint, encoder), Settings(**header["settings"])
         env, env_kwargs = recall_env(header["env"], env, env_kwargs)
         eval_env = recall_eval_env(header.get("eval_env")) if eval_env is None else eval_env
-        counters = Counters(**header["counters"] | ({"total_steps": total_steps} if total_steps else {}))
+        counters = Counters(**{k: v for k, v in header["counters"].items() if k != "stopped_by"} | {"total_steps": total_steps or header["total_steps"]})
         lacks_matchmaker = header["has_matchmaker"] and matchmaker is None
         if eval_env_kwargs is None and (eval_env is None) == (not header.get("eval_env")):
             eval_env_kwargs = recall_eval_env_kwargs(header.get("eval_env_kwargs"))

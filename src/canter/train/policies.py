@@ -84,7 +84,7 @@ class PolicyMap(Mapping[str, Policy]):
         if isinstance(player, Policy):
             model = player.model.for_actions(self.groups[group].action.space)
             model.require_fit(self.groups[group], f"The policy for {name!r}", "this env")
-            player = Policy.of(model, {key: array.copy() for key, array in player.params.items()}, player._masked)
+            player = Policy.of(model, {key: array.copy() for key, array in player.params.items()}, player.needs_mask)
         elif player is not None:
             require_script(name, player)
             player = Script(name, player)

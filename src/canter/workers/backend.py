@@ -1,12 +1,19 @@
 """The contract between a pool and wherever its workers run, and the simplest such place: this process."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from canter.envs.build import Factory
+from canter.errors import warn
 from canter.workers.worker import Worker
+
+SECONDS_TO_STOP = 5.0
+"""How long a worker that is busy gets to leave off, before it closes its envs."""
+_SECONDS_IN_SILENCE, _LEAST_SECONDS_TO_CLOSE = 10.0, 30.0
 
 
 class WorkerLost(Exception):
@@ -14,6 +21,26 @@ class WorkerLost(Exception):
 
     def __init__(self, worker: int, reason: str) -> None:
         self.worker, self.reason = worker, reason
+
+
+class ClosingWatch:
+    """How long to wait for envs to close: as long as they take, since they may be saving, unless `timeout` is set."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._start, self._has_spoken = time.monotonic(), False
+        self._limit = math.inf if timeout is None else max(timeout, _LEAST_SECONDS_TO_CLOSE)
+
+    def is_patient(self) -> bool:
+        waited = time.monotonic() - self._start
+        if waited > self._limit:
+            warn(f"An env was still in close after {waited:.0f} s, which is past timeout, so its worker was killed.")
+        elif waited > _SECONDS_IN_SILENCE and not self._has_spoken:
+            self._has_spoken = True
+            warn("Waiting for an env that is still in close. Ctrl-C kills it, and loses whatever it is saving.")
+        return waited <= self._limit
+
+    def give_up_on_busy(self) -> None:
+        warn(f"A worker did not stop within {SECONDS_TO_STOP:g} s, so it was killed before its envs could close.")
 
 
 class Backend(Protocol):

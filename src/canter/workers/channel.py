@@ -19,7 +19,7 @@ NOTHING, MESSAGE, STEP, ADVANCE, CLOSE, DEAD = range(6)
 
 _SIGNAL, _TURN = 0x07, 0xF8
 """The bits of the byte that each end posts. The rest count the requests, and a reply repeats its request's count."""
-_POSTED, _SLEEPS = 0, 1
+_POSTED, _SLEEPS, _CLOSING = 0, 1, 2
 _SPIN_SECONDS = 0.002
 _MAX_WAITS_WITHOUT_SPINNING = 4096
 _HEADER = struct.Struct("qq")  # The bytes in use, and the number of parts.
@@ -86,6 +86,14 @@ class Channel:
         self._fence()  # With that in `wait`: either it sees the signal, or we see that it sleeps.
         if self._theirs[_SLEEPS]:
             self.wake()
+
+    def note_closing(self) -> None:
+        """The worker says that it has stopped its work, and is closing its envs."""
+        self._ours[_CLOSING] = 1
+
+    @property
+    def is_closing(self) -> bool:
+        return bool(self._theirs[_CLOSING])
 
     def is_ready(self) -> bool:
         """Whether it is this end's turn: the caller has been answered, or the worker has been asked."""

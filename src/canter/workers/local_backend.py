@@ -12,7 +12,7 @@ from canter.data.ragged import Array
 from canter.envs.build import Factory
 from canter.envs.env_batch import CALLS, COUNTERS, CURRENT_ENV
 from canter.machine import usable_cores
-from canter.workers.backend import WorkerLost
+from canter.workers.backend import ClosingWatch, WorkerLost
 from canter.workers.channel import MESSAGE, NOTHING, wait_for_any
 from canter.workers.pickling import PickledFactories
 from canter.workers.process import Process
@@ -61,7 +61,7 @@ class LocalBackend:
 
     def keep(self, workers: int) -> None:
         self._size = workers
-        _end([self.processes.pop(worker) for worker in list(self.processes) if worker >= workers])
+        _end([self.processes.pop(worker) for worker in list(self.processes) if worker >= workers], self._timeout)
 
     def send(self, worker: int, function: Callable[..., Any], *args: Any) -> None:
         process = self.processes[worker]
@@ -142,7 +142,7 @@ class LocalBackend:
         if os.getpid() != self._owner:
             return
         try:
-            _end(processes)
+            _end(processes, self._timeout)
         finally:
             self.close_files()
 
@@ -199,12 +199,13 @@ class CallerAndProcesses(LocalBackend):
             super().close()
 
 
-def _end(processes: Sequence[Process]) -> None:
+def _end(processes: Sequence[Process], timeout: float | None) -> None:
+    watch = ClosingWatch(timeout)
     try:
         for process in processes:
             process.begin_closing()
         for process in processes:
-            process.finish_closing()
+            process.finish_closing(watch)
     finally:
         for process in processes:
             process.kill()

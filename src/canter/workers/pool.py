@@ -82,6 +82,7 @@ class WorkerPool:
         self._restarts_to_report: set[int] = set()
         self._settings: defaultdict[int, dict[str, Request]] = defaultdict(dict)
         self._actors: Callable[[range, int], Request] | None = None
+        self._preparations: list[Callable[[Worker], None]] = []
         self._restarts = [0] * size
         try:
             self._start(seeds, check, num_envs)
@@ -245,6 +246,12 @@ class WorkerPool:
         for env, value in values.items() if self.may_restart else ():
             self._settings[env][name] = (setter, name, value)
 
+    def prepare(self, function: Callable[[Worker], None]) -> None:
+        """Runs `function` in each worker now, and again whenever that worker is rebuilt."""
+        if function not in self._preparations:
+            self.ask(dict.fromkeys(range(len(self.spans)), (function,)))
+            self._preparations.append(function)
+
     def set_actors(self, request: Callable[[range, int], Request] | None) -> None:
         """Runs `request(envs, restarts so far)` in each worker now, and again whenever that worker is rebuilt."""
         self._actors = request
@@ -285,7 +292,7 @@ class WorkerPool:
         self._build(worker, seeds.tolist())
         self.backend.receive([worker])
         settings = [(env, request) for env in span for request in self._settings[env].values()]
-        requests: list[Request] = [(Worker.attach, self.layout, worker)]
+        requests: list[Request] = [(Worker.attach, self.layout, worker), *zip(self._preparations)]
         requests += [(Worker.visit, setter, {env - span.start: args}, "set_attr") for env, (setter, *args) in settings]
         self._restarts[worker] += 1
         requests += [self._actors(span, self._restarts[worker])] if self._actors else []

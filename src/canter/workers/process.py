@@ -10,6 +10,8 @@ from typing import Any
 
 import psutil
 
+from canter.machine import ONE_THREAD
+from canter.workers.backend import SECONDS_TO_STOP, ClosingWatch
 from canter.workers.channel import CLOSE, DEAD, FIRST_FILE_BYTES, Channel
 from canter.workers.system import Launcher, anonymous_file, map_file
 from canter.workers.worker import Failure
@@ -21,10 +23,7 @@ passed, sys.argv[1:] = list(map(int, sys.argv[2:])), []
 from canter.workers.process_main import main
 main(spins, core, passed)"""
 
-ONE_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
-)
-_SECONDS_TO_CLOSE_ENVS, _SECONDS_TO_EXIT = 30.0, 1.0
+_SECONDS_TO_EXIT = 1.0
 
 
 def worker_environment() -> dict[str, str]:
@@ -92,22 +91,26 @@ class Process:
         with contextlib.suppress(psutil.Error):
             # Some may have left the process group, and after the worker's exit they cannot be traced.
             self._children = psutil.Process(self.pid).children(recursive=True) if self.is_alive() else []
-        patience = _SECONDS_TO_EXIT if self.busy else _SECONDS_TO_CLOSE_ENVS
-        self._deadline = time.monotonic() + patience
+        self._deadline = time.monotonic() + SECONDS_TO_STOP
         if self.busy:
             self._child.interrupt()
         else:
             self.channel.send(CLOSE)
 
-    def finish_closing(self) -> None:
-        while self.is_alive() and time.monotonic() < self._deadline:
+    def finish_closing(self, watch: ClosingWatch) -> None:
+        while self.is_alive():
+            if not self.channel.is_closing and time.monotonic() > self._deadline:
+                return watch.give_up_on_busy()
+            if not watch.is_patient():
+                return None
             if self.channel.wait(0.05):
                 if self.channel.receive() not in (CLOSE, DEAD):  # It replied just before it was interrupted.
                     self.channel.send(CLOSE)
                     continue
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._popen.wait(_SECONDS_TO_EXIT)
-                return
+                return None
+        return None
 
     def kill(self) -> None:
         if not self._open:

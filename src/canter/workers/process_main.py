@@ -29,6 +29,8 @@ def main(spins: bool, core: int | None, passed: list[int]) -> None:
     channel = Channel(link, messages, is_caller=False)
     with contextlib.suppress(KeyboardInterrupt):  # The caller has closed the pool.
         _serve(worker, channel, spins, core)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # An interrupt that comes late must not cut `close` short.
+    channel.note_closing()
     worker.close()
     channel.send(CLOSE)
 

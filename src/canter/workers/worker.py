@@ -1,5 +1,7 @@
 """What lives in a worker, and the requests that any worker serves."""
 
+import contextlib
+import os
 import pickle
 import sys
 import traceback
@@ -124,6 +126,13 @@ class Worker:
     def visit(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]], doing: str) -> list[Any]:
         return self.env_batch.visit(function, arguments, doing)
 
+    def keep_jax_on_cpu(self) -> None:
+        """JAX's first call starts every backend, and takes memory on each GPU. An env that has done so keeps its own."""
+        if self.own_process:
+            os.environ["JAX_PLATFORMS"] = "cpu"
+            if jax := sys.modules.get("jax"):
+                jax.config.update("jax_platforms", "cpu")
+
     def export(self) -> list[Any] | None:
         for buffers in self.env_batch.group_buffers:
             if buffers.has_unshared():
@@ -139,8 +148,9 @@ class Worker:
 
     def close(self) -> None:
         envs, self._envs = self._envs, []
-        for env in envs:
-            env.close()
+        with contextlib.ExitStack() as stack:  # One that fails to close must not keep the others from saving.
+            for env in reversed(envs):
+                stack.callback(env.close)
 
 
 class Failure:

@@ -25,6 +25,9 @@ def from_torch(module: Any, frozen: bool = False) -> ModuleEncoder:
     """
     if not isinstance(module, import_extra("torch", "from_torch").nn.Module):
         raise UsageError(f"from_torch takes an instance of torch.nn.Module, not {module!r}.")
+    for name, weight in module.named_parameters():
+        if weight._backward_hooks and not frozen:  # A copy of the module would lose it without a word.
+            raise UsageError(f"{name} has a hook on its gradient, which cannot be kept. Use detach() in forward.")
     return TorchEncoder(module, frozen)
 
 

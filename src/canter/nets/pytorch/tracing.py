@@ -1,5 +1,6 @@
 """From a module to a `Program`, by `torch.export`, refusing what cannot be served."""
 
+import copy
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -58,7 +59,12 @@ def trace(module: torch.nn.Module, layout: Layout, is_frozen: bool) -> Program:
     wrapper, name = _Wrapper(module, layout), type(module).__name__
     fields = example_fields(layout, _ROWS_CHECKED)
     tensors = [torch.tensor(field, dtype=torch.int64 if field.dtype.kind == "i" else None) for field in fields.values()]
+    before = copy.deepcopy(module.state_dict())
     expected = _run_once(wrapper, tensors, layout)
+    changed = [path for path, now in module.state_dict().items() if not torch.equal(now, before.get(path, now + 1))]
+    repeats = np.array_equal(expected, _run_once(wrapper, tensors, layout), equal_nan=True)
+    if not is_frozen:
+        _require_plain_gradients(wrapper, tensors)
     try:
         rows = [{0: torch.export.Dim.DYNAMIC}] * len(tensors)
         exported = torch.export.export(wrapper, ([own[:_ROWS_TRACED] for own in tensors],), dynamic_shapes=(rows,))
@@ -69,6 +75,11 @@ def trace(module: torch.nn.Module, layout: Layout, is_frozen: bool) -> Program:
         ) from error
     graph = exported.graph_module
     nodes = list(_nodes(graph, name))
+    if changed or not repeats:  # Only now, since a layer in training mode has a clearer message.
+        raise UsageError(
+            f"A call of {name} changes {repr(changed[0]) if changed else 'what the next call gives'}. Its graph cannot "
+            "keep state between calls: call module.eval(), or keep such state in a wrapper of the env."
+        )
     [output] = graph.graph.output_node().args[0]
     program = Program(layout, nodes, output.name, [], {}, {}, {}, set(), _multiplications(graph) // _ROWS_TRACED)
     _add_inputs(program, exported, module, is_frozen)
@@ -99,6 +110,39 @@ def _run_once(wrapper: _Wrapper, tensors: list[torch.Tensor], layout: Layout) ->
             hook.remove()
     require_features(output, _ROWS_CHECKED, name if len(layers) == 1 else f"{name}, which ends with {layers[-1]},")
     return output.numpy()
+
+
+class _HookSpy(torch.overrides.TorchFunctionMode):
+    """Notes whether a `forward` puts a hook on a tensor's gradient."""
+
+    has_seen_hook = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.has_seen_hook |= function is torch.Tensor.register_hook
+        return function(*args, **kwargs or {})
+
+
+def _require_plain_gradients(wrapper: _Wrapper, tensors: list[torch.Tensor]) -> None:
+    """`torch.export` keeps only the forward pass, so a backward pass of the module's own would be lost."""
+    with torch.enable_grad(), torch.random.fork_rng([]), _HookSpy() as spy:
+        waiting = [wrapper([tensor.clone() for tensor in tensors]).grad_fn]
+    has_hook = spy.has_seen_hook or any(layer._backward_hooks for layer in wrapper.modules())
+    cause = "a hook on a gradient" if has_hook else None
+    seen = set()
+    while waiting:
+        if (step := waiting.pop()) is None or step in seen:
+            continue
+        seen.add(step)
+        waiting += [earlier for earlier, _ in step.next_functions]
+        if isinstance(step, torch.autograd.function.BackwardCFunction):
+            cause = type(step).__name__.removesuffix("Backward")
+        elif getattr(step, "_saved_scale_grad_by_freq", False):
+            cause = "scale_grad_by_freq"
+    if cause:
+        raise UsageError(
+            f"{type(wrapper.module).__name__} has a backward pass of its own ({cause}), which torch.export does not "
+            "keep. Write it with detach(), as in x + (step(x) - x).detach() for a straight-through step."
+        )
 
 
 def _layer(module: str, path: str, kind: type | str) -> str:

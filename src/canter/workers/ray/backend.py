@@ -19,12 +19,12 @@ from canter.data.ragged import Array
 from canter.envs.build import Factory
 from canter.errors import UsageError
 from canter.workers import pickling
-from canter.workers.backend import WorkerLost
+from canter.workers.backend import SECONDS_TO_STOP, ClosingWatch, WorkerLost
 from canter.workers.channel import ReplyPickler
 from canter.workers.ray import session
 from canter.workers.worker import Failure, Worker
 
-_CHECK_SECONDS, _SECONDS_TO_CLOSE, _SECONDS_TO_PLACE = 0.2, 5.0, 120.0
+_CHECK_SECONDS, _SECONDS_TO_ANSWER, _SECONDS_TO_PLACE = 0.2, 5.0, 120.0
 _SHARED_BYTES = 4096
 _LOSSES = (
     ray.exceptions.RayActorError,
@@ -154,7 +154,9 @@ class RayBackend:
             references.append(self._stored[id(array)])
             return len(references) - 1
 
-        request = pickling.pickle_without_tables((function, args), number, _SHARED_BYTES)
+        # A visit carries the user's own arrays, which they may change between calls, and which an env may write to.
+        least_shared = sys.maxsize if function is Worker.visit else _SHARED_BYTES
+        request = pickling.pickle_without_tables((function, args), number, least_shared)
         (self._building.add if function is Worker.build else self._building.discard)(worker)
         self._pending.pop(worker, None)
         self._pending[worker] = self._actors[worker].serve.remote(request, references)
@@ -186,7 +188,7 @@ class RayBackend:
         now, latest = time.monotonic(), {}
         if self._heartbeats is not None:
             try:
-                latest = ray.get(self._heartbeats.latest.remote(), timeout=_SECONDS_TO_CLOSE)
+                latest = ray.get(self._heartbeats.latest.remote(), timeout=_SECONDS_TO_ANSWER)
             except (*_LOSSES, ray.exceptions.GetTimeoutError):  # Its own node has been lost, and Ray starts it again.
                 return
         for worker in among:
@@ -223,13 +225,22 @@ class RayBackend:
 
     def _end(self, workers: Sequence[int]) -> None:
         actors, request = {worker: self._actors.pop(worker) for worker in workers}, pickle.dumps((Worker.close, ()))
-        closing = [actor.serve.remote(request, []) for worker, actor in actors.items() if worker not in self._pending]
-        if closing:
-            ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_CLOSE)
-        for actor in actors.values():
-            ray.kill(actor)
-        for worker in self._reservations.keys() - self._actors.keys():
-            ray.util.remove_placement_group(self._reservations.pop(worker))
+        closing = {worker: actor.serve.remote(request, []) for worker, actor in actors.items()}
+        watch = ClosingWatch(self._timeout)
+        try:
+            if busy := [self._pending[worker] for worker in workers if worker in self._pending]:
+                _, stuck = ray.wait(busy, num_returns=len(busy), timeout=SECONDS_TO_STOP)
+                closing = {worker: own for worker, own in closing.items() if self._pending.get(worker) not in stuck}
+                if stuck:
+                    watch.give_up_on_busy()
+            waiting = list(closing.values())
+            while waiting and watch.is_patient():
+                _, waiting = ray.wait(waiting, num_returns=len(waiting), timeout=_CHECK_SECONDS)
+        finally:
+            for actor in actors.values():
+                ray.kill(actor)
+            for worker in self._reservations.keys() - self._actors.keys():
+                ray.util.remove_placement_group(self._reservations.pop(worker))
 
     def close(self) -> None:
         try:

@@ -16,6 +16,7 @@ from ray._private import ray_constants
 from canter.errors import UsageError
 from canter.machine import usable_cores
 
+_HOMES = ("HOME", "USERPROFILE")  # Where `expanduser` looks: on POSIX, and on Windows.
 _users_of_our_session: set[int] = set()
 _home = tempfile.TemporaryDirectory(prefix="canter-ray-")
 
@@ -54,9 +55,9 @@ def local_only() -> Iterator[None]:
     # Even with reporting off, a head node asks the clouds' metadata services, unless this file is in its home.
     Path(_home.name, "ray_bootstrap_config.yaml").write_text("{}")
     settings = {
-        "HOME": _home.name,
+        **dict.fromkeys(_HOMES, _home.name),
         "PYTHONUSERBASE": site.getuserbase(),
-        "CANTER_HOME": os.environ.get("HOME", ""),
+        **{f"CANTER_{name}": os.environ.get(name, "") for name in _HOMES},
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",  # Some heads report that they do not report.
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # Despite its name, this is what keeps Ray on loopback.
@@ -67,5 +68,8 @@ def local_only() -> Iterator[None]:
 
 def restore_home() -> None:
     """In an actor of a local session, so that envs find the user's files."""
-    if home := os.environ.pop("CANTER_HOME", None):
-        os.environ["HOME"] = home
+    for name in _HOMES:
+        if home := os.environ.pop(f"CANTER_{name}", None):
+            os.environ[name] = home
+        elif home is not None:
+            os.environ.pop(name, None)

@@ -77,6 +77,8 @@ class Link:
             is_woken: bool = self.pipe.poll(seconds)
             while self.pipe.poll():
                 self.pipe.recv_bytes()
+        except InterruptedError:  # The user's handler of Ctrl-C has returned. The other end lives.
+            is_woken = True
         except (EOFError, OSError):
             is_woken = self.has_ended = True
         return is_woken
@@ -87,7 +89,10 @@ def sleep_on_any(links: Sequence[Link], seconds: float | None) -> bool:
     if len(links) > _MOST_HANDLES_IN_A_WAIT:  # Those that it cannot wait on are looked at every millisecond.
         is_woken = sleep_on_any(links[:_MOST_HANDLES_IN_A_WAIT], 0.001)
         return sum(link.sleep(0) for link in links[_MOST_HANDLES_IN_A_WAIT:]) > 0 or is_woken or seconds != 0
-    woken = connection.wait([link.pipe for link in links], seconds)
+    try:
+        woken = connection.wait([link.pipe for link in links], seconds)
+    except InterruptedError:
+        return True
     return sum(link.sleep(0) for link in links if link.pipe in woken) > 0
 
 
