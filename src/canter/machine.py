@@ -59,7 +59,7 @@ def one_blas_thread() -> contextlib.AbstractContextManager[object]:
     On the small products of acting, its threads would mostly wait for one another, and for any core that is busy.
     """
     is_set = any(name in os.environ for name in ONE_THREAD)
-    return contextlib.nullcontext() if is_set else _blas().limit(limits=1)  # type: ignore[no-any-return]
+    return contextlib.nullcontext() if is_set else _blas().limit(limits=1)
 
 
 @cache
@@ -73,11 +73,11 @@ def free_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int
     """The bytes that the machine has free, or fewer if a container's limit is nearer."""
     free: int = psutil.virtual_memory().available
     for group in _groups("memory", cgroups, membership):
-        for limit, use, cache in _MEMORY_FILES:
+        for limit, use, droppable in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):
                 room = int((group / limit).read_text()) - int((group / use).read_text())
                 stat = (group / "memory.stat").read_text().splitlines() if (group / "memory.stat").exists() else []
-                free = min(free, room + sum(int(line.split()[1]) for line in stat if line.startswith(f"{cache} ")))
+                free = min(free, room + sum(int(line.split()[1]) for line in stat if line.startswith(f"{droppable} ")))
     return free
 
 

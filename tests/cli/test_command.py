@@ -21,11 +21,12 @@ from canter.cli.train import Command
 from canter.cli.train_flags import given_settings
 from canter.learn.catalogue import ALGORITHMS
 from canter.store.checkpoint import Checkpoint
-from canter.train.settings import Settings
+from canter.store.run import Run
 
 CANTER = shutil.which("canter", path=sysconfig.get_path("scripts"))
 QUICK = ["--num-envs", "2", "--rollout-steps", "32", "--eval-episodes", "2"]
 MODULES = {"eval": "evaluate"}
+CODE = {"encoder", "algorithm", "network", "total_steps", "policy_for", "matchmaker", "_history"}
 NOISY = """
 import os, warnings, gymnasium
 warnings.simplefilter("error")
@@ -273,8 +274,8 @@ def test_every_flag_is_documented(command, capsys, monkeypatch):
     entries = re.split(r"\n  (?=[-A-Z])", capsys.readouterr().out.partition("positional arguments:")[2])[1:]
     helps = {entry.split()[0].rstrip(","): re.split(r"\s{2,}", entry)[1:2] for entry in entries}
     kinds = [importlib.import_module(f"canter.cli.{MODULES.get(name, name)}").Command]
-    kinds += [ALGORITHMS[words[1]], canter.Network, Settings] if words else []
-    fields = {field.name for kind in kinds for field in dataclasses.fields(kind)} - {"encoder"}
+    kinds += [ALGORITHMS[words[1]], canter.Network, Run] if words else []
+    fields = {field.name for kind in kinds for field in dataclasses.fields(kind)} - CODE
     assert {flag.strip("-").replace("-", "_").lower() for flag in helps} == fields | {"h"}
     assert [flag for flag, text in helps.items() if not text or text[0].startswith("(default")] == []
 

@@ -239,7 +239,7 @@ def test_a_module_starts_from_its_weights_trains_those_not_frozen_and_resumes_wi
         trainer.train(128)
         trained = encoder.trained(trainer.policy)
         assert trainer.act_in == "workers"
-        assert trainer._pool.visit(lambda env: env.unwrapped.frameworks(), {0: ()}, "") == [[]]
+        assert trainer._envs.pool.visit(lambda env: env.unwrapped.frameworks(), {0: ()}, "") == [[]]
     assert torch.equal(trained[0].weight, module[0].weight)
     assert not torch.equal(trained[2].weight, module[2].weight)
     with canter.load(tmp_path, env, encoder=(again := canter.from_torch(make())), workers=0) as loaded:

@@ -12,9 +12,9 @@ from toys import Ledger
 
 import canter
 from canter.cli.main import _run
+from canter.collect.reuse import reusing
 from canter.learn.compiled import Compiled
 from canter.report.comparison import interval
-from canter.train.reuse import reusing
 
 PPO = canter.PPO(rollout_steps=16)
 IDLE = canter.DQN(rollout_steps=6, warmup_steps=10**6, buffer_size=1000)

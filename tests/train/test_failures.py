@@ -170,14 +170,14 @@ def test_what_cannot_be_kept_is_named(tmp_path):
         trainer.train(8)
     run = json.loads((tmp_path / "run.json").read_text())
     run["algorithm"]["settings"]["learning_rate"] = 1e-5
-    del run["network"]
     (tmp_path / "run.json").write_text(json.dumps(run))
     with pytest.warns(RuntimeWarning) as warned:
-        canter.load(tmp_path, toys.InPlace, workers=0).close()
+        loaded = canter.load(tmp_path, toys.InPlace, workers=0)
+    with loaded, pytest.raises(canter.UsageError, match=r"eval_env was made by a callable.*pass eval_env again"):
+        loaded.evaluate(1)
     said = " ".join(str(warning.message) for warning in warned)
     for part in (
         "InPlace is not given its length=5",
-        "eval_env was made by a callable",
         "learning_rate is 0.001, not 1e-05",
     ):
         assert part in said
@@ -318,14 +318,16 @@ def test_a_run_continued_on_a_harder_env_does_not_inherit_the_best_score(easy, h
         trainer.train(8)
     with warnings.catch_warnings(action="error"), canter.load(tmp_path, workers=0, **easy) as same:
         same.save(tmp_path / "same.safetensors")
-    with pytest.warns(RuntimeWarning, match="best.safetensors will be replaced"):
-        loaded = canter.load(tmp_path, workers=0, **hard)
-    with loaded:
+    with (
+        canter.load(tmp_path, workers=0, **hard) as loaded,
+        pytest.warns(RuntimeWarning, match="is now best-earlier-1"),
+    ):
         loaded.train(8)
     bests = [
-        Checkpoint(tmp_path / f"{name}.safetensors").header["counters"]["best_return"] for name in ("same", "best")
+        Checkpoint(tmp_path / f"{name}.safetensors").header["counters"]["best_return"]
+        for name in ("same", "best-earlier-1", "best")
     ]
-    assert (bests, steps_in(tmp_path / "best.safetensors")) == ([10, 3], 16)
+    assert (bests, steps_in(tmp_path / "best.safetensors")) == ([10, 10, 3], 16)
 
 
 def test_factories_of_one_name_in_two_files_are_two_envs(tmp_path):
@@ -333,8 +335,10 @@ def test_factories_of_one_name_in_two_files_are_two_envs(tmp_path):
         (tmp_path / f"{name}.py").write_text(f"import toys\n\ndef make():\n    return toys.Counter({length})\n")
     with canter.Trainer(f"{tmp_path}/easy.py:make", QUICK, out=tmp_path / "run", **ONE) as trainer:
         trainer.train(8)
-    with pytest.warns(RuntimeWarning, match="best.safetensors will be replaced"):
-        canter.load(tmp_path / "run", f"{tmp_path}/hard.py:make", workers=0).close()
+    with canter.load(tmp_path / "run", f"{tmp_path}/hard.py:make", workers=0) as loaded:
+        with pytest.warns(RuntimeWarning, match="is now best-earlier-1"):
+            loaded.train(8)
+        assert loaded.evaluate(1).mean == 3
 
 
 def test_an_env_may_hold_what_refuses_to_be_looked_at():

@@ -8,7 +8,7 @@ from helpers import assert_same, told
 from toy_games import Comings
 
 import canter
-from canter.train.tournament import ratings
+from canter.score.tournament import ratings
 
 GAME, SEATS = "classic/tictactoe-v3", ("player_1", "player_2")
 IDLE = canter.DQN(rollout_steps=40, warmup_steps=10**6, buffer_size=1000)

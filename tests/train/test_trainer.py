@@ -31,7 +31,7 @@ def test_runs_with_neighbouring_seeds_share_no_env():
     seeds = set()
     for seed in (0, 1):
         with canter.Trainer(toys.Counter, num_envs=8, workers=0, seed=seed) as trainer:
-            seeds.update(env.np_random_seed for env in trainer._pool.backend.worker.env_batch.envs)
+            seeds.update(env.np_random_seed for env in trainer._envs.pool.backend.worker.env_batch.envs)
     assert len(seeds) == 16
 
 

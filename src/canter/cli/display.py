@@ -39,7 +39,7 @@ class Display(logging.Handler):
         self._shown = -math.inf
         self._history: deque[tuple[float, int]] = deque(maxlen=8)
         self._evaluated = math.nan
-        self._returns: list[tuple[int, float]] = []
+        self._returns: list[tuple[int, float, float]] = []
         self._findings: list[Finding] = []
 
     def show(self, trainer: object, progress: Progress) -> None:
@@ -47,7 +47,7 @@ class Display(logging.Handler):
             self._evaluated = progress.evaluation.mean
         self._findings += progress.findings
         if not math.isnan(progress.mean_return):
-            self._note_return(progress.steps, progress.mean_return)
+            self._note_return(progress.steps, progress.mean_return, progress.return_error)
         pause = _SECONDS_BETWEEN_FRAMES if self._live else _SECONDS_BETWEEN_LINES
         if time.monotonic() - self._shown < pause and progress.steps < progress.target_steps:
             return
@@ -75,24 +75,25 @@ class Display(logging.Handler):
         else:
             print(" | ".join(f"{label} {text}" for label, text in figures.items()), flush=True)
 
-    def _note_return(self, steps: int, value: float) -> None:
+    def _note_return(self, steps: int, value: float, error: float) -> None:
         """Keeps points that span the whole run, thinning them as it goes on."""
         if len(self._returns) > 2 and steps - self._returns[-2][0] < (steps - self._returns[0][0]) / (4 * _CURVE_WIDTH):
             self._returns.pop()
-        self._returns.append((steps, value))
+        self._returns.append((steps, value, error))
 
     def _curve(self, points: int) -> Array:
-        steps, values = np.array(self._returns).T
+        steps, values, _ = np.array(self._returns).T
         return np.interp(np.linspace(steps[0], steps[-1], points), steps, values)
 
     def _trend(self) -> str:
-        """How the return has moved in the last quarter of the steps, against its noise and all that it has spanned."""
+        """How the return has moved in the last quarter of the steps, judged against its noise."""
         if len(self._returns) < 4:
             return ""
-        curve = self._curve(_CURVE_WIDTH)
-        change = curve[-1] - curve[-_CURVE_WIDTH // 4]
-        is_flat = abs(change) <= max(0.05 * np.ptp(curve), 0.05 * abs(curve[-1]), 2 * np.diff(curve).std())
-        return ", flat" if is_flat else ", rising" if change > 0 else ", falling"
+        first, (steps, now, error) = self._returns[0][0], self._returns[-1]
+        _, before, error_before = min(self._returns[:-1], key=lambda point: abs(point[0] - (first + 3 * steps) / 4))
+        if abs(now - before) <= 2 * math.hypot(error, error_before) or math.isclose(now, before):
+            return ", flat"
+        return ", rising" if now > before else ", falling"
 
     def _panel(self, progress: Progress, figures: Mapping[str, str]) -> RenderableType:
         """Learning comes first: the return, its curve and any finding. Speed follows."""
@@ -104,7 +105,9 @@ class Display(logging.Handler):
             table.add_row(
                 "", Text(f"{''.join(bars[h] for h in heights)}  {_number(curve.min())} to {_number(curve.max())}")
             )
-        for label, text in ({key: figures[f"info/{key}"] for key in progress.info} | _policies(progress)).items():
+        for label, text in (
+            {f"info/{key}": figures[f"info/{key}"] for key in progress.info} | _policies(progress)
+        ).items():
             table.add_row(Text(label, "dim"), Text(text))
         for finding in self._findings:
             table.add_row(Text("finding", "dim"), Text(f"{finding.heading}: {finding.advice}", "yellow"))

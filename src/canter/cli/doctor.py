@@ -1,10 +1,10 @@
 """`canter doctor`."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from canter.cli.config import parse_pairs
 from canter.cli.flags import POSITIONAL, parse
 from canter.diagnose.doctor import doctor
 
@@ -17,7 +17,7 @@ class Command:
     """A registered id, module:thing or file.py:thing."""
     seconds: float = 10.0
     """For about how long."""
-    env_kwargs: tuple[str, ...] = ()
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """Arguments for the env: KEY=VALUE pairs, or one JSON object."""
     num_envs: int | None = None
     """Copies of the env. By default one per worker, and at least 4."""
@@ -34,7 +34,7 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     diagnosis = doctor(
         command.env,
         seconds=command.seconds,
-        env_kwargs=parse_pairs(command.env_kwargs),
+        env_kwargs=command.env_kwargs,
         num_envs=command.num_envs,
         workers=command.workers,
         atari=command.atari,

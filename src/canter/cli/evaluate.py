@@ -1,47 +1,52 @@
 """`canter eval`. It needs no JAX."""
 
+import contextlib
+import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from canter.cli import video
-from canter.cli.config import parse_lineup, parse_pairs
 from canter.cli.flags import POSITIONAL, parse, typed
 from canter.data.group import RANDOM_POLICY
-from canter.envs.lookup import EnvLike, factories
-from canter.errors import UsageError, require_count
+from canter.errors import require_count
 from canter.machine import usable_cores
-from canter.nets.model import Model
-from canter.nets.policy import Policy
+from canter.score.evaluation import Evaluation, is_far_below
+from canter.score.evaluator import MAX_STEPS, Evaluator, Players
 from canter.store.checkpoint import Checkpoint
-from canter.store.env_record import recall_env
-from canter.store.policies import choose_policy, outsider_names, read_model, read_outsider, read_policy
-from canter.train.evaluation import MAX_STEPS, Evaluation, Evaluator
-from canter.train.settings import Settings
+from canter.store.env_record import describe_env, same_source
+from canter.store.folder import info_title
+from canter.store.recall import recall_run
+from canter.store.run import History, Run
 
 _MOST_POLICIES_SHOWN = 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Command:
-    """Evaluate a stored run."""
+    """Evaluate a stored run, as its own evaluations do: on its held-out env and with its lineup, if it has them."""
 
     run: str = field(metadata=POSITIONAL)
     """A run's folder, or a checkpoint file such as its best.safetensors."""
     env: str | None = None
-    """The env. Needed unless the run's was a registered id."""
-    env_kwargs: tuple[str, ...] = ()
-    """Arguments for the env, over the stored ones: KEY=VALUE pairs, or one JSON object."""
+    """The env that the run was trained on, unless that was a registered id. Or any other to play."""
+    eval_env: str | None = None
+    """The run's eval_env, if it had one that was not a registered id."""
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments for the env that is played, over the stored ones: KEY=VALUE pairs, or one JSON object."""
+    held_out: bool = True
+    """Use the run's eval_env and eval_env_kwargs. Otherwise play the env that it was trained on."""
     episodes: int = 20
     """How many to play."""
     max_steps: int = MAX_STEPS
     """An episode that lasts this long is stopped, and counted as unfinished."""
     deterministic: bool = True
     """Take the likeliest action, and do not sample."""
-    lineup: tuple[str, ...] = ()
-    """AGENT=POLICY pairs, for agents that should not play their own. The policy can be "random"."""
+    lineup: Mapping[str, str] = field(default_factory=dict)
+    """AGENT=POLICY pairs, in place of the run's eval_lineup. The policy can be "random"."""
     seed: int | None = None
     """Decides the episodes. By default the run's own."""
     workers: int | None = None
@@ -59,19 +64,53 @@ class Command:
 def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     command = parse(Command, argv, "eval")
     require_count("episodes", command.episodes)
+    checkpoint = Checkpoint(command.run)
+    stored = _to_play(command, checkpoint)
+    players, training = Players.stored(checkpoint, stored.eval_lineup), training_returns(checkpoint)
+    del checkpoint  # On Windows, a file that stays open cannot be replaced by its run.
     if command.video:
-        video.require_writable(command.video)
-    env_kwargs = parse_pairs(command.env_kwargs)
+        video.require_filmable(command.video, stored)
     workers = min(usable_cores(), command.episodes) if command.workers is None else command.workers
-    if command.video:
-        stored = _read(command, env_kwargs)
-        video.require_filmable(stored.env, stored.kwargs, stored.settings.atari)
-    result = report(_play(command, env_kwargs, command.episodes, workers))
+    rules: dict[str, Any] = {"deterministic": command.deterministic, "max_steps": command.max_steps}
+    with contextlib.closing(Evaluator(stored, workers)) as evaluator:
+        play = partial(evaluator.score, players, command.episodes, **rules)
+        result = report(evaluation := play(trace=command.trace))
+        evaluator.key_watch.warn()
+        explain_gap(stored, evaluation, training, play if command.deterministic else None)
     if command.trace:
         print(f"Wrote {command.trace}")
     if command.video:
-        film(command, env_kwargs, command.video)
+        video.film(command.video, stored, players, **rules)
     return 0, result
+
+
+def _to_play(command: Command, checkpoint: Checkpoint) -> Run:
+    """The stored run, with the env and the lineup that the flags choose as those of its evaluations."""
+    header = checkpoint.header
+    env, eval_env, held_out = command.env, command.eval_env, command.held_out
+    with checkpoint.reading():
+        if env and not eval_env and not same_source(header["env"], named := describe_env(env, {})):
+            if header["eval_env"] and same_source(header["eval_env"], named):
+                env, eval_env = None, env
+            elif header["eval_env"] or header["env"]["short_name"] != named["short_name"]:
+                held_out = False  # It is another env, to be played as it is.
+    given: dict[str, Any] = {"env": env, "eval_env": eval_env, "seed": command.seed, "info_keys": command.info_keys}
+    given["eval_lineup"] = command.lineup or None
+    given = {name: value for name, value in given.items() if value is not None}
+    if not (held_out and (header["eval_env"] or eval_env)):
+        given["env_kwargs"] = command.env_kwargs
+    stored = recall_run(checkpoint, **given)
+    return dataclasses.replace(
+        stored,
+        eval_env=stored.eval_env if held_out else None,
+        eval_env_kwargs={**(stored.eval_env_kwargs if held_out else {}), **command.env_kwargs},
+        _history=History(),
+    )
+
+
+def training_returns(checkpoint: Checkpoint) -> list[float]:
+    with checkpoint.reading():
+        return [float(value) for value, _ in checkpoint.header["counters"]["recent"]]
 
 
 def report(evaluation: Evaluation) -> dict[str, Any]:
@@ -82,7 +121,7 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
     print(f"Mean return {evaluation.mean:.5g}{spread} over {counted_episodes(len(returns))}{unfinished}")
     for key in evaluation.info:
         if not math.isnan(mean := evaluation.score(key)):
-            print(f"Mean {key} {mean:.5g}")
+            print(f"Mean {info_title(key)} {mean:.5g}")
     ranked = sorted(by_policy.items(), key=lambda item: -item[1]) if len(by_policy) > 1 else []
     for name, mean in ranked[:_MOST_POLICIES_SHOWN]:
         print(f"  {name}: {mean:.5g}")
@@ -99,71 +138,26 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
     return result | ({"info": info} if info else {})
 
 
+def explain_gap(
+    run: Run, scored: Evaluation, training: Sequence[float], play: Callable[..., Evaluation] | None
+) -> None:
+    """Says why a score is far below the last returns of training. If it took the likeliest actions, `play` gives it."""
+    if not is_far_below(scored.returns, training):
+        return
+    sampled = play(deterministic=False) if play else None
+    if sampled and is_far_below(scored.returns, sampled.returns):
+        cause = (
+            f"It took the likeliest actions, and sampling them as training does returns {sampled.mean:.5g}. "
+            "Use canter eval --no-deterministic, and act with deterministic=False."
+        )
+    elif scored.unfinished:
+        cause = "Some of its episodes were stopped before their end."
+    elif run.eval_env is not None or run.eval_env_kwargs or run.eval_lineup:
+        cause = "It is on another env or lineup than training was, and what was learnt does not carry over to that."
+    else:
+        cause = "Sampling the actions does not help, so the last updates made the policy worse, or the env has changed."
+    print(f"That is far below the {statistics.fmean(training):.5g} of training's last episodes. {cause}")
+
+
 def counted_episodes(count: int) -> str:
-    return f"{count:,} episode{'s' * (count != 1)}"
-
-
-def film(command: Command, env_kwargs: Mapping[str, Any] | None, path: str) -> None:
-    with video.Camera(path) as camera:
-        _play(command, {**(env_kwargs or {}), **video.RENDERING}, 1, 0, camera.shoot)
-    print(f"Wrote {path}")
-
-
-class _Stored(NamedTuple):
-    """All that playing needs of a checkpoint. On Windows, one that stayed open could not be replaced by its run."""
-
-    env: EnvLike
-    kwargs: dict[str, Any]
-    settings: Settings
-    names: dict[str, str]
-    models: list[Model]
-    policies: dict[str, Policy]
-    outsiders: list[str]
-
-
-def _read(command: Command, env_kwargs: Mapping[str, Any]) -> _Stored:
-    with (checkpoint := Checkpoint(command.run)).reading():
-        header, stored = checkpoint.header, checkpoint.header["settings"]
-        env, kwargs = recall_env(header["env"], command.env, env_kwargs)
-        seed = stored["seed"] if command.seed is None else command.seed
-        keys = stored.get("info_keys", ()) if command.info_keys is None else command.info_keys
-        settings = Settings(seed=seed, info_keys=keys, masks=stored["masks"], atari=stored["atari"])
-        names = {str(a): name for g in header["groups"] for a, name in zip(g["agents"], g["table"], strict=True)}
-        names |= parse_lineup(command.lineup)
-        models = [read_model(checkpoint, group, None) for group in range(len(header["groups"]))]
-        policies = _policies(checkpoint, models, set(names.values()) - {RANDOM_POLICY})
-        return _Stored(env, kwargs, settings, names, models, policies, outsider_names(checkpoint))
-
-
-def _play(
-    command: Command,
-    env_kwargs: Mapping[str, Any],
-    episodes: int,
-    workers: int,
-    watch: Callable[[Any], None] | None = None,
-) -> Evaluation:
-    env, kwargs, settings, names, models, policies, outsiders = _read(command, env_kwargs)
-    evaluator = Evaluator(factories(env, 1, kwargs, atari=settings.atari), settings, workers)
-    try:
-        agents = {str(agent): agent for agent in evaluator.agents}
-        if odd := agents.keys() ^ names.keys():
-            raise UsageError(f"The run and the env differ in their agents: {', '.join(sorted(odd))}.")
-        lineup = {agents[agent]: None if name == RANDOM_POLICY else name for agent, name in names.items()}
-        rules = command.deterministic, command.max_steps, watch, None if watch else command.trace
-        evaluation = evaluator.run(models, policies, lineup, episodes, *rules, outsiders)
-        evaluator.key_watch.warn()
-        return evaluation
-    finally:
-        evaluator.pool.close()
-
-
-def _policies(checkpoint: Checkpoint, models: list[Model], names: set[str]) -> dict[str, Policy]:
-    entries, outsiders = checkpoint.header["policies"], names.intersection(outsider_names(checkpoint))
-    numbers = {entry["name"]: number for number, entry in enumerate(entries)}
-    for name in names - outsiders - numbers.keys():
-        choose_policy(name, list(numbers), ())
-    own = {
-        name: read_policy(checkpoint, numbers[name], models[entries[numbers[name]]["group"]])
-        for name in names - outsiders
-    }
-    return own | {name: read_outsider(checkpoint, name) for name in outsiders}
+    return "1 episode" if count == 1 else f"{count:,} episodes"

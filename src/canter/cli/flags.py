@@ -4,16 +4,18 @@ import argparse
 import collections.abc
 import dataclasses
 import difflib
+import itertools
 import re
 import shlex
 import sys
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 import docstring_parser
 
+from canter.cli.pairs import parse_lineup, parse_pairs
 from canter.errors import UsageError, whole
 
 T = TypeVar("T")
@@ -22,11 +24,12 @@ POSITIONAL = {"positional": True}
 """The metadata of a field that is given without a flag."""
 
 _WORDS = {"true": True, "false": False, "none": None}
+_METAVARS = {bool: "[true|false]", dict: "KEY=VALUE"}
 _SCALARS = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
 
 
 class Flag(NamedTuple):
-    """One setting: a value of type `kind`, or several of them, and perhaps None."""
+    """One setting: a value of type `kind`, or several of them, and perhaps None. A `dict` takes KEY=VALUE words."""
 
     name: str
     kind: Any
@@ -66,24 +69,30 @@ def flags_of(settings: Any) -> dict[str, Flag]:
     }
     flags = {}
     for field in dataclasses.fields(kind):
-        hint = hints[field.name]
-        options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
-        hint = next(option for option in options if option is not type(None))
-        several = typing.get_origin(hint) in (tuple, list, collections.abc.Sequence)
-        hint = typing.get_args(hint)[0] if several else hint
+        hint, is_optional = _first_option(hints[field.name])
+        origin = typing.get_origin(hint)
+        several = origin in (tuple, list, collections.abc.Sequence, collections.abc.Mapping)
+        if several:
+            hint = dict if origin is collections.abc.Mapping else _first_option(typing.get_args(hint)[0])[0]
         choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
-        if (scalar := type(choices[0]) if choices else hint) in _SCALARS and field.init:
+        if (scalar := type(choices[0]) if choices else hint) in (*_SCALARS, dict) and field.init:
             flags[field.name] = Flag(
                 name=field.name,
                 kind=scalar,
                 choices=choices,
                 several=several,
-                optional=type(None) in options,
+                optional=is_optional,
                 positional=field.metadata == POSITIONAL,
-                default=getattr(settings, field.name, dataclasses.MISSING),
+                default={} if scalar is dict else getattr(settings, field.name, dataclasses.MISSING),
                 help=helps.get(field.name, ""),
             )
     return flags
+
+
+def _first_option(hint: Any) -> tuple[Any, bool]:
+    """Of a union, its first type, and whether None is among the others."""
+    options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+    return next(option for option in options if option is not type(None)), type(None) in options
 
 
 def parse(kind: type[T], argv: Sequence[str], command: str) -> T:
@@ -92,23 +101,28 @@ def parse(kind: type[T], argv: Sequence[str], command: str) -> T:
 
 
 def parse_flags(
-    sections: Mapping[str, Mapping[str, Flag]], argv: Sequence[str], command: str, about: str | None
+    sections: Mapping[str, Mapping[str, Flag]],
+    argv: Sequence[str],
+    command: str,
+    about: str | None,
+    on_unknown: Callable[[str], object] = lambda name: None,
 ) -> dict[str, Any]:
-    """The settings that `argv` gives, and no default. A mistake is a `UsageError` of one line."""
-    flags = {name: flag for section in sections.values() for name, flag in section.items()}
-    parser = _Parser(f"canter {command}", description=about, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for title, section in sections.items():
-        group = parser if title == "options" else parser.add_argument_group(title)
-        for flag in section.values():
-            _declare(group, flag)
-    words, switches = _take_switches(argv, flags, command)
-    given = {}
-    for name, value in vars(parser.parse_args(words)).items():
-        if not flags[name].several:
-            given[name] = flags[name].read(value)
-        else:
-            given[name] = None if flags[name].optional and value == ["None"] else list(map(flags[name].read, value))
-    return given | switches
+    """The settings that `argv` gives, and no default. `on_unknown(name)` may raise a better error for a wrong flag."""
+    parser = _Parser(f"canter {command}", sections, description=about)
+    for word in parser.spelt_out(argv):
+        spelling = word.partition("=")[0]
+        if word.startswith("--") and spelling not in (*parser.spellings, "--", "--help"):
+            on_unknown(spelling[2:].replace("-", "_").removeprefix("no_"))
+            near = difflib.get_close_matches(spelling[2:], [known[2:] for known in parser.spellings], n=1)
+            hint = f"Did you mean --{near[0]}?" if near else f"See canter {command} --help."
+            raise UsageError(f"canter {command} has no flag {spelling}. {hint}")
+    return parser.values(parser.parse_args(parser.spelt_out(argv)))
+
+
+def peek(flags: Mapping[str, Flag], argv: Sequence[str]) -> dict[str, Any]:
+    """The values of some flags that must be known before the others can be parsed."""
+    parser = _Parser("canter", {"options": flags}, add_help=False)
+    return parser.values(parser.parse_known_args(parser.spelt_out(argv))[0])
 
 
 def typed(*words: str) -> str:
@@ -121,69 +135,62 @@ def typed(*words: str) -> str:
     )
 
 
-def flag_names(argv: Sequence[str]) -> list[str]:
-    """The names of the flags in `argv`, spelt as fields are."""
-    return [word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") for word in argv if word.startswith("--")]
-
-
-def flag_value(argv: Sequence[str], flag: str) -> str | None:
-    """The word after a flag that must be known before the others can be parsed."""
-    words = [part for word in argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    places = [at for at, word in enumerate(words[:-1]) if word == flag]
-    return words[places[-1] + 1] if places else None
-
-
-def is_on(argv: Sequence[str], name: str, otherwise: bool) -> bool:
-    """As `flag_value`, for a flag that is true or false."""
-    given = [word.partition("=")[0] for word in argv if word.partition("=")[0] in (f"--{name}", f"--no-{name}")]
-    return given[-1] == f"--{name}" and str(flag_value(argv, given[-1])).lower() != "false" if given else otherwise
-
-
 class _Parser(argparse.ArgumentParser):
+    """A mistake is a `UsageError` of one line."""
+
+    def __init__(self, program: str, sections: Mapping[str, Mapping[str, Flag]], **options: Any) -> None:
+        super().__init__(program, allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
+        self._flags = {name: flag for section in sections.values() for name, flag in section.items()}
+        self.spellings = {flag.spelling: flag for flag in self._flags.values() if not flag.positional}
+        for title, section in sections.items():
+            group = self if title == "options" else self.add_argument_group(title)
+            for flag in section.values():
+                _declare(group, flag)
+
+    def spelt_out(self, argv: Sequence[str]) -> Iterator[str]:
+        """With hyphens in each flag, and a value for each switch: `--x` is `--x=true`, and `--no-x` is `--x=false`."""
+        switches = {spelling for spelling, flag in self.spellings.items() if flag.kind is bool and not flag.several}
+        for word, following in itertools.pairwise([*argv, ""]):
+            name, equals, value = word.partition("=")
+            name = name.replace("_", "-")
+            if not word.startswith("--"):
+                yield word
+            elif name in switches and not equals and following.lower() not in _WORDS:
+                yield f"{name}=true"
+            elif name.replace("--no-", "--", 1) in switches - {name} and not equals:
+                yield name.replace("--no-", "--", 1) + "=false"
+            elif equals and name in self.spellings and self.spellings[name].several:
+                yield from (name, value)
+            else:
+                yield name + equals + value
+
+    def values(self, parsed: argparse.Namespace) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for name, words in vars(parsed).items():
+            flag = self._flags[name]
+            if flag.kind is dict:
+                values[name] = parse_lineup(words) if name.endswith("lineup") else parse_pairs(words, flag.spelling)
+            elif flag.several:
+                values[name] = None if flag.optional and words == ["None"] else list(map(flag.read, words))
+            else:
+                values[name] = flag.read(words)
+        return values
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
 
 def _declare(group: Any, flag: Flag) -> None:
     is_required = flag.default is dataclasses.MISSING
-    shown = " ".join(map(str, flag.default)) if isinstance(flag.default, tuple) else flag.default
+    shown = " ".join(map(str, flag.default)) if isinstance(flag.default, tuple | dict) else flag.default
     default = "" if is_required or shown in (None, "") else f" (default: {shown})"
     about = (flag.help + default).replace("%", "%%")
     if flag.positional:
         count = "+" if flag.several else None if is_required else "?"
         group.add_argument(flag.name, help=about, metavar=flag.name.upper(), nargs=count)
-    elif flag.kind is bool and not flag.several:
-        group.add_argument(flag.spelling, help=about, action=argparse.BooleanOptionalAction)
     else:
-        metavar = "|".join(map(str, flag.choices)) or flag.kind.__name__.upper()
+        metavar = "|".join(map(str, flag.choices)) or _METAVARS.get(flag.kind, flag.kind.__name__.upper())
         group.add_argument(flag.spelling, help=about, metavar=metavar, nargs="*" if flag.several else None)
-
-
-def _take_switches(argv: Sequence[str], flags: Mapping[str, Flag], command: str) -> tuple[list[str], dict[str, Any]]:
-    """Reads `--x`, `--no-x` and `--x false`, since argparse would take the env's name after `--x` for its value.
-
-    Returns the other words too, with hyphens in their flags.
-    """
-    by_spelling = {flag.spelling: flag for flag in flags.values() if not flag.positional}
-    negations = {f"--no-{flag.spelling[2:]}": flag for flag in by_spelling.values() if flag.kind is bool}
-    words, switches, waiting = [], {}, list(reversed(argv))
-    while waiting:
-        word = waiting.pop()
-        spelling, equals, value = word.replace("_", "-", word.partition("=")[0].count("_")).partition("=")
-        if not word.startswith("--") or word in ("--", "--help"):
-            words.append(word)
-        elif spelling in negations and not equals:
-            switches[negations[spelling].name] = False
-        elif spelling not in by_spelling:
-            near = difflib.get_close_matches(spelling[2:], [known[2:] for known in by_spelling | negations], n=1)
-            hint = f"Did you mean --{near[0]}?" if near else f"See canter {command} --help."
-            raise UsageError(f"canter {command} has no flag {spelling}. {hint}")
-        elif (flag := by_spelling[spelling]).kind is bool and not flag.several:
-            has_word = not equals and bool(waiting) and waiting[-1].lower() in _WORDS
-            switches[flag.name] = flag.read(value if equals else waiting.pop() if has_word else "true")
-        else:
-            words += [spelling, value] if equals and flag.several else [spelling + equals + value]
-    return words, switches
 
 
 def _whole_number(word: str) -> int:

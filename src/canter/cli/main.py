@@ -1,6 +1,7 @@
 """Picks the subcommand, and turns whatever goes wrong into a message and an exit status."""
 
 import contextlib
+import dataclasses
 import gc
 import importlib
 import io
@@ -16,7 +17,7 @@ from types import ModuleType
 from typing import IO, Any
 
 import canter
-from canter.cli.flags import flag_value, is_on
+from canter.cli.flags import flags_of, peek
 from canter.errors import ContractError, UsageError, WorkerError, suggest
 
 _COMMANDS = {
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.path.append(os.getcwd())
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot show must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    signal.signal(signal.SIGTERM, _interrupt)
     warnings.formatwarning = _format_warning
     with _private_stdout(_wants_json(argv)) as json_out:
         status, result = _run(argv[0], argv[1:])
@@ -53,15 +54,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _wants_json(argv: list[str]) -> bool:
-    """Decided before anything can print. A settings file that cannot be read is reported later."""
-    in_file = False
-    if path := flag_value(argv, "--config"):
-        from canter.store.settings_file import read_config  # It imports NumPy, which --help has no need of.
+def _interrupt(number: int, frame: object) -> None:
+    """Not by way of SIGINT, which a script's background jobs ignore. A second must not cut the saving short."""
+    signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
-        with contextlib.suppress(UsageError):
-            in_file = read_config(path, ["trainer"]).get("json") is True
-    return is_on(argv, "json", in_file) and not {"-h", "--help"} & set(argv)
+
+@dataclasses.dataclass
+class _Output:
+    config: str | None = None
+    json: bool = False
+
+
+def _wants_json(argv: list[str]) -> bool:
+    """Decided before anything can print. A mistake in the flags or the settings file is reported later."""
+    given = {"json": "--json" in argv}
+    with contextlib.suppress(UsageError):
+        given = peek(flags_of(_Output), argv)
+        if "json" not in given and given.get("config"):
+            from canter.store.settings_file import read_config  # It imports NumPy, which --help has no need of.
+
+            given = read_config(str(given["config"]), ["trainer"])
+    return given.get("json") is True and not {"-h", "--help"} & set(argv)
 
 
 def _format_warning(

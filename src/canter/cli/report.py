@@ -19,6 +19,8 @@ class Command:
     """The runs' folders, or folders that hold runs. Runs that differ only in their seed are grouped."""
     out: str | None = None
     """The page. By default report.html in the folder that holds them all."""
+    show: tuple[str, ...] = ()
+    """Arguments of the env to show, though they hold text. By default those are hidden: they could be credentials."""
     json: bool = False
     """Print the result as one JSON object, and all else to standard error."""
 
@@ -30,7 +32,11 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
         raise UsageError(f"--out takes a file that ends in .html, not {out}.")
     named = [Path(name).expanduser() for name in command.runs]
     folders = list({folder.resolve(): folder for one in named for folder in _runs_in(one)}.values())
-    page = write_report(folders[0], out) if len(folders) == 1 else write_comparison(folders, out)
+    page = (
+        write_report(folders[0], out, command.show)
+        if len(folders) == 1
+        else write_comparison(folders, out, command.show)
+    )
     print(f"Wrote {page}")
     return 0, {"report": str(page)}
 

@@ -2,55 +2,53 @@
 
 import contextlib
 import dataclasses
+import itertools
+import os
 import statistics
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import platformdirs
 
 from canter.cli import evaluate, video
 from canter.cli.display import Display, describe_shares
-from canter.cli.flags import POSITIONAL, flag_value, is_on, typed
-from canter.cli.train_flags import RunFlags, algorithm_settings, among, given_algorithm, given_settings, machinery
+from canter.cli.flags import typed
+from canter.cli.train_flags import SharedFlags, among, folder_name, given_algorithm, given_settings, run_settings
+from canter.collect.reuse import reusing
+from canter.envs.lookup import resolve
 from canter.errors import UsageError, require_count
-from canter.learn.algorithm import with_settings
+from canter.learn.algorithm import replaced
 from canter.learn.catalogue import algorithm_name, find_algorithm, recall_algorithm
 from canter.learn.device import keep_compiled_updates
 from canter.nets.network import Network
-from canter.store.checkpoint import LATEST, Checkpoint, checkpoint_file, to_plain
-from canter.store.env_record import recall_env
-from canter.store.policies import describe_network, read_network
-from canter.train.changes import FIXED
-from canter.train.loading import load
-from canter.train.reuse import reusing
-from canter.train.settings import Settings
+from canter.score.evaluator import Players
+from canter.store.checkpoint import LATEST, Checkpoint, checkpoint_file
+from canter.store.env_record import describe_env, same_source
+from canter.store.folder import read_header
+from canter.store.policies import read_network
+from canter.store.run import Run
+from canter.train.loading import resumed
 from canter.train.trainer import Trainer
 
 _RUNS = Path("runs")
 _STOPS = {"stop_at": "an evaluation reached --stop-at", "patience": "--patience evaluations brought no new best"}
+_NOT_STORED = ("algo", "eval_env", "seeds", "loggers", "workers", "ray", "ray_address", "device", "video")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Command(RunFlags):
+class Command(SharedFlags):
     """Train an agent. The algorithm's flags below are those of --algo. Write a schedule as 0:1e-3,1:1e-5."""
 
-    env: str | None = field(default=None, metadata=POSITIONAL)
-    """A registered id, module:thing or file.py:thing."""
     steps: int = 1_000_000
     """The run's total of env steps, also with --resume."""
-    out: str | None = None
-    """The run's folder. By default a new one under runs/."""
     resume: bool = False
     """Carry on the run in --out, or else this env's latest under runs/, with its stored settings and any new ones."""
-    start_from: str | None = None
-    """Begin with the weights and normaliser of this stored run, and by default with its algorithm and network."""
     seeds: tuple[int, ...] = ()
     """Make a run for each of these seeds, one after another, in folders under --out."""
-    loggers: tuple[Literal["wandb", "mlflow"], ...] = ()
-    """Log to these trackers too. Their own environment variables set them up."""
     policy_per_agent: bool = False
     """Give every agent of a PettingZoo env a policy of its own."""
     video: str | None = None
@@ -61,168 +59,163 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     given = given_settings(argv, Command, "train", _stored_algo)
     command = Command(**among(given, Command))
     require_count("steps", command.steps)
-    if command.video:
-        video.require_writable(command.video)
+    if command.seeds and ("seed" in given or command.video or len(set(command.seeds)) < len(command.seeds)):
+        raise UsageError("--seeds takes different seeds, and goes with neither --seed nor --video.")
+    if command.seeds and command.resume and not given.get("out"):
+        raise UsageError("With --seeds, --resume needs --out: the folder that holds the runs.")
+    if not (command.resume or given.get("env")):
+        raise UsageError("Name an env, as in: canter train CartPole-v1")
     keep_compiled_updates(platformdirs.user_cache_path("canter"))
-    return 0, _train_seeds(command, given) if command.seeds else _train(command, given, command)
+    with _folder(given) as out:
+        if command.seeds:
+            return 0, _train_seeds(command, given, out)
+        return 0, _train((_resumed if command.resume else _new)(command, given, out), given, out)
 
 
-def _train(command: Command, given: dict[str, Any], whole: Command) -> dict[str, Any]:
-    """`whole` is the command that this run is part of."""
-    with Display() as display:
-        trainer, out, total = (_resume if command.resume else _begin)(command, given)
-        with trainer:
-            if command.video:
-                stored = Checkpoint(out).header["env"] if command.resume else {"name": command.env, "kwargs": {}}
-                video.require_filmable(
-                    *recall_env(stored, command.env, given.get("env_kwargs")), trainer.settings.atari
-                )
-            print(f"Training to {total:,} steps, in {out}", flush=True)
-            try:
-                summary = trainer.train(total - trainer.steps, display.show) if total > trainer.steps else None
-            except BaseException:
+def _train(planned: Run, given: Mapping[str, Any], whole: Path) -> dict[str, Any]:
+    """`whole` is the folder of the command that this run is part of."""
+    out, total = Path(str(planned.out)), planned.total_steps or 0
+    planned.eval_factories()  # The run ends with an evaluation, so an eval_env that is missing is refused now.
+    if film := given.get("video"):
+        video.require_filmable(film, planned)
+    with Display() as display, Trainer(planned) as trainer:
+        del planned  # It holds the checkpoint open, which on Windows could then not be replaced.
+        print(f"Training to {total:,} steps, in {out}", flush=True)
+        result: dict[str, Any] = {"stopped_by": trainer.stopped_by}
+        try:
+            if total > trainer.steps and not trainer.stopped_by:
+                summary = trainer.train(total - trainer.steps, display.show)
+                result = dataclasses.asdict(summary)
                 display.close()
-                _say_how_to_resume(whole, out, trainer.steps)
-                raise
-            display.close()
-            result: dict[str, Any] = {"out": str(out), "steps": trainer.steps}
-            if summary:
-                if summary.stopped_by in _STOPS:
-                    print(f"Stopped at {trainer.steps:,} steps, since {_STOPS[str(summary.stopped_by)]}.")
                 print(
                     f"Took {summary.steps:,} steps in {summary.seconds:.1f} s: {describe_shares(summary.time_shares)}"
                 )
-                result |= dataclasses.asdict(summary) | result
+            if trainer.stopped_by:
+                print(f"Stopped at {trainer.steps:,} steps, since {_STOPS[trainer.stopped_by]}.")
             episodes = trainer.settings.eval_episodes  # A policy that stands still may make each take minutes.
             print(f"The run is saved. Playing {evaluate.counted_episodes(episodes)}; Ctrl-C skips that.", flush=True)
-            evaluation = trainer.evaluate(episodes)
-    result |= evaluate.report(evaluation)
-    if command.video:
-        evaluate.film(evaluate.Command(run=str(out), env=command.env), given.get("env_kwargs"), command.video)
+            play = partial(trainer.evaluate, episodes)
+            result |= {"out": str(out), "steps": trainer.steps} | evaluate.report(evaluation := play())
+            evaluate.explain_gap(trainer.settings, evaluation, evaluate.training_returns(Checkpoint(out)), play)
+        except BaseException:
+            display.close()
+            if read_header(out / LATEST).get("counters", {}).get("steps") == trainer.steps:
+                print(f"Saved at {trainer.steps:,} steps. To carry on: {_resuming_command(given, whole)}")
+            raise
+    if film:
+        video.film(film, trainer.settings, Players.stored(Checkpoint(out), trainer.settings.eval_lineup))
     return result
 
 
-def _train_seeds(command: Command, given: dict[str, Any]) -> dict[str, Any]:
+def _train_seeds(command: Command, given: Mapping[str, Any], parent: Path) -> dict[str, Any]:
     """All the runs are stored before any trains, so that --resume finds each with its settings."""
-    if "seed" in given or command.video or len(set(command.seeds)) < len(command.seeds):
-        raise UsageError("--seeds takes different seeds, and goes with neither --seed nor --video.")
-    if command.resume and not command.out:
-        raise UsageError("With --seeds, --resume needs --out: the folder that holds the runs.")
-    parent = Path(command.out).expanduser() if command.out else _new_folder(_env(command))
-    runs = [dataclasses.replace(command, out=str(parent / f"seed-{seed}")) for seed in command.seeds]
+    folders = {seed: parent / f"seed-{seed}" for seed in command.seeds}
     with reusing():
-        for seed, own in zip(command.seeds, runs, strict=True) if not command.resume else ():
-            trainer, out, _ = _begin(own, given | {"seed": seed})
-            with trainer:
+        for seed, out in folders.items() if not command.resume else ():
+            with Trainer(_new(command, {**given, "seed": seed}, out)) as trainer:
                 trainer.save(out)
-        whole = dataclasses.replace(command, out=str(parent))
-        results = [_train(dataclasses.replace(own, resume=True), given, whole) for own in runs]
+        results = [_train(_resumed(command, given, out), given, parent) for out in folders.values()]
     means = [result["mean"] for result in results]
     print(f"Mean return over seeds {statistics.fmean(means):.5g}, from {min(means):.5g} to {max(means):.5g}")
     print(f"To compare them: {typed('canter', 'report', str(parent))}")
     return {"out": str(parent), "mean": statistics.fmean(means), "runs": results}
 
 
-def _env(command: Command) -> str:
-    if command.env is None:
-        raise UsageError("Name an env, as in: canter train CartPole-v1")
-    return command.env
-
-
-def _begin(command: Command, given: dict[str, Any]) -> tuple[Trainer, Path, int]:
-    env, algorithm = _env(command), given_algorithm(command.algo, given)
+def _new(command: Command, given: Mapping[str, Any], out: Path) -> Run:
+    algorithm = given_algorithm(command.algo, given)
     network = algorithm.default_network
-    if command.start_from:
-        with (source := Checkpoint(command.start_from)).reading():
-            network = read_network(source, None)
-            if source.header["algorithm"]["name"] == algorithm_name(kind := type(algorithm)):
-                stored = algorithm_settings(source.header["algorithm"]["settings"] | given, kind)
-                (algorithm := with_settings(algorithm, stored)).__post_init__()
-    out = Path(command.out).expanduser() if command.out else _new_folder(env)
-    trainer = Trainer(
-        env,
-        algorithm,
+    if given.get("start_from"):
+        with (source := Checkpoint(given["start_from"])).reading():
+            network, stored = read_network(source, None), source.header["algorithm"]
+            if stored["name"] == algorithm_name(type(algorithm)):
+                algorithm = replaced(algorithm, among(stored["settings"] | given, algorithm))
+    return Run(
+        algorithm=algorithm,
         network=dataclasses.replace(network, **among(given, Network)),
-        out=out,
         total_steps=command.steps,
-        start_from=command.start_from,
-        loggers=command.loggers,
         policy_for=str if command.policy_per_agent else None,
-        **machinery(command, given),
-        **among(given, Settings),
+        **run_settings({**given, "out": out}),
     )
-    return trainer, out, int(command.steps)
 
 
-def _resume(command: Command, given: dict[str, Any]) -> tuple[Trainer, Path, int]:
-    checkpoint, kind = _to_resume(command.out, command.env), find_algorithm(command.algo)
-    out, changes = checkpoint.path.parent, algorithm_settings(given, kind) | among(given, Settings)
+def _resumed(command: Command, given: Mapping[str, Any], out: Path) -> Run:
+    checkpoint, kind = Checkpoint(out), find_algorithm(command.algo)
     with checkpoint.reading():
-        header = checkpoint.header
-        network = to_plain(describe_network(Network())) | header["network"]  # An older format lacks some of them.
-        stored = header["algorithm"]["settings"] | network | header["settings"]
-        own = {name: value for name, value in header["algorithm"]["settings"].items() if name in given}
-        algorithm = given_algorithm(command.algo, given | own) if ":" in command.algo else None
-        stored |= {} if algorithm else {"algo": header["algorithm"]["name"]}
+        header, stored = checkpoint.header, checkpoint.header["algorithm"]
+        if ":" not in command.algo and command.algo != stored["name"]:
+            raise UsageError(f"The run in {out} has algo={stored['name']!r}, and --resume cannot change that.")
         if command.policy_per_agent and any(group["table"] != group["agents"] for group in header["groups"]):
-            stored["policy_per_agent"] = False
-        total = int(given.get("steps") or header["total_steps"] or command.steps)
-    for name in given.keys() & {*FIXED, "algo", "policy_per_agent"} & stored.keys():
-        if to_plain(given[name]) != stored[name]:
-            raise UsageError(f"The run in {out} has {name}={stored[name]!r}, and --resume cannot change that.")
-    options = machinery(command, given) | {name: changes[name] for name in changes if name not in FIXED & stored.keys()}
-    trainer = load(
-        out, command.env, algorithm=algorithm, out=out, total_steps=total, loggers=command.loggers, **options
-    )
-    return trainer, out, total
+            raise UsageError(f"The run in {out} has policy_per_agent=False, and --resume cannot change that.")
+        algorithm = given_algorithm(command.algo, {**given, **stored["settings"]}) if ":" in command.algo else None
+        total = given.get("steps") or header["total_steps"] or command.steps
+    changes = among(given, kind) | among(given, Network) | run_settings(given)
+    changes |= {"out": out, "total_steps": total, "start_from": None}
+    return resumed(checkpoint, algorithm, **changes)
 
 
-def _to_resume(out: str | None, env: str | None) -> Checkpoint:
-    file = checkpoint_file(out or _latest_folder(env))
-    if file.name != LATEST and file.exists():
+@contextlib.contextmanager
+def _folder(given: Mapping[str, Any]) -> Iterator[Path]:
+    """The one to work in. A new one is made at once, so that commands that start together get one each."""
+    if given.get("resume") and not given.get("seeds"):
+        yield _to_resume(given).path.parent
+    elif given.get("out"):
+        yield Path(given["out"]).expanduser()
+    else:
+        name = f"{folder_name(given['env'])}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for number in itertools.count(1):
+            with contextlib.suppress(FileExistsError):
+                (folder := _RUNS / (name if number == 1 else f"{name}-{number}")).mkdir(parents=True)
+                break
+        try:
+            yield folder
+        finally:
+            with contextlib.suppress(OSError):  # It is removed only if nothing was written.
+                os.removedirs(folder)
+
+
+def _to_resume(given: Mapping[str, Any]) -> Checkpoint:
+    if not given.get("out"):
+        return _latest(given.get("env"), given.get("env_kwargs", {}))
+    if (file := checkpoint_file(given["out"])).name != LATEST and file.exists():
         raise UsageError(
             f"--resume carries on in a folder, from its {LATEST}, and {file} is another file. "
             f"To train on from it, copy it into a new folder as {LATEST}."
         )
-    return Checkpoint(out or file)
+    return Checkpoint(given["out"])
 
 
-def _stored_algo(argv: Sequence[str], in_file: Mapping[str, Any]) -> str | None:
+def _latest(env: str | None, env_kwargs: Mapping[str, Any]) -> Checkpoint:
+    """The run under runs/ that was saved last, of those with that env and those of its arguments."""
+    if env:
+        resolve(env)  # A mistake in the name has its own message.
+        wanted = describe_env(env, env_kwargs)
+    for file in sorted(_RUNS.glob(f"*/{LATEST}"), key=lambda file: -file.stat().st_mtime):
+        if not env:
+            return Checkpoint(file)
+        stored = read_header(file).get("env")
+        is_same = stored and stored["short_name"] and same_source(stored, wanted)
+        if stored and is_same and all(stored["kwargs"].get(key, own) == own for key, own in wanted["kwargs"].items()):
+            return Checkpoint(file)
+    which = f" of {env}{' with those arguments' if env_kwargs else ''}" if env else ""
+    raise UsageError(f"There is no run{which} under {_RUNS}/ to resume. Name its folder with --out.")
+
+
+def _stored_algo(given: Mapping[str, Any]) -> str | None:
     """Of the run to resume or to start from."""
-    if is_on(argv, "resume", in_file.get("resume") is True):
-        out, env = flag_value(argv, "--out") or in_file.get("out"), in_file.get("env")
-        of_seeds = sorted(Path(out).expanduser().glob(f"seed-*/{LATEST}")) if out else []
-        first = argv[0] if argv and not argv[0].startswith("-") else env
-        checkpoint = Checkpoint(of_seeds[0]) if of_seeds else _to_resume(out, first)
-    elif source := flag_value(argv, "--start-from") or flag_value(argv, "--start_from") or in_file.get("start_from"):
-        checkpoint = Checkpoint(str(source))
+    if given.get("resume") is True:
+        of_seeds = sorted(Path(given["out"]).expanduser().glob(f"seed-*/{LATEST}")) if given.get("out") else []
+        checkpoint = Checkpoint(of_seeds[0]) if of_seeds else _to_resume(given)
+    elif given.get("start_from"):
+        checkpoint = Checkpoint(str(given["start_from"]))
     else:
         return None
     with checkpoint.reading():
         return algorithm_name(type(recall_algorithm(checkpoint.header["algorithm"], None)))
 
 
-def _say_how_to_resume(command: Command, out: Path, steps: int) -> None:
-    with contextlib.suppress(UsageError):
-        if Checkpoint(out).header["counters"]["steps"] == steps:
-            folder = out.parent if command.seeds else out
-            words = ["canter", "train", *filter(None, [command.env]), "--out", str(folder), "--resume"]
-            words += ["--algo", command.algo] * (":" in command.algo)
-            words += ["--eval-env", command.eval_env] if command.eval_env else []
-            words += ["--seeds", *map(str, command.seeds)] if command.seeds else []
-            words += ["--loggers", *command.loggers] if command.loggers else []
-            print(f"Saved at {steps:,} steps. To carry on: {typed(*words)}")
-
-
-def _new_folder(env: str) -> Path:
-    name = RunFlags.folder_prefix(env) + time.strftime("%Y%m%d-%H%M%S")
-    return next(path for n in range(1, 1000) if not (path := _RUNS / (name + f"-{n}" * (n > 1))).exists())
-
-
-def _latest_folder(env: str | None) -> Path:
-    found = list(_RUNS.glob(f"{RunFlags.folder_prefix(env) if env else ''}*/{LATEST}"))
-    if not found:
-        raise UsageError(
-            f"There is no run{f' of {env}' if env else ''} under {_RUNS}/ to resume. Name its folder with --out."
-        )
-    return max(found, key=lambda path: path.stat().st_mtime).parent
+def _resuming_command(given: Mapping[str, Any], out: Path) -> str:
+    words = ["canter", "train", *filter(None, [given.get("env")]), "--out", str(out), "--resume"]
+    for name in _NOT_STORED:
+        if (value := given.get(name)) is not None and (name != "algo" or ":" in value):
+            words += ["--" + name.replace("_", "-"), *map(str, value if isinstance(value, list) else [value])]
+    return typed(*words)

@@ -1,28 +1,25 @@
 """`canter tune`."""
 
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import platformdirs
 
 from canter.cli.display import Display
-from canter.cli.flags import POSITIONAL, typed
-from canter.cli.train_flags import RunFlags, among, given_algorithm, given_settings, machinery
+from canter.cli.flags import typed
+from canter.cli.train_flags import SharedFlags, among, folder_name, given_algorithm, given_settings, run_settings
 from canter.errors import UsageError
 from canter.learn.device import keep_compiled_updates
 from canter.nets.network import Network
 from canter.study.space import default_space
 from canter.study.tuning import described, tune
-from canter.train.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Command(RunFlags):
+class Command(SharedFlags):
     """Search for good settings. Those given as flags are fixed. Run it again to carry on, or to share the work."""
 
-    env: str | None = field(default=None, metadata=POSITIONAL)
-    """A registered id, module:thing or file.py:thing."""
     trials: int = 30
     """How many settings to try, over all processes."""
     steps: int = 100_000
@@ -40,29 +37,28 @@ class Command(RunFlags):
 def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     given = given_settings(argv, Command, "tune")
     command = Command(**among(given, Command))
-    if command.env is None:
+    if not given.get("env"):
         raise UsageError("Name an env, as in: canter tune CartPole-v1 --trials 20")
     keep_compiled_updates(platformdirs.user_cache_path("canter"))
     algorithm = given_algorithm(command.algo, given)
-    out = command.out or f"studies/{command.folder_prefix(command.env)}{command.folder_prefix(command.algo)[:-1]}"
+    out = command.out or f"studies/{folder_name(given['env'])}-{folder_name(command.algo)}"
     print(f"Tuning in {out}", flush=True)
     with Display():
         tuning = tune(
-            command.env,
-            algorithm,
+            algorithm=algorithm,
             trials=command.trials,
             steps=command.steps,
-            out=out,
             space=command.space or default_space(algorithm, given),
             finalists=command.finalists,
             final_seeds=command.final_seeds,
             network=dataclasses.replace(algorithm.default_network, **among(given, Network)),
-            **{name: own for name, own in machinery(command, given).items() if own is not None},
-            **among(given, Settings),
+            **run_settings({**given, "out": out}),
         )
-    untuned = f", against {tuning.untuned_score:.5g} untuned" * bool(command.final_seeds and tuning.settings)
+    untuned = f", against {tuning.untuned_score:.5g} untuned" if command.final_seeds and tuning.settings else ""
     print(f"Best: {tuning.score:.5g}{untuned}, with {described(tuning.settings) or 'the untuned settings'}")
-    words = ["canter", "train", "--config", str(tuning.config), *["--algo", command.algo] * (":" in command.algo)]
+    words = ["canter", "train", "--config", str(tuning.config)]
+    if ":" in command.algo:
+        words += ["--algo", command.algo]
     print(f"To train with them: {typed(*words)}")
     scores = {"score": tuning.score, "untuned_score": tuning.untuned_score}
     return 0, {"out": out, "config": str(tuning.config), "settings": tuning.settings, **scores}

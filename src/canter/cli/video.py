@@ -1,38 +1,35 @@
 """Filming an env."""
 
+import contextlib
+import dataclasses
 import importlib.util
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from canter.data.ragged import Array
-from canter.envs.lookup import EnvLike, factories
 from canter.errors import UsageError
-
-RENDERING = {"render_mode": "rgb_array"}
+from canter.files import replacing
+from canter.score.evaluator import Evaluator, Players
+from canter.store.run import Run
 
 _MOST_FRAMES = 20_000
 _CANNOT = "--video cannot film this env: with render_mode='rgb_array',"
 
 
-def require_writable(path: str) -> None:
-    """Checked before a run starts, so that a mistake does not wait for its end."""
+def require_filmable(path: str, run: Run) -> None:
+    """Has the env draw one frame before anything is played, so that a mistake does not wait for the end."""
     if Path(path).suffix.lower() not in (".mp4", ".gif"):
         raise UsageError(f"--video takes an .mp4 or .gif file, not {path}.")
     if importlib.util.find_spec("imageio_ffmpeg") is None:
         raise UsageError("--video needs a package that is not installed: pip install imageio-ffmpeg")
-
-
-def require_filmable(env: EnvLike, env_kwargs: Mapping[str, Any], atari: bool) -> None:
-    """Makes the env and has it draw one frame."""
-    [factory] = factories(env, 1, {**env_kwargs, **RENDERING}, atari=atari)
+    factory = _rendering(run).eval_factories()[0]
     try:
         made = factory()
     except (TypeError, ValueError, AssertionError, NotImplementedError) as error:
-        factories(env, 1, env_kwargs, atari=atari)[0]().close()  # If this fails too, filming is not the cause.
+        run.eval_factories()[0]().close()  # If this fails too, filming is not the cause.
         cause = str(error).partition(" was raised from")[0]
         raise UsageError(f"{_CANNOT} making it fails ({type(error).__name__}: {cause}).") from None
     try:
@@ -42,11 +39,26 @@ def require_filmable(env: EnvLike, env_kwargs: Mapping[str, Any], atari: bool) -
         made.close()
 
 
-class Camera:
+def film(path: str, run: Run, players: Players, **rules: Any) -> None:
+    """Films the first episode of the run's evaluation."""
+    with (
+        replacing(Path(path).expanduser()) as staged,
+        contextlib.closing(_Camera(staged)) as camera,
+        contextlib.closing(Evaluator(_rendering(run), workers=0)) as evaluator,
+    ):
+        evaluator.score(players, 1, watch=camera.shoot, **rules)
+    print(f"Wrote {path}")
+
+
+def _rendering(run: Run) -> Run:
+    return dataclasses.replace(run, eval_env_kwargs={**run.eval_env_kwargs, "render_mode": "rgb_array"})
+
+
+class _Camera:
     """Writes frames as they come, so that a long episode needs no more memory than a short one."""
 
-    def __init__(self, path: str) -> None:
-        self._path, self._frames = Path(path).expanduser(), 0
+    def __init__(self, path: Path) -> None:
+        self._path, self._frames = path, 0
         self._writer: Any = None
 
     def shoot(self, env: Any) -> None:
@@ -65,7 +77,6 @@ class Camera:
         import imageio_ffmpeg
 
         os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"  # Otherwise it forks, which JAX's threads make unsafe.
-        self._path.parent.mkdir(parents=True, exist_ok=True)
         self._size, is_gif = frame.shape[:2], self._path.suffix.lower() == ".gif"
         self._writer = imageio_ffmpeg.write_frames(
             str(self._path.absolute()),
@@ -77,10 +88,7 @@ class Camera:
         )
         self._writer.send(None)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
 

@@ -91,7 +91,7 @@ class RandomActor(Actor):
         super().__init__(buffers)
         self._leaves = buffers.group.action.leaves
         self._rngs = [np.random.default_rng([*entropy, env]) for env in buffers.envs[:: buffers.batch_size]]
-        self._head = Head(buffers.group.action, "stochastic") if MASK in buffers.inputs else None
+        self._head = Head(buffers.group.action, "stochastic", {}) if MASK in buffers.inputs else None
         width = self._head.noises if self._head else sum(math.prod(leaf.shape) for leaf in self._leaves)
         self._piece = (
             max(1, _NUMBERS_PER_DRAW // max(width * min(buffers.batch_size, 16), 1)),

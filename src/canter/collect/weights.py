@@ -1,11 +1,11 @@
 """Policies' weights on their way to acting: as the caller sends them, and as an actor holds them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from canter.data.group import RANDOM_POLICY, Agent, Group
+from canter.data.group import RANDOM_POLICY, Group
 from canter.data.ragged import Array
 from canter.nets.model import Forward, Model
 from canter.nets.ops import NUMPY, Params
@@ -13,7 +13,7 @@ from canter.nets.ops import NUMPY, Params
 RANDOM = 0
 """The id of the policy that acts at random, and of a function that acts in place of any policy."""
 
-Lineup = Mapping[Agent, str | None]
+Lineup = Mapping[Any, str | None]
 """The name of each agent's policy. None acts at random."""
 ForwardPass = tuple[Array, Forward]
 """Columns `[R]` or `[P, R]`, and the function that acts for them."""

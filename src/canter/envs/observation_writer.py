@@ -34,7 +34,7 @@ def find_mask(group: Group, first_infos: Iterable[Any], has_method: bool) -> Mas
         source = "info"
     if source and mask_size(group.action) is None:
         raise UsageError(
-            f"The env has an action mask, and canter cannot mask actions that are partly continuous: {group.action.space}. "
+            f"The env has an action mask, but its actions are partly continuous: {group.action.space}. "
             "Make them all discrete, or pass masks=False to ignore the mask."
         )
     return source

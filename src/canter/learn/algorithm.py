@@ -82,6 +82,14 @@ def with_settings(algorithm: Any, settings: Mapping[str, Any]) -> Any:
     return changed
 
 
+def replaced(algorithm: Any, settings: Mapping[str, Any]) -> Any:
+    """As `dataclasses.replace`, but not through the constructor, which a subclass may have replaced."""
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
+    changed = with_settings(algorithm, values)
+    changed.__post_init__()
+    return changed
+
+
 def settings_at(algorithm: Algorithm, progress: float) -> dict[str, float]:
     """The settings that change over a run: those given as pairs, and then those that `schedule` gives."""
     values = {name: value.at(progress) for name, value in vars(algorithm).items() if isinstance(value, Points)}

@@ -11,7 +11,7 @@ import numpy as np
 
 from canter.envs.lookup import import_source
 from canter.errors import UsageError, suggest, warn
-from canter.learn.algorithm import Algorithm, with_settings
+from canter.learn.algorithm import Algorithm, replaced
 from canter.learn.dqn import DQN
 from canter.learn.off_policy import OffPolicyAlgorithm
 from canter.learn.on_policy import OnPolicyAlgorithm
@@ -75,10 +75,9 @@ def recall_algorithm(stored: Mapping[str, Any], given: Algorithm | None) -> Algo
     """A run's algorithm with its stored settings. One of the user's own must be `given`."""
     name, settings = stored["name"], dict(stored["settings"])
     if given is None:
-        known = ALGORITHMS[name].__dataclass_fields__ if not name.startswith(":") else {}
-        if name.startswith(":") or settings.keys() - known.keys():  # Format 1 stored a subclass under its base's name.
+        if name.startswith(":"):
             raise UsageError(
-                f"This run used its own algorithm, {name[1:] if name.startswith(':') else 'a subclass of ' + name}. "
+                f"This run used its own algorithm, {name[1:]}. "
                 "Opening a run never runs code that it names: pass it again as algorithm= (--algo)."
             )
         return ALGORITHMS[name](**settings)
@@ -99,7 +98,5 @@ def recall_algorithm(stored: Mapping[str, Any], given: Algorithm | None) -> Algo
         if passed[key] != settings[key]:
             if repr(getattr(given, key)) != repr(fields[key].default):
                 raise UsageError(f"This run has {key}={settings[key]!r}. To change that, pass {key}= to load itself.")
-            kept[key] = tuple(settings[key]) if isinstance(settings[key], list) else settings[key]
-    if kept:  # Not through the constructor, which a subclass may have replaced.
-        (given := with_settings(given, kept)).__post_init__()
-    return given
+            kept[key] = settings[key]
+    return replaced(given, kept)  # type: ignore[no-any-return]

@@ -96,7 +96,9 @@ class Compiled:
 
     def _compile(self, arguments: Any) -> Any:
         with self.timings.measure("compiling"):
-            here = jax.device_put(np.float32(0), self.device).sharding  # Its constructor differs between JAX's releases.
+            here = jax.device_put(
+                np.float32(0), self.device
+            ).sharding  # Its constructor differs between JAX's releases.
             function = jax.jit(self._update_each, in_shardings=here, out_shardings=here)
             return function.lower(*arguments).compile(self._options)
 

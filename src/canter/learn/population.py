@@ -14,7 +14,7 @@ from canter.data.group import MASK, MEMORY, STATE, Group
 from canter.data.layout import Space
 from canter.data.ragged import Array
 from canter.data.timings import Timings
-from canter.learn.algorithm import Algorithm
+from canter.learn.algorithm import Algorithm, traced_settings, with_settings
 from canter.learn.compiled import Compiled
 from canter.learn.critic_inputs import CriticInputs
 from canter.learn.experience import divide
@@ -67,6 +67,10 @@ class Population:
             self.learner = OffPolicyLearner(algorithm, model, group.mask_source is not None, device, critic, hindsight)
         work = model.multiplications * algorithm.minibatch_size if model.features.is_work_known else math.inf
         self.compiled = Compiled(self.learner.update, device, timings, work=work)
+        untraced = with_settings(algorithm, dict.fromkeys(traced_settings(algorithm, 0.0)))
+        spaces = model.observation_space, model.action.space, critic_fields, group.state_space
+        self.recipe = type(algorithm), vars(untraced), model.network, model.options, spaces, columns, device
+        self.recipe += (bool(group.mask_source), list(traced_settings(algorithm, 0.0)))
         self.states: dict[str, TrainState] = {}
         leaves = *model.obs.leaves, *critic.leaves, *(hindsight.leaves if hindsight else ())
         self.fields = list(dict.fromkeys(leaf.name for leaf in leaves))

@@ -160,7 +160,7 @@ class Embedding(Numbers):
     def bind(self, ops: Ops, params: Params) -> Function:
         def look_up(x: Tensor) -> Tensor:
             rows = x.reshape(-1, len(self._to_row)).astype(np.int32) + self._to_row
-            # Adam's steps have one size, and a vector is stepped only when its value comes up. The gain makes up for it.
+            # A vector learns only when its value comes up, so the gain makes each of Adam's steps count for more.
             return ops.take(params[self._table], rows).reshape(-1, self.size) * _EMBEDDING_GAIN
 
         return look_up

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,8 @@ import numpy as np
 from canter.data.ragged import Array
 from canter.report import charts
 from canter.report.page import read_columns, reading, score_titles, title_of, write_page
-from canter.store.folder import read_run
+from canter.store.env_record import could_be_secret, same_env
+from canter.store.folder import flat_settings, read_run
 
 _POINTS, _RESAMPLES, _LONGEST_LABEL = 100, 2000, 40
 _OF_NO_BEARING = ("seed", "checkpoint_every", "timeout", "restarts")
@@ -24,13 +25,13 @@ class _Run(NamedTuple):
     columns: dict[str, Array]
 
 
-def write_comparison(folders: Sequence[Path], page: Path | None) -> Path:
+def write_comparison(folders: Sequence[Path], page: Path | None, shown: Collection[str] = ()) -> Path:
     groups: dict[str, list[_Run]] = {}
-    titles = set()
+    titles, stand_ins = set(), _StandIns(shown)
     for folder in folders:
         run = read_run(folder)
         with reading(folder):
-            own = _Run(run["settings"]["seed"], _settings(run), read_columns(folder))
+            own = _Run(run["settings"]["seed"], _settings(run, stand_ins), read_columns(folder))
             titles.add(title_of(run, folder))
         groups.setdefault(json.dumps(own.settings, sort_keys=True), []).append(own)
     page = page or Path(os.path.commonpath([folder.resolve() for folder in folders])) / "report.html"
@@ -38,18 +39,38 @@ def write_comparison(folders: Sequence[Path], page: Path | None) -> Path:
     return write_page(page, title, "\n".join(_sections(list(groups.values()))))
 
 
-def _settings(run: Mapping[str, Any]) -> dict[str, Any]:
-    env = run["env"]
-    settings = {"env": env["name"] or env.get("short_name"), "algorithm": run["algorithm"]["name"].lstrip(":")}
-    settings |= {f"env {key}": value for key, value in env["kwargs"].items()}
-    settings |= {"env fingerprint": env.get("fingerprint")}  # For what a lambda or a partial holds.
-    settings |= run["algorithm"]["settings"] | run["algorithm"].get("others", {}) | run["network"] | run["settings"]
-    settings |= {key: run.get(key) for key in ("total_steps", "start_from", "eval_lineup")}
-    settings |= {"eval_env": (run.get("eval_env") or {}).get("short_name")}
-    settings |= {f"eval env {key}": value for key, value in (run.get("eval_env_kwargs") or {}).items()}
-    settings |= {
-        "changes": [f"{', '.join(own['settings'])} at {own['steps']:,}" for own in run.get("changes", [])] or None
-    }
+class _StandIns:
+    """Numbers for what a page must tell apart and cannot show: envs of one name, and text that could be secret."""
+
+    def __init__(self, shown: Collection[str]) -> None:
+        self._shown = shown
+        self._envs: list[Mapping[str, Any]] = []
+        self._texts: dict[str, list[str | None]] = {}
+
+    def env(self, record: Mapping[str, Any]) -> str:
+        if not any(same_env(known, record) for known in self._envs):
+            self._envs.append(record)
+        return f"number {1 + [same_env(known, record) for known in self._envs].index(True)}"
+
+    def argument(self, key: str, text: str | None) -> str | None:
+        if key in self._shown or not could_be_secret(key, text):
+            return text
+        if text not in (seen := self._texts.setdefault(key, [])):
+            seen.append(text)
+        return f"hidden value {1 + seen.index(text)}"
+
+
+def _settings(run: Mapping[str, Any], stand_ins: _StandIns) -> dict[str, Any]:
+    env, held_out = run["env"], run["eval_env"]
+    settings = flat_settings(run) | {"env": env["short_name"], "which env": stand_ins.env(env)}
+    settings |= {f"env {key}": stand_ins.argument(key, text) for key, text in env["kwargs"].items()}
+    if held_out:
+        settings |= {"eval env": held_out["short_name"], "which eval env": stand_ins.env(held_out)}
+    settings |= {f"eval env {key}": stand_ins.argument(key, text) for key, text in run["eval_env_kwargs"].items()}
+    changes = [
+        f"{name}={new['to']} at {own['steps']:,}" for own in run["changes"] for name, new in own["settings"].items()
+    ]
+    settings |= {"start_from": run["start_from"], "eval_lineup": run["eval_lineup"], "changes": changes or None}
     return {key: value for key, value in settings.items() if key not in _OF_NO_BEARING and value is not None}
 
 
@@ -80,8 +101,11 @@ def _sections(groups: Sequence[Sequence[_Run]]) -> Iterator[str]:
     settings = [group[0].settings for group in groups]
     every = dict.fromkeys(key for own in settings for key in own)
     differing = [key for key in every if any(own.get(key) != settings[0].get(key) for own in settings)]
-    if any(key.startswith("env") and key != "env fingerprint" for key in differing):
-        differing = [key for key in differing if key != "env fingerprint"]
+    for name in ("env", "eval env"):  # Its number is needed only if its name and arguments do not tell it apart.
+        described = [{key: own.get(key) for key in differing if key.startswith(name)} for own in settings]
+        numbered = [(str(one), own.get(f"which {name}")) for one, own in zip(described, settings, strict=True)]
+        if len(set(numbered)) == len(set(map(str, described))):
+            differing = [key for key in differing if key != f"which {name}"]
     labels = [", ".join(f"{key}={own.get(key)}" for key in differing) or "all runs" for own in settings]
     is_numbered = max(map(len, labels)) > _LONGEST_LABEL or len(set(labels)) < len(labels)
     labels = [f"group {number + 1}" for number in range(len(groups))] if is_numbered else labels
@@ -90,11 +114,11 @@ def _sections(groups: Sequence[Sequence[_Run]]) -> Iterator[str]:
 
     yield '<p class="lead">A line is the mean over seeds, and a band or a range its 95% bootstrap interval. '
     yield "With fewer than five seeds, the true uncertainty is larger.</p>"
-    rows = {"seeds": [", ".join(str(run.seed) for run in group) for group in groups]}
-    rows |= {key: [str(own.get(key, "")) for own in settings] for key in differing}
-    rows |= {f"{title}, at the end": [_last(group, name) for group in groups] for name, title in titles.items()}
+    rows = [("seeds", [", ".join(str(run.seed) for run in group) for group in groups])]
+    rows += [(key, [str(own.get(key, "")) for own in settings]) for key in differing]
+    rows += [(f"{title}, at the end", [_last(group, name) for group in groups]) for name, title in titles.items()]
     yield '<div class="scroll"><table><tr><th></th>' + "".join(f"<th>{escape(own)}</th>" for own in labels) + "</tr>"
-    for heading, cells in rows.items():
+    for heading, cells in rows:
         yield "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in (heading, *cells)) + "</tr>"
     yield "</table></div>"
     for name, title in titles.items():

@@ -1,7 +1,7 @@
 """One self-contained HTML page about a run."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from html import escape
@@ -14,7 +14,17 @@ from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.files import write_text
 from canter.report import charts
-from canter.store.folder import FINDINGS, METRICS, POLICY_METRICS, from_text, read_json, read_run, read_table
+from canter.store.env_record import shareable
+from canter.store.folder import (
+    FINDINGS,
+    METRICS,
+    POLICY_METRICS,
+    from_text,
+    info_title,
+    read_json,
+    read_run,
+    read_table,
+)
 
 _MOST_POLICIES = 8
 _NOT_THE_LEARNERS = ("steps", "agent_steps", "episodes", "seconds", "steps_per_second", "mean_return", "eval_return")
@@ -29,9 +39,11 @@ h3 { margin: .6em 0 0; font-size: 1em } svg { width: 100%; height: auto } .lead 
 """
 
 
-def write_report(folder: Path, page: Path | None = None) -> Path:
+def write_report(folder: Path, page: Path | None = None, shown: Collection[str] = ()) -> Path:
+    """`shown` names arguments of the env that are not to be hidden."""
     run = read_run(folder)
     with reading(folder):
+        run = shareable(run, shown)
         title, body = title_of(run, folder), "\n".join(_sections(folder, run))
     return write_page(page or folder / "report.html", title, body)
 
@@ -55,7 +67,7 @@ def reading(folder: Path) -> Iterator[None]:
 
 def title_of(run: Mapping[str, Any], folder: Path) -> str:
     name, env = run["algorithm"]["name"], run["env"]
-    is_named = env.get("short_name", "<")[0] != "<"
+    is_named = (env["short_name"] or "<")[0] != "<"
     where = env["name"] or (env["short_name"] if is_named else folder.resolve().name)
     return f"{name[1:] if name.startswith(':') else name.upper()} on {where}"
 
@@ -64,7 +76,7 @@ def score_titles(columns: Iterable[str]) -> dict[str, str]:
     """A heading for each column that says how well a run does: the returns, and the info keys."""
     titles = {"mean_return": "Training return", "eval_return": "Evaluation return"}
     for key in (name.removeprefix("info/") for name in columns if name.startswith("info/")):
-        titles |= {f"info/{key}": f"Training {key}", f"eval_info/{key}": f"Evaluation {key}"}
+        titles |= {f"info/{key}": f"Training {info_title(key)}", f"eval_info/{key}": f"Evaluation {info_title(key)}"}
     return titles
 
 
@@ -79,12 +91,12 @@ def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
         "Algorithm": run["algorithm"]["settings"],
         "Run": run["settings"] | run["machine"],
         "Network": run["network"],
-        "Env": {"name": run["env"]["name"] or "a callable"} | run["env"]["kwargs"],
+        "Env": {"the env": run["env"]["name"] or "a callable"} | run["env"]["kwargs"],
         "Versions": run["versions"],
-        "History": {"started from": run.get("start_from") or "new weights"}
+        "History": {"started from": run["start_from"] or "new weights"}
         | {
             f"{name}, at {change['steps']:,} steps": f"from {own['from']} to {own['to']}"
-            for change in run.get("changes", ())
+            for change in run["changes"]
             for name, own in change["settings"].items()
         },
     }
@@ -98,7 +110,7 @@ def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
 def _charts(columns: Mapping[str, Array], policy_rows: list[dict[str, str]]) -> Iterator[str]:
     steps = columns["steps"]
     scores = {"Return": ("mean_return", "eval_return")}
-    scores |= {name[5:]: (name, f"eval_{name}") for name in columns if name.startswith("info/")}
+    scores |= {info_title(name[5:]): (name, f"eval_{name}") for name in columns if name.startswith("info/")}
     for title, names in scores.items():
         both = zip(("training, last 100 episodes", "evaluation"), (columns[name] for name in names), strict=True)
         series = {label: (steps, values) for label, values in both if np.isfinite(values).any()}

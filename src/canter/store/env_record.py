@@ -4,7 +4,9 @@ import ast
 import contextlib
 import hashlib
 import inspect
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import FunctionType
@@ -12,86 +14,151 @@ from typing import Any
 
 import numpy as np
 
-from canter.envs.lookup import EnvLike, is_registered_id, resolve
+from canter.envs.lookup import EnvLike, import_source, is_registered_id
 from canter.errors import UsageError, warn
+
+HIDDEN = "(hidden)"
+_SECRET_NAME = re.compile(r"key|token|secret|pass|pw|auth|cred|account|(^|_)(pin|otp|code|id)($|_)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class MissingEnv:
+    """Stands in for a stored run's env that is code, and has not been passed again."""
+
+    record: Mapping[str, Any]
+    setting: str
+
+    def __call__(self, **_: Any) -> Any:
+        raise UsageError(
+            f"This run's {self.setting} {_was(self.record)}. Opening a run never runs code that it names: "
+            f"pass {self.setting} again (--{self.setting.replace('_', '-')})."
+        )
+
+    @staticmethod
+    def refuse(env: EnvLike) -> EnvLike:
+        """Raises if `env` is missing, and otherwise returns it."""
+        return env() if isinstance(env, MissingEnv) else env
 
 
 def describe_env(env: EnvLike, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Arguments are kept as Python literals, so that tuples stay tuples. Any other value is left out, as null."""
+    if isinstance(env, MissingEnv):
+        return dict(env.record)
     name = _short_name(env) if isinstance(env, str) else env
+    file = _file(env)
     return {
         "name": env if isinstance(env, str) else None,
-        "kwargs": {key: _literal(value) for key, value in kwargs.items()},
+        "kwargs": describe_kwargs(kwargs),
         "short_name": _short_name(env),
         "module": _module(env),
+        "file": file and str(file),
         "fingerprint": hashlib.blake2b(repr([_outline(name), _outline(kwargs)]).encode(), digest_size=8).hexdigest(),
     }
 
 
+def describe_kwargs(kwargs: Mapping[str, Any]) -> dict[str, str | None]:
+    """Each as a Python literal, so that tuples stay tuples. Any other value is left out, as None."""
+    return {key: _literal(value) for key, value in kwargs.items()}
+
+
+def could_be_secret(key: str, text: str | None) -> bool:
+    """Whether a described argument may be a credential: any that holds text, and a number with a telling name."""
+    if text in (None, "None", "True", "False"):
+        return False
+    return "'" in str(text) or '"' in str(text) or bool(_SECRET_NAME.search(key))
+
+
+def shareable(record: Mapping[str, Any], shown: Collection[str] = ()) -> dict[str, Any]:
+    """A run's record for a tracker or a report: with no paths of its own, and no arguments that could be secret."""
+
+    def hidden(kwargs: Mapping[str, str | None]) -> dict[str, str | None]:
+        return {
+            key: HIDDEN if could_be_secret(key, text) and key not in shown else text for key, text in kwargs.items()
+        }
+
+    shared = {key: value for key, value in record.items() if key != "folder"}
+    for name in ("env", "eval_env"):
+        if env := record[name]:  # A short password could be found again from the fingerprint.
+            shared[name] = {key: env[key] for key in ("name", "short_name", "module")} | {
+                "kwargs": hidden(env["kwargs"])
+            }
+    return shared | {"eval_env_kwargs": hidden(record["eval_env_kwargs"])}
+
+
 def recall_env(
-    stored: Mapping[str, Any], env: EnvLike | None, kwargs: Mapping[str, Any] | None
+    stored: Mapping[str, Any], env: EnvLike | None, given: Mapping[str, Any]
 ) -> tuple[EnvLike, dict[str, Any]]:
-    """The env to use and its arguments. The stored ones serve unless it is another env, and then a warning says so."""
-    if env is None:
-        if not is_registered_id(stored["name"]):
-            raise UsageError(
-                f"This run's env {_was(stored)}. Opening a run never runs code that it names: pass env again (--env)."
-            )
-        env = stored["name"]
-    given = dict(kwargs or {})
+    """The env to use and its arguments. The stored ones serve unless it has another name, and a warning says so."""
+    if env is None and not is_registered_id(stored["name"]):
+        return MissingEnv(stored, "env"), dict(given)
+    env = stored["name"] if env is None else env
     wanted = {key: text for key, text in stored["kwargs"].items() if key not in given}
-    if wanted and not _is_same(stored, env):
-        lost = ", ".join(
-            f"{key}={text or '...'}" for key, text in wanted.items() if key not in getattr(env, "keywords", ())
-        )
-        if lost:
-            warn(
-                f"This run's env {_was(stored)}, so {_short_name(env)} is not given its {lost}. "
-                "Set env_kwargs if it should be."
-            )
-        return env, given
     if stored["name"] and isinstance(env, partial):
         wanted = {key: text for key, text in wanted.items() if key not in env.keywords}
+    are_both_code = not (stored["name"] or isinstance(env, str))
+    if wanted and not are_both_code and stored["short_name"] not in (None, _short_name(env)):
+        lost = ", ".join(
+            key if could_be_secret(key, text) else f"{key}={text or '...'}" for key, text in wanted.items()
+        )
+        warn(
+            f"This run's env {_was(stored)}, so {_short_name(env)} is not given its {lost}. "
+            "Set env_kwargs if it should be."
+        )
+        return env, dict(given)
     if missing := [key for key, text in wanted.items() if text is None]:
         raise UsageError(f"This run could not store its env's arguments {missing}. Pass them again in env_kwargs.")
-    return env, {key: ast.literal_eval(text) for key, text in wanted.items()} | given
+    return env, {key: ast.literal_eval(text) for key, text in wanted.items()} | dict(given)
 
 
-def recall_eval_env(stored: Mapping[str, Any] | None) -> str | None:
-    """The run's `eval_env`, if it had one and that is a registered id."""
-    if stored and not is_registered_id(stored["name"]):
-        warn(f"This run's eval_env {_was(stored)}. Pass it again (--eval-env): until then, the training env serves.")
+def recall_eval_env(stored: Mapping[str, Any] | None) -> EnvLike | None:
+    if not stored:
         return None
-    return stored["name"] if stored else None
+    return stored["name"] if is_registered_id(stored["name"]) else MissingEnv(stored, "eval_env")
 
 
-def recall_eval_env_kwargs(stored: Mapping[str, str | None] | None) -> dict[str, Any]:
-    if missing := [key for key, text in (stored or {}).items() if text is None]:
+def recall_eval_env_kwargs(stored: Mapping[str, str | None]) -> dict[str, Any]:
+    if missing := [key for key, text in stored.items() if text is None]:
         raise UsageError(f"This run could not store {missing} of its eval_env_kwargs. Pass eval_env_kwargs again.")
-    return {key: ast.literal_eval(str(text)) for key, text in (stored or {}).items()}
+    return {key: ast.literal_eval(str(text)) for key, text in stored.items()}
 
 
-def differ(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether two descriptions are of different envs, as far as can be told without running them."""
-    if "fingerprint" in stored:
-        modules = {stored.get("module"), now["module"]} - {None}
-        return stored["fingerprint"] != now["fingerprint"] or len(modules) > 1
-    return stored["kwargs"] != now["kwargs"] or (
-        bool(stored["name"]) and _short_name(stored["name"]) != now["short_name"]
-    )
+def same_source(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether two records name the same id, or the same thing in the same file. What is unknown is taken to agree."""
+    if not _agree(one["short_name"], other["short_name"]):
+        return False
+    if not (one["file"] and other["file"]):
+        return _agree(one["module"], other["module"])
+    files = Path(one["file"]), Path(other["file"])
+    has_moved = files[0].name == files[1].name and not all(file.exists() for file in files)
+    return files[0] == files[1] or has_moved
+
+
+def same_env(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether they have the same arguments too, as far as can be told without running them."""
+    if not (one["fingerprint"] and other["fingerprint"]):
+        return same_source(one, other) and bool(one["kwargs"] == other["kwargs"])
+    return same_source(one, other) and bool(one["fingerprint"] == other["fingerprint"])
+
+
+def _agree(one: str | None, other: str | None) -> bool:
+    return one is None or other is None or one == other
 
 
 def _was(stored: Mapping[str, Any]) -> str:
     return f"was {stored['name']}" if stored["name"] else "was made by a callable"
 
 
-def _is_same(stored: Mapping[str, Any], env: EnvLike) -> bool:
-    if not (stored["name"] or isinstance(env, str)):
-        return True
-    if known := _short_name(stored["name"]) if stored["name"] else stored.get("short_name"):
-        return known == _short_name(env)
-    # Format 1 kept no name for a class or function. One that takes every stored argument by name is taken for it.
-    return isinstance(env, str) and set(stored["kwargs"]) <= set(inspect.signature(resolve(env)).parameters)
+def _file(env: Any) -> Path | None:
+    """The file that defines or registers it, if that is known. Many files have a `make_env`."""
+    if isinstance(env, str):
+        source, _, thing = env.rpartition(":")
+        module = import_source(source) if source else None
+        env = getattr(module, thing, module)
+    if isinstance(env, partial):
+        return _file(env.func)
+    if isinstance(env, list | tuple):
+        return _file(env[0]) if env else None
+    file = getattr(inspect.getmodule(env), "__file__", None) if env is not None else None
+    return Path(file).resolve() if file else None
 
 
 def _short_name(env: Any) -> str:

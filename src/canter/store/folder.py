@@ -39,7 +39,26 @@ def read_run(folder: Path) -> dict[str, Any]:
     run = read_json(folder / RUN)
     if not isinstance(run, dict) or "run_id" not in run:
         raise UsageError(f"{folder / RUN} was not written by canter.")
-    return run
+    try:
+        require_known_format(folder / RUN, run)
+        return migrate_record(run)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"{folder / RUN} is not as canter wrote it ({type(error).__name__}: {error}).") from error
+
+
+def flat_settings(run: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's record in one table. A setting of the user's algorithm never takes the name of canter's."""
+    env, algorithm = run["env"], run["algorithm"]
+    settings = {"env": env["name"] or env["short_name"], "algorithm": algorithm["name"].lstrip(":")}
+    settings |= {"total_steps": run["total_steps"]} | run["network"] | run["settings"]
+    for name, value in (algorithm["settings"] | algorithm.get("others", {})).items():
+        settings[f"algorithm {name}" if name in settings else name] = value
+    return settings
+
+
+def info_title(key: str) -> str:
+    """What people are shown for an info key. One called "return" must not pass for the run's own."""
+    return f"info[{key!r}]" if key.strip().lower() == "return" else key
 
 
 def read_table(path: Path) -> list[dict[str, str]]:
@@ -64,24 +83,8 @@ def from_text(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and as_text(cell[1:]) == cell else cell
 
 
-def require_unclaimed(folder: Path, run_id: str) -> None:
-    """Refuses a path that is not a folder, or holds a run other than this one."""
-    if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
-        raise UsageError(f"{blocker} is a file, so {folder} cannot be a run's folder.")
-    if (folder / RUN).exists() and read_run(folder)["run_id"] != run_id and not _never_began(folder):
-        raise UsageError(
-            f"{folder} holds another run. Choose a new folder, or carry that run on with --resume or canter.load."
-        )
-
-
-def _never_began(folder: Path) -> bool:
-    """Whether the folder's run ended in its first round, so that there is nothing to lose."""
-    if (folder / METRICS).exists() or (folder / BEST).exists():
-        return False
-    return not (folder / LATEST).exists() or _header(folder / LATEST).get("counters", {}).get("steps") == 0
-
-
-def _header(checkpoint: Path) -> dict[str, Any]:
+def read_header(checkpoint: Path) -> dict[str, Any]:
+    """Empty if the file is missing or cannot be read."""
     try:
         return Checkpoint(checkpoint).header
     except UsageError:
@@ -89,16 +92,49 @@ def _header(checkpoint: Path) -> dict[str, Any]:
 
 
 class RunFolder:
-    """Where a run writes. Constructing one only checks that it may."""
+    """Where a run writes. It keeps other runs out, and copies of this one that are behind it."""
 
-    def __init__(self, path: PathLike, run_id: str) -> None:
-        self.path, self._run_id = Path(path).expanduser().absolute(), run_id
+    def __init__(self, path: PathLike) -> None:
+        self.path, self._is_held = Path(path).expanduser().absolute(), False
         self._last_added: dict[str, tuple[int | None, list[Mapping[str, Any]]]] = {}
-        self._require_free()
+
+    def require_folder(self) -> None:
+        if blocker := next((place for place in (self.path, *self.path.parents) if place.is_file()), None):
+            raise UsageError(f"{blocker} is a file, so {self.path} cannot be a run's folder.")
+
+    def require_free(self, run_id: str, lineage: Mapping[str, int], may_be_behind: bool = False) -> None:
+        """Raises unless a trainer with that id and lineage would overwrite only what it has grown from."""
+        self.require_folder()
+        path, latest = self.path, read_header(self.path / LATEST)
+        theirs, found = (
+            latest.get("lineage", {}),
+            [name for name in (BEST, METRICS, POLICY_METRICS) if (path / name).exists()],
+        )
+        if theirs or (not latest and (path / LATEST).exists()):
+            found.insert(0, LATEST)
+        if not found:  # Any run that was here ended in its first round.
+            return
+        their_id = latest.get("run_id") or ((path / RUN).exists() and read_run(path)["run_id"])
+        if their_id != run_id and not theirs.keys() & lineage.keys():
+            if not (path / RUN).exists():
+                raise UsageError(
+                    f"{path} already holds a {found[0]}, which this run would overwrite. Choose a new folder."
+                )
+            raise UsageError(
+                f"{path} holds another run. Choose a new folder, or carry that run on with --resume or canter.load."
+            )
+        if not may_be_behind and any(steps > lineage.get(trainer, 0) for trainer, steps in theirs.items()):
+            raise UsageError(
+                f"The run in {path} is at {max(theirs.values()):,} steps, with training that this one does not have "
+                "and would overwrite. Load that folder again to carry it on, or give this one a new folder."
+            )
 
     @contextmanager
-    def writing(self, description: Mapping[str, Any], steps: int) -> Iterator[None]:
-        """Keeps other trainers out. Rows past `steps` are dropped: they are of training that the run has lost."""
+    def holding(self, run_id: str, lineage: Mapping[str, int]) -> Iterator[None]:
+        """Keeps other trainers out. A trainer that holds it already may do so again."""
+        if self._is_held:
+            yield
+            return
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / _LOCK)
         try:
@@ -106,19 +142,18 @@ class RunFolder:
         except filelock.Timeout:
             raise UsageError(f"Another trainer is writing to {self.path}.") from None
         try:
-            self._require_free()
-            write_json(self.path / RUN, {"format_version": FORMAT_VERSION, **description})
-            for leftover in self.path.glob(".*.partial"):
-                leftover.unlink()
-            for table in (self.path / METRICS, self.path / POLICY_METRICS):
-                _drop_rows_after(table, steps)
+            self.require_free(run_id, lineage)
+            self._is_held = True
             yield
         finally:
+            self._is_held = False
             lock.release()
 
-    @property
-    def has_checkpoint(self) -> bool:
-        return _header(self.path / LATEST).get("run_id") == self._run_id
+    def begin(self, record: Mapping[str, Any], steps: int) -> None:
+        """Writes the run's record, and drops the rows past `steps`: they are of training that the run has lost."""
+        write_json(self.path / RUN, {"format_version": FORMAT_VERSION, **record})
+        for table in (self.path / METRICS, self.path / POLICY_METRICS):
+            _drop_rows_after(table, steps)
 
     def append(self, name: str, rows: Sequence[Mapping[str, Any]], again: bool = False) -> None:
         """Adds rows, which may bring new columns. With `again`, they take the place of those last added.
@@ -149,13 +184,31 @@ class RunFolder:
         write_table(path, [*dict.fromkeys([*header, *columns])], read_table(path))
         return self._append(name, rows, None)
 
-    def _require_free(self) -> None:
-        require_unclaimed(self.path, self._run_id)
-        found = [name for name in (LATEST, BEST, METRICS, POLICY_METRICS) if (self.path / name).exists()]
-        if found and not (self.path / RUN).exists() and not self.has_checkpoint:
+
+@contextmanager
+def saving(file: Path, run_id: str, lineage: Mapping[str, int], own: RunFolder | None) -> Iterator[None]:
+    """Refuses to let a checkpoint replace any other kind of file, another run's, or training that it lacks."""
+    if file.exists():
+        try:
+            theirs = Checkpoint(file).header["lineage"]
+        except UsageError as error:
+            raise UsageError(f"{error} It has not been overwritten: save somewhere else, or remove it.") from None
+        if theirs.keys() & lineage.keys() and max(theirs.values()) > max(lineage.values()):
             raise UsageError(
-                f"{self.path} already holds a {found[0]}, which this run would overwrite. Choose a new folder."
+                f"{file} has this run at {max(theirs.values()):,} steps, which is further on. Save elsewhere."
             )
+    folder = own if own and own.path.resolve() == file.parent.resolve() else RunFolder(file.parent)
+    folder.require_folder()
+    if not (folder.path / RUN).exists():
+        yield
+    elif file.name == BEST:
+        raise UsageError(f"canter keeps the run's best checkpoint in {file}. Save under another name.")
+    elif file.name == LATEST:
+        with folder.holding(run_id, lineage):
+            yield
+    else:
+        folder.require_free(run_id, lineage, may_be_behind=True)
+        yield
 
 
 def _drop_rows_after(table: Path, steps: int) -> None:

@@ -24,7 +24,14 @@ _EVERY_ALGORITHMS_SETTINGS = {"rollout_steps", "minibatch_size", "learning_rate"
 _OFF_POLICY_SETTINGS = {"buffer_size", "warmup_steps", "updates", "n_steps"}
 _FORMAT_1_SETTINGS = {
     "ppo": {"epochs", "gae_lambda", "clip_range", "entropy_coef", "value_coef", "max_grad_norm", "target_kl", "anneal"},
-    "dqn": {"double", "target_interval", "final_epsilon", "exploration_fraction", "max_grad_norm", *_OFF_POLICY_SETTINGS},
+    "dqn": {
+        "double",
+        "target_interval",
+        "final_epsilon",
+        "exploration_fraction",
+        "max_grad_norm",
+        *_OFF_POLICY_SETTINGS,
+    },
     "sac": {"tau", *_OFF_POLICY_SETTINGS},
 }
 _ONE_HOT_UP_TO, _ALWAYS_ONE_HOT = 128, 1_000_000
@@ -57,7 +64,7 @@ def migrate_study(identity: Header) -> Header:
         return identity
     env = _unknown_env() | {"short_name": identity["env"], "kwargs": identity["env_kwargs"]}
     settings = {"one_hot_up_to": _ONE_HOT_UP_TO} | identity["settings"]
-    return identity | {"env": env, "eval_env": None, "settings": settings}
+    return identity | {"env": env, "settings": settings}
 
 
 def _unknown_env() -> Header:
@@ -76,7 +83,7 @@ def _record_from_1(record: Header) -> None:
 def _record_from_2(record: Header) -> None:
     record |= {"start_from": None, "changes": [], "eval_env_kwargs": {}, "eval_lineup": None}
     record["network"] = {"critic_hidden": None, "attention": 0, "graph_layers": 3, "pointer": None} | record["network"]
-    later = {"info_keys": [], "best_by": None, "stop_at": None, "patience": None, "critic_keys": []}
+    later: Header = {"info_keys": [], "best_by": None, "stop_at": None, "patience": None, "critic_keys": []}
     record["settings"] = later | record["settings"]
 
 
@@ -176,13 +183,14 @@ def _action_units(stored_space: Header) -> dict[str, Any] | None:
 
 def _centred(read: Reader, name: str) -> Array:
     """Rewards were divided by a deviation, and are now by a root mean square. With a mean of 0, the two are equal."""
-    return read(name) * np.array([[1], [0], [1]])
+    count, mean, variance = read(name)
+    return np.stack([count, np.zeros_like(mean), variance])
 
 
 def _has_many_values(space: Any) -> bool:
     """Whether a stored space has a discrete field that would no longer be read as one-hot by default."""
     if isinstance(space, dict) and space.get("type") in ("Discrete", "MultiDiscrete"):
-        return bool(np.max(space.get("nvec", space.get("n"))) > _ONE_HOT_UP_TO)
+        return bool(np.max(space["nvec" if "nvec" in space else "n"]) > _ONE_HOT_UP_TO)
     if isinstance(space, dict):
         return any(_has_many_values(part) for key, part in space.items() if key not in ("low", "high"))
     return isinstance(space, list) and any(map(_has_many_values, space))

@@ -1,7 +1,7 @@
 """The part of a checkpoint that acting needs. Reading it does not import JAX."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from canter.data import spaces
@@ -25,14 +25,18 @@ def load_policy(path: PathLike, name: str | None = None, encoder: Encoder | None
     """
     checkpoint = Checkpoint(path)
     with checkpoint.reading():
-        if name in outsider_names(checkpoint):
-            return read_outsider(checkpoint, str(name))
-        entries = checkpoint.header["policies"]
-        names = [entry["name"] for entry in entries]
-        number = names.index(
-            choose_policy(name, names, (entry["name"] for entry in entries if entry["frozen_at"] is None))
-        )
-        return read_policy(checkpoint, number, read_model(checkpoint, entries[number]["group"], encoder))
+        return read_player(checkpoint, name, lambda group: read_model(checkpoint, group, encoder))
+
+
+def read_player(checkpoint: Checkpoint, name: str | None, model_of: Callable[[int], Model]) -> Policy:
+    """One of the run's policies, or one that it has from another run. `model_of` gives a group's model."""
+    if name in outsider_names(checkpoint):
+        return read_outsider(checkpoint, str(name))
+    entries = checkpoint.header["policies"]
+    names, learning = [own["name"] for own in entries], (own["name"] for own in entries if own["frozen_at"] is None)
+    number = names.index(choose_policy(name, names, learning))
+    group, model = checkpoint.header["groups"][entries[number]["group"]], model_of(entries[number]["group"])
+    return _policy(checkpoint, f"policies/{number}/acting", group["model"], model, group["masked"])
 
 
 def choose_policy(name: str | None, names: list[str], learning: Iterable[str]) -> str:
@@ -100,14 +104,9 @@ def _model(checkpoint: Checkpoint, stored: Any, network: Network) -> Model:
     return Model(observation_space, action_space, network, **stored["options"])
 
 
-def read_policy(checkpoint: Checkpoint, number: int, model: Model) -> Policy:
-    group = checkpoint.header["groups"][checkpoint.header["policies"][number]["group"]]
-    return _policy(checkpoint, f"policies/{number}/acting", group["model"], model, group["masked"])
-
-
 def outsider_names(checkpoint: Checkpoint) -> list[str]:
     """Of the run's scripts, and its policies from other runs."""
-    return [entry["name"] for entry in checkpoint.header.get("outsiders", ())]
+    return [entry["name"] for entry in checkpoint.header["outsiders"]]
 
 
 def read_outsider(checkpoint: Checkpoint, name: str) -> Policy:
@@ -115,8 +114,7 @@ def read_outsider(checkpoint: Checkpoint, name: str) -> Policy:
     if "model" not in entry:
         raise UsageError(f"Player {name!r} is code, which is not stored. Pass it to canter.load, in scripts.")
     model = _model(checkpoint, entry["model"], read_network(checkpoint, None, entry["network"]))
-    masked = checkpoint.header["groups"][entry["group"]]["masked"]
-    return _policy(checkpoint, f"outsiders/{number}/acting", entry["model"], model, masked)
+    return _policy(checkpoint, f"outsiders/{number}/acting", entry["model"], model, entry["masked"])
 
 
 def _policy(checkpoint: Checkpoint, tensor: str, stored: Any, model: Model, masked: bool) -> Policy:

@@ -1,5 +1,6 @@
-"""Reading a TOML file of settings."""
+"""TOML files of settings."""
 
+import ast
 import re
 import tomllib
 from collections.abc import Collection
@@ -8,6 +9,30 @@ from typing import Any
 
 from canter.errors import UsageError, suggest
 from canter.store.checkpoint import PathLike
+
+LACKS = "lacks"
+"""The key under which a file that canter has written lists the settings that were code, and so are not in it."""
+_LITERAL = "python_literal"
+
+
+def to_toml(value: Any) -> Any:
+    """A Python literal as it is if TOML gives it back the same, and otherwise as `{python_literal = "(1, None)"}`."""
+    return value if _is_toml(value) else {_LITERAL: repr(value)}
+
+
+def _is_toml(value: Any) -> bool:
+    if type(value) is dict:
+        return _LITERAL not in value and all(type(key) is str and _is_toml(own) for key, own in value.items())
+    return all(map(_is_toml, value)) if type(value) is list else type(value) in (str, int, float, bool)
+
+
+def from_toml(value: Any) -> Any:
+    if not (isinstance(value, dict) and value.keys() == {_LITERAL}):
+        return value
+    try:
+        return ast.literal_eval(value[_LITERAL])
+    except (ValueError, SyntaxError, TypeError):
+        raise UsageError(f"{_LITERAL} must be text such as 'None' or '(3, 4)', not {value[_LITERAL]!r}.") from None
 
 
 def read_config(path: PathLike, tables: Collection[str]) -> dict[str, Any]:

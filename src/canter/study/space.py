@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from canter.errors import UsageError, suggest
-from canter.learn.algorithm import OTHER_NAMES, Algorithm, with_settings
+from canter.learn.algorithm import OTHER_NAMES, Algorithm, replaced
 from canter.learn.catalogue import ALGORITHMS
 from canter.nets.network import Network
 from canter.store.checkpoint import PathLike, to_plain
+from canter.store.run import SETTINGS, Run
 from canter.store.settings_file import read_config
-from canter.train.settings import Settings
 
 Space = dict[str, Any]
 """For each setting, a list of choices, or a dict of `low`, `high` and perhaps `log`."""
@@ -85,9 +85,8 @@ def applied(settings: Mapping[str, Any], algorithm: Algorithm, network: Network)
     plain: dict[str, Any] = {name: tuple(own) if isinstance(own, list) else own for name, own in settings.items()}
     of_run = {name: plain.pop(name) for name in _OF_THE_RUN if name in plain}
     of_network = {name: plain.pop(name) for name in Network.__dataclass_fields__ if name in plain}
-    Settings(**of_run)
-    (algorithm := with_settings(algorithm, plain)).__post_init__()
-    return algorithm, dataclasses.replace(network, **of_network), of_run
+    Run(env="", **of_run)
+    return replaced(algorithm, plain), dataclasses.replace(network, **of_network), of_run
 
 
 def present_values(space: Space, algorithm: Algorithm, network: Network) -> dict[str, Any]:
@@ -103,7 +102,7 @@ def present_values(space: Space, algorithm: Algorithm, network: Network) -> dict
 
 
 def suggested(trial: Any, space: Space, algorithm: Algorithm) -> dict[str, Any]:
-    settings, fields = {}, Settings.__dataclass_fields__ | Network.__dataclass_fields__ | algorithm.__dataclass_fields__
+    settings, fields = {}, SETTINGS | Network.__dataclass_fields__ | algorithm.__dataclass_fields__
     for name, own in space.items():
         if isinstance(own, list):
             choices = list(map(_choice, own))

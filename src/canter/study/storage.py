@@ -15,6 +15,8 @@ import numpy as np
 
 from canter.errors import UsageError, import_extra
 from canter.store.checkpoint import RUN
+from canter.store.env_record import same_env, same_source
+from canter.store.migrate import migrate_study
 
 DATABASE = "study.db"
 _KILLED = "killed"
@@ -47,8 +49,13 @@ class SharedStudy:
     def _require_same(self, identity: Mapping[str, Any]) -> None:
         if "identity" not in self.study.user_attrs:
             self.study.set_user_attr("identity", identity)
-        for name, theirs in self.study.user_attrs["identity"].items():
+        for name, theirs in migrate_study(self.study.user_attrs["identity"]).items():
             ours = identity.get(name)
+            if name in ("env", "eval_env") and ours and theirs:
+                if same_env(ours, theirs) or (same_source(ours, theirs) and ours["kwargs"] != theirs["kwargs"]):
+                    continue  # Arguments that differ are named below.
+                ours, theirs = (f"{env['short_name']} from {env['file'] or 'the registry'}" for env in (ours, theirs))
+                ours += " with other contents" if ours == theirs else ""
             if isinstance(ours, dict) and isinstance(theirs, dict) and ours != theirs:
                 name = next(key for key in ours | theirs if ours.get(key) != theirs.get(key))
                 ours, theirs = ours.get(name), theirs.get(name)
@@ -103,5 +110,5 @@ class SharedStudy:
         return running
 
     def tell(self, trial: Any, outcome: str, score: float | None = None) -> None:
-        """`outcome` is `"COMPLETE"`, `"PRUNED"` or `"FAIL"`."""
+        """`outcome` is `"COMPLETE"` or `"PRUNED"`."""
         self.study.tell(trial, score, self._state[outcome])

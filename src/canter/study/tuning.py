@@ -1,32 +1,33 @@
 """`tune`: trials, then the best few on fresh seeds, then a settings file."""
 
+import ast
 import contextlib
-import dataclasses
-import inspect
 import json
 import logging
 import math
+import os
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from canter.collect.reuse import reusing
 from canter.envs.lookup import EnvLike, as_kwargs
-from canter.errors import ContractError, UsageError, WorkerError, import_extra, require_count, suggest, whole
+from canter.errors import ContractError, UsageError, WorkerError, import_extra, require_count, suggest, warn, whole
 from canter.files import write_text
 from canter.learn.algorithm import Algorithm
 from canter.learn.catalogue import describe_algorithm, require_algorithm
 from canter.learn.ppo import PPO
 from canter.nets.network import Network
 from canter.store.checkpoint import PathLike, to_plain
-from canter.store.env_record import describe_env
+from canter.store.env_record import describe_env, describe_kwargs
 from canter.store.policies import describe_network
+from canter.store.run import SETTINGS
+from canter.store.settings_file import LACKS, to_toml
 from canter.study.space import applied, default_space, present_values, read_space, suggested
 from canter.study.storage import SharedStudy
 from canter.train.progress import Progress
-from canter.train.reuse import reusing
-from canter.train.settings import Settings
 from canter.train.trainer import Trainer
 
 log = logging.getLogger("canter.tune")
@@ -108,7 +109,7 @@ def tune(
         require_count(name, whole(count), name != "final_seeds")
     trials, steps, finalists, final_seeds = map(int, counts.values())
     require_algorithm(algorithm := PPO() if algorithm is None else algorithm)
-    known = inspect.signature(Trainer).parameters.keys() - {"total_steps"}
+    known = SETTINGS.keys() - {"total_steps"}
     for name in options.keys() - known:
         raise UsageError(f"tune takes no {name}.{suggest(name, known)}")
     runs, folder = _Runs(env, algorithm, steps, options), Path(out).expanduser()
@@ -124,7 +125,7 @@ def tune(
         with shared.lock("finals"):
             ranked = _finals(shared, runs, finalists, final_seeds)
             best = ranked[0]
-            text = f"# Scored {best.mean:.6g} after {steps:,} steps.\n" + toml.dumps(runs.config(best.settings, toml))
+            text = f"# Scored {best.mean:.6g} after {steps:,} steps.\n" + toml.dumps(runs.config(best.settings))
             write_text(folder / BEST_SETTINGS, text)
     tuned, network, _ = applied(best.settings, algorithm, runs.network)
     return Tuning(
@@ -174,40 +175,55 @@ class _Runs:
         options = {name: own for name, own in self._options.items() if name not in _OF_THE_MACHINE}
         env = describe_env(self._env, as_kwargs(options.pop("env_kwargs", None)))
         return {
-            "env": env["short_name"],
+            "env": env,
+            "eval_env": options.get("eval_env") and describe_env(options["eval_env"], {}),
             "env_kwargs": env["kwargs"],
             "algorithm": describe_algorithm(self._algorithm)["name"],
             "settings": describe_algorithm(self._algorithm)["settings"] | to_plain(describe_network(self.network)),
             "steps": self._steps,
             "seed": self.seed,
-            "options": describe_env("", options)["kwargs"],
+            "options": describe_kwargs(options),
         }
 
-    def config(self, settings: Mapping[str, Any], toml: Any) -> dict[str, Any]:
-        """Every setting that TOML can hold, so that the file means the same after defaults have changed."""
+    def config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Every setting, so that the file means the same after defaults have changed. It lists those that are code."""
         algorithm, network, of_run = applied(settings, self._algorithm, self.network)
         described = describe_algorithm(algorithm)
-        named = {
-            "env": self._env,
-            "algo": described["name"] if described["name"][0] != ":" else None,
-            "steps": self._steps,
+        options = {"env": self._env, "steps": self._steps, "seed": self.seed} | self._options | of_run
+        options["algo"] = algorithm if described["name"].startswith(":") else described["name"]
+        config, lacks = dict[str, Any](), list(described.get("others", ()))
+        for name, value in options.items():
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            if value is None or name in ("workers", "device", "loggers"):
+                continue
+            if name in ("env_kwargs", "eval_env_kwargs", "eval_lineup"):
+                literals = describe_kwargs({str(key): own for key, own in dict(value).items()})
+                config[name] = {key: to_toml(ast.literal_eval(text)) for key, text in literals.items() if text}
+                lacks += [f"{name}.{key}" for key, text in literals.items() if not text]
+            elif name == "policy_for" and value is str:
+                config["policy_per_agent"] = True
+            elif _is_plain(value := to_plain(value), name):
+                config[name] = value
+            else:
+                lacks.append(name)
+        layers = to_plain(describe_network(network))
+        if layers.pop("encoder"):
+            lacks.append("encoder")
+        if lacks:
+            warn(f"{BEST_SETTINGS} cannot hold {', '.join(lacks)}. To train with it, give that again.")
+        tables = {"algorithm": described["settings"], "network": layers}
+        tables = {
+            title: {name: "None" if own is None else own for name, own in table.items()}
+            for title, table in tables.items()
         }
-        of_command = {*Settings.__dataclass_fields__, "eval_env", "env_kwargs", "eval_env_kwargs", "eval_lineup"}
-        run = {name: own for name, own in (self._options | of_run).items() if name in of_command}
+        return ({LACKS: lacks} if lacks else {}) | config | tables
 
-        def storable(table: Mapping[str, Any]) -> dict[str, Any]:
-            kept: dict[str, Any] = {}
-            for name, value in table.items():
-                with contextlib.suppress(TypeError):  # None, or code.
-                    toml.dumps(entry := {name: to_plain(value)})
-                    kept |= entry
-            return kept
 
-        network_settings = dataclasses.asdict(dataclasses.replace(network, encoder=None))
-        return storable(named | run) | {
-            "algorithm": storable(described["settings"]),
-            "network": storable(network_settings),
-        }
+def _is_plain(value: Any, name: str) -> bool:
+    """Whether a flag could give it. Of the lists, only those of keys can be."""
+    if isinstance(value, list):
+        return name.endswith("_keys") and all(isinstance(key, str) for key in value)
+    return isinstance(value, str | int | float)
 
 
 def _score(trainer: Trainer) -> float:
@@ -229,11 +245,13 @@ def _run_trial(shared: SharedStudy, trial: Any, settings: dict[str, Any], runs: 
     try:
         score, seconds = runs.score(settings, runs.seed, goes_on)
     except _DIVERGED as error:
-        shared.tell(trial, "FAIL")
+        # Optuna's samplers pass over a failed trial, and try its settings all the more. A pruned one counts as bad.
+        trial.set_user_attr("error", str(error))
+        shared.tell(trial, "PRUNED")
         log.info("Trial %d failed with %s: %s", trial.number, described(settings), error)
         return
     trial.set_user_attr("training_seconds", seconds)
-    shared.tell(trial, *(["PRUNED"] if is_pruned else ["COMPLETE", score]))
+    shared.tell(trial, "PRUNED" if is_pruned else "COMPLETE", None if is_pruned else score)
     log.info(
         "Trial %d %s %.5g with %s", trial.number, "stopped at" if is_pruned else "scored", score, described(settings)
     )

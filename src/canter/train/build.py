@@ -1,42 +1,36 @@
-"""What a run is made of, and building its envs and policies from that."""
+"""From a `Run` to its parts: what it leaves open is filled in, and its policies are built."""
 
 import dataclasses
 import importlib.metadata
 import logging
 import math
 import platform
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache, partial
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from gymnasium import spaces
 
-from canter.collect.sampler import RolloutSampler, open_pool
-from canter.data.group import MASK_KEY, Agent, Group
+from canter.collect.reuse import Spares
+from canter.data.group import MASK_KEY, Group
 from canter.data.timings import Timings
-from canter.envs.build import Factory
-from canter.envs.global_random import restoring_globals
-from canter.envs.lookup import EnvLike, asked_for, factories
 from canter.errors import UsageError
-from canter.learn.algorithm import Algorithm, require_schedulable, traced_settings, warn_of_undeclared_settings
-from canter.learn.catalogue import describe_algorithm, require_algorithm
-from canter.learn.device import device_binder, find_device
+from canter.learn.algorithm import require_schedulable, warn_of_undeclared_settings
+from canter.learn.catalogue import describe_algorithm, recall_algorithm, require_algorithm
+from canter.learn.device import find_device
 from canter.learn.hindsight import Hindsight
 from canter.learn.population import Population
+from canter.learn.ppo import PPO
 from canter.nets.features import select
 from canter.nets.images import image_axes
 from canter.nets.model import Model
 from canter.nets.module_encoder import ModuleEncoder
-from canter.nets.network import Network
-from canter.store.env_record import describe_env
-from canter.store.policies import describe_network
-from canter.train.evaluation import Evaluator
-from canter.train.loggers import LoggerLike, as_loggers, require_distinct_columns
-from canter.train.policies import Matchmaker, PolicyMap, default_lineup
-from canter.train.reuse import spares
-from canter.train.settings import Purpose, Settings, derive_seeds
-from canter.workers.pool import Seeds, WorkerPool, Workers
+from canter.store.checkpoint import Checkpoint, to_plain
+from canter.store.policies import describe_network, read_network
+from canter.store.run import History, Run
+from canter.train import state
+from canter.train.policies import PolicyMap, default_lineup
 
 log = logging.getLogger("canter")
 
@@ -48,179 +42,127 @@ _LARGE_IMAGE = (
 )
 
 
-@dataclass(kw_only=True)
-class RunSpec:
-    """The arguments of `Trainer`, checked."""
+def resolve(run: Run) -> tuple[Run, Checkpoint | None]:
+    """The run with its algorithm and network, and the checkpoint that it carries on or starts from."""
+    source = run._history.checkpoint
+    if source is None:  # It may be the record of another trainer, but is a new run.
+        run = dataclasses.replace(run, _history=History())
+    if source is None and run.start_from is not None:
+        with (source := Checkpoint(run.start_from)).reading():
+            run = _inherit(run, source)
+    require_algorithm(algorithm := PPO() if run.algorithm is None else run.algorithm)
+    require_schedulable(algorithm)
+    warn_of_undeclared_settings(algorithm)
+    return dataclasses.replace(run, algorithm=algorithm, network=run.network or algorithm.default_network), source
 
-    env: EnvLike
-    env_kwargs: dict[str, Any]
-    eval_env: EnvLike | None
-    algorithm: Algorithm
-    network: Network
-    settings: Settings
-    workers: Workers
-    device: str | None
-    matchmaker: Matchmaker | None
-    policy_for: Callable[[Agent], str] | None = None
-    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)
-    eval_lineup: Any = None
-    loggers: Sequence[LoggerLike] = ()
-    scripts: Mapping[str, Any] = field(default_factory=dict)
-    history: dict[str, Any] = field(default_factory=dict)
-    """For the record: the run that it started from, and the changes to its settings since."""
 
-    def __post_init__(self) -> None:
-        require_algorithm(self.algorithm)
-        require_schedulable(self.algorithm)
-        warn_of_undeclared_settings(self.algorithm)
-        if not isinstance(self.network, Network):
-            raise UsageError(f"network must be a canter.Network(), not {self.network!r}.")
-        self.jax_device, num_envs, default = (
-            find_device(self.device),
-            self.settings.num_envs,
-            self.algorithm.default_num_envs,
+def _inherit(run: Run, source: Checkpoint) -> Run:
+    """The run with the source's algorithm, network and fields to read, where it names none."""
+    header, encoder = source.header, run.network.encoder if run.network else None
+    if header["network"]["encoder"] and encoder is None:
+        raise UsageError(f"{source.path} used its own encoder. Pass it again, in network=Network(encoder=...).")
+    network = read_network(source, encoder)
+    ours, theirs = (to_plain(describe_network(one)) for one in (run.network or network, network))
+    for name in [name for name in ours if ours[name] != theirs[name]]:
+        raise UsageError(f"{source.path} has {name}={theirs[name]!r}, so its weights do not fit {name}={ours[name]!r}.")
+    normalize = header["groups"][0]["model"]["options"]["normalize"]
+    if run.normalize not in (None, normalize):
+        raise UsageError(f"{source.path} has normalize={normalize}, and its weights count on that.")
+    return dataclasses.replace(
+        run,
+        algorithm=run.algorithm or recall_algorithm(header["algorithm"], None),
+        network=network,
+        obs_keys=run.obs_keys or header["settings"]["obs_keys"],
+        critic_keys=run.critic_keys or header["settings"]["critic_keys"],
+        start_from=source.path,
+    )
+
+
+def build_policies(
+    run: Run, groups: Sequence[Group], source: Checkpoint | None, goal_env: Any, timings: Timings, spares: Spares
+) -> PolicyMap:
+    """A population for each group, and its policies: new, stored, or new with the weights of another run."""
+    if getattr(run.algorithm, "central_critic", False) and not (groups[0].multi_agent or run.critic_keys):
+        raise UsageError(
+            "central_critic is for PettingZoo envs. In any other, name the critic's own fields in critic_keys."
         )
-        self.factories = factories(self.env, num_envs, self.env_kwargs, atari=self.settings.atari, default=default)
-        if self.settings.overlap and self.settings.act_in == "caller":
-            raise UsageError("overlap needs acting in the workers, so it cannot go with act_in='caller'.")
-        if not isinstance(self.eval_lineup, Mapping | None):
-            raise UsageError(f"eval_lineup is a dict from agents to policy names, not {self.eval_lineup!r}.")
-        self.eval_lineup = {str(agent): name for agent, name in (self.eval_lineup or {}).items()}
-        self.goal_env: Any = None
-        """With `her`, an env in this process that computes rewards."""
-        self.loggers, self.spares = as_loggers(self.loggers), spares()
-        self.envs_described: dict[str, Any] = {
-            "env": describe_env(self.env, self.env_kwargs),
-            "eval_env": None if self.eval_env is None else describe_env(self.eval_env, {}),
-            "eval_env_kwargs": describe_env("", self.eval_env_kwargs)["kwargs"],
-        }
-
-    def _open_pool(self, made: Sequence[Factory], seeds: Seeds, **options: Any) -> WorkerPool:
-        key = repr((self.envs_described, self.settings.atari, len(made), options))
-        return self.spares.pool(key, seeds, partial(open_pool, made, seeds, **options))
-
-    def open_envs(self, steps: int) -> WorkerPool:
-        """`steps` is how far the run has come, so that it does not play its first episodes again."""
-        settings = self.settings
-        seeds, wanted = (
-            partial(derive_seeds, settings.seed, Purpose.ENVS, steps=steps),
-            asked_for(self.env, settings.num_envs),
+    populations, stored = [], _stored_scaling(source)
+    for number, group in enumerate(groups):
+        population = Population(
+            run.algorithm,
+            _model(run, group, stored[number] if number < len(stored) else None),
+            group,
+            run.num_envs or 1,
+            seed=run.seed,
+            clip_rewards=run.atari,
+            device=find_device(run.device),
+            timings=timings,
+            critic_fields=select(group.obs.space, run.critic_keys, "critic_keys") if run.critic_keys else None,
+            hindsight=None if goal_env is None else Hindsight(goal_env, group.obs, run.algorithm.her),
         )
-        supervision: dict[str, Any] = {"timeout": settings.timeout, "restarts": settings.restarts}
-        kept: dict[str, Any] = {"masks": settings.masks, "info_keys": settings.info_keys, "final_infos_only": True}
-        kept["state"] = getattr(self.algorithm, "central_critic", False)
-        pool = self._open_pool(self.factories, seeds, workers=self.workers, num_envs=wanted, **kept, **supervision)
-        if pool.num_envs != len(self.factories):  # A batched env has set their number.
-            self.factories = self.factories[:1] * pool.num_envs
-        self.settings = dataclasses.replace(settings, num_envs=pool.num_envs)
-        return pool
+        population.compiled = spares.shared(population.recipe, population.compiled)
+        population.compiled.timings = timings
+        populations.append(population)
+    policies = PolicyMap(groups, populations, default_lineup(groups, run.policy_for))
+    if source is None:
+        policies.add_usual()
+    else:
+        with source.reading():
+            (state.restore if run._history.checkpoint else state.start_from)(policies, source)
+    return policies
 
-    def build_policies(
-        self, groups: Sequence[Group], timings: Timings, stored_options: Sequence[Mapping[str, Any]] = ()
-    ) -> PolicyMap:
-        """A population for each group, with no policy in it yet. A stored run keeps the options that it began with."""
-        keys, her = self.settings.critic_keys, getattr(self.algorithm, "her", 0)
-        if getattr(self.algorithm, "central_critic", False) and not (groups[0].multi_agent or keys):
-            raise UsageError(
-                "central_critic is for PettingZoo envs. In any other, name the critic's own fields in critic_keys."
-            )
-        if her:
-            with restoring_globals():
-                self.goal_env = self.factories[0]()
-        populations = [
-            Population(
-                self.algorithm,
-                self._model(group, stored_options[at] if at < len(stored_options) else None),
-                group,
-                len(self.factories),
-                seed=self.settings.seed,
-                clip_rewards=self.settings.atari,
-                device=self.jax_device,
-                timings=timings,
-                critic_fields=select(group.obs.space, keys, "critic_keys") if keys else None,
-                hindsight=Hindsight(self.goal_env, group.obs, her) if her else None,
-            )
-            for at, group in enumerate(groups)
-        ]
-        traced = traced_settings(self.algorithm, 0.0)
-        fixed = {name: repr(value) for name, value in vars(self.algorithm).items() if name not in traced}
-        for at, own in enumerate(populations):
-            shapes = repr((fixed, list(traced), self.envs_described, at, len(self.factories), own.model.options, keys))
-            key: Any = type(self.algorithm), self.jax_device, repr(self.network), id(self.network.encoder), shapes
-            own.compiled = self.spares.update(key, own.compiled)
-        require_distinct_columns(populations[0].learner.metrics)
-        return PolicyMap(groups, populations, default_lineup(groups, self.policy_for))
 
-    def build_sampler(self, pool: WorkerPool, policies: PolicyMap, steps: int) -> RolloutSampler:
-        sampler = RolloutSampler(pool, derive_seeds(self.settings.seed, Purpose.ACTING, 1, steps)[0])
-        sampler.require_room(self.algorithm.rollout_steps, "rollout_steps")
-        models = [population.model for population in policies.populations]
-        act_in = "workers" if self.settings.overlap else self.settings.act_in
-        sampler.set_actors(models, act_in, device_binder(self.jax_device))
-        size = f"{max(model.multiplications for model in models):,}"
-        log.info(
-            "Acting in the %s: an action takes about %s multiplications. act_in overrides this.", sampler.place, size
-        )
-        return sampler
+def _stored_scaling(source: Checkpoint | None) -> list[dict[str, Any]]:
+    """For each group, how the stored weights expect their inputs and their actions to be scaled."""
+    if source is None:
+        return []
+    with source.reading():
+        options = [group["model"]["options"] for group in source.header["groups"]]
+        return [{name: own[name] for name in ("normalize", "standardize", "action_units")} for own in options]
 
-    def build_evaluator(self, pool: WorkerPool, env: EnvLike | None = None) -> Evaluator:
-        """For `env` as it is, or else for `eval_env` or the training env, with `eval_env_kwargs`."""
-        workers, atari = 0 if self.workers == 0 else len(pool.spans) if pool.shares_memory else 1, self.settings.atari
-        if env is not None:
-            return Evaluator(factories(env, None, None, atari=atari), self.settings, workers)
-        env, kwargs = (self.env, self.env_kwargs) if self.eval_env is None else (self.eval_env, {})
-        is_same = self.eval_env is None and not self.eval_env_kwargs
-        made = self.factories if is_same else factories(env, None, kwargs | self.eval_env_kwargs, atari=atari)
-        return Evaluator(made, self.settings, workers, self._open_pool)
 
-    def describe(self, pool: WorkerPool) -> dict[str, Any]:
-        """Every setting, so that the run means the same after defaults have changed."""
-        return (
-            self.envs_described
-            | self.history
-            | {
-                "eval_lineup": self.eval_lineup or None,
-                "algorithm": describe_algorithm(self.algorithm),
-                "network": describe_network(self.network),
-                "settings": dataclasses.asdict(self.settings),
-                "machine": {"workers": 0 if self.workers == 0 else len(pool.spans), "device": self.jax_device.platform},
-                "versions": _versions(),
-            }
-        )
+def _model(run: Run, group: Group, scaling: Mapping[str, Any] | None) -> Model:
+    assert run.network is not None
+    run.algorithm.check(group.action.space, run.network)
+    scaling = scaling or {"normalize": run.normalize is not False, "standardize": _standardizes(run, group)}
+    options: dict[str, Any] = {"kind": run.algorithm.policy_kind, "obs_keys": _actor_keys(run, group)}
+    model = Model(group.obs.space, group.action.space, run.network, masks=run.masks, **scaling, **options)
+    model.features.require_independent_rows()
+    if group.mask_source:
+        log.info("Using the action mask in the env's %s. masks=False turns it off.", _MASK_PLACES[group.mask_source])
+    for leaf in model.obs.leaves:
+        if math.prod(sides := [leaf.shape[axis] for axis in image_axes(leaf) or ()]) > _MANY_PIXELS:
+            log.info(_LARGE_IMAGE, leaf.name, *sides)
+    return model
 
-    def _actor_keys(self, group: Group) -> Sequence[Any] | None:
-        settings = self.settings
-        if not settings.critic_keys:
-            return settings.obs_keys
-        theirs: Any = select(group.obs.space, settings.critic_keys, "critic_keys")
-        ours: Any = select(group.obs.space, settings.obs_keys)
-        is_masked = settings.obs_keys is None and group.mask_source == "observation"
-        if keys := [key for key in ours if key not in theirs.spaces and not (is_masked and key == MASK_KEY)]:
-            return keys
-        raise UsageError("critic_keys leaves the actor no field to read.")
 
-    def _model(self, group: Group, stored: Mapping[str, Any] | None) -> Model:
-        settings, algorithm = self.settings, self.algorithm
-        algorithm.check(group.action.space, self.network)
-        # An encoder of the user's may count on the env's own units. A module's weights may even be pretrained on them.
-        encoder, has_box = self.network.encoder, any(isinstance(leaf.space, spaces.Box) for leaf in group.action.leaves)
-        is_control = not isinstance(encoder, ModuleEncoder) and algorithm.policy_kind == "stochastic" and has_box
-        standardize = (encoder is None or is_control) if settings.normalize is None else settings.normalize
-        scaling = stored or {"normalize": settings.normalize is not False, "standardize": standardize}
-        options: dict[str, Any] = {
-            "kind": algorithm.policy_kind,
-            "obs_keys": self._actor_keys(group),
-            "masks": settings.masks,
-        }
-        model = Model(group.obs.space, group.action.space, self.network, **scaling, **options)
-        if group.mask_source:
-            log.info(
-                "Using the action mask in the env's %s. masks=False turns it off.", _MASK_PLACES[group.mask_source]
-            )
-        for leaf in model.obs.leaves:
-            if math.prod(sides := [leaf.shape[axis] for axis in image_axes(leaf) or ()]) > _MANY_PIXELS:
-                log.info(_LARGE_IMAGE, leaf.name, *sides)
-        return model
+def _standardizes(run: Run, group: Group) -> bool:
+    """An encoder of the user's may count on the env's own units, and a module may be pretrained on them."""
+    encoder = run.network.encoder if run.network else None
+    if run.normalize is not None or encoder is None:
+        return run.normalize is not False
+    # A policy gradient hardly learns continuous control from raw readings.
+    has_box = any(isinstance(leaf.space, spaces.Box) for leaf in group.action.leaves)
+    return has_box and run.algorithm.policy_kind == "stochastic" and not isinstance(encoder, ModuleEncoder)
+
+
+def _actor_keys(run: Run, group: Group) -> Sequence[Any] | None:
+    if not run.critic_keys:
+        return run.obs_keys
+    critics: Any = select(group.obs.space, run.critic_keys, "critic_keys")
+    read: Any = select(group.obs.space, run.obs_keys)
+    is_masked = run.obs_keys is None and group.mask_source == "observation"
+    if keys := [key for key in read if key not in critics.spaces and not (is_masked and key == MASK_KEY)]:
+        return keys
+    raise UsageError("critic_keys leaves the actor no field to read.")
+
+
+def describe(run: Run, workers: int) -> dict[str, Any]:
+    """The run's record, as `run.json` has it."""
+    machine = {"workers": workers, "device": find_device(run.device).platform}
+    folder = None if run.out is None else str(Path(run.out).expanduser().resolve())
+    more = {"algorithm": describe_algorithm(run.algorithm), "folder": folder, "machine": machine}
+    return run.header() | more | {"versions": _versions()}
 
 
 @cache

@@ -1,54 +1,44 @@
 """Carrying a stored run on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from canter.collect.weights import Lineup
-from canter.envs.lookup import EnvLike, as_kwargs
-from canter.errors import UsageError, require_count, warn, whole
-from canter.learn.algorithm import Algorithm
+from canter.envs.lookup import EnvLike
+from canter.errors import UsageError, suggest, warn
+from canter.learn.algorithm import OTHER_NAMES, Algorithm, replaced
 from canter.learn.catalogue import recall_algorithm
-from canter.nets.network import Encoder
-from canter.store.checkpoint import BEST, LATEST, RUN, Checkpoint, PathLike
-from canter.store.env_record import differ, recall_env, recall_eval_env, recall_eval_env_kwargs
-from canter.store.folder import read_run
-from canter.store.policies import outsider_names, read_network
-from canter.train.build import RunSpec
-from canter.train.changes import changed
-from canter.train.loggers import LoggerLike
-from canter.train.policies import Matchmaker
-from canter.train.progress import Counters
-from canter.train.settings import Settings
+from canter.nets.network import Encoder, Network
+from canter.store.checkpoint import LATEST, RUN, Checkpoint, PathLike, to_plain
+from canter.store.env_record import same_env
+from canter.store.folder import read_header, read_run
+from canter.store.policies import outsider_names
+from canter.store.recall import recall_run
+from canter.store.run import SETTINGS, History, Run
 from canter.train.trainer import Trainer
-from canter.workers.pool import Workers
 
-_ITS_OWN: Any = object()
+FIXED = {"buffer_size", "central_critic", "her", *Network.__dataclass_fields__}
+FIXED |= {name for name, field in SETTINGS.items() if field.metadata.get("fixed")}
+"""Settings that decide the shapes of what is stored, or what it means."""
+
+_APART = {name for name, field in SETTINGS.items() if field.metadata.get("apart")}
 
 
 def load(
     path: PathLike,
     env: EnvLike | None = None,
     encoder: Encoder | None = None,
-    matchmaker: Matchmaker | None = None,
+    matchmaker: Callable[..., Any] | None = None,
     *,
     algorithm: Algorithm | None = None,
     scripts: Mapping[str, Any] | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    eval_env: EnvLike | None = None,
-    eval_env_kwargs: Mapping[str, Any] | None = None,
-    eval_lineup: Lineup | None = None,
-    loggers: Sequence[LoggerLike] = (),
-    workers: Workers = None,
-    device: str | None = None,
-    out: PathLike | None = _ITS_OWN,
-    total_steps: int | None = None,
     **changes: Any,
 ) -> Trainer:
     """A `Trainer` that carries on from a run's folder or a checkpoint file. Only open episodes start again.
 
-    A checkpoint holds no code. So an env that is not a registered id, an encoder, a matchmaker and an algorithm of
-    your own must be passed again. Whatever else cannot be as it was gets a warning.
+    A checkpoint holds no code. So an env or an `eval_env` that is not a registered id, an encoder, a matchmaker,
+    loggers and an algorithm of your own must be passed again.
 
     Args:
         path: A run's folder, which means its latest checkpoint, or a checkpoint file.
@@ -57,89 +47,90 @@ def load(
         matchmaker: Needed to train on, if the run had one.
         algorithm: An instance of the run's own class. It takes the stored settings.
         scripts: The function of each scripted player, by its name.
-        env_kwargs: Over the stored ones.
-        eval_env: Needed if the run had one that was not a registered id.
-        eval_env_kwargs: In place of the stored ones.
-        eval_lineup: In place of the stored one.
-        loggers: As for `Trainer`.
-        workers: As for `Trainer`. They belong to the machine, and are not stored.
-        device: Likewise.
-        out: By default a run's folder if its latest checkpoint is what was opened, and otherwise None.
-        total_steps: Stretches the schedules to a new total.
-        changes: New values for settings of the algorithm or the run that leave the stored shapes alone, such as
-            `learning_rate` and `num_envs`. They are recorded in the run.
+        changes: New values for any settings of `Run` or of the algorithm that leave the stored shapes alone. They are
+            recorded in the run. `env_kwargs` go over the stored ones, and `total_steps` stretches the schedules.
+            `out` is by default the run's folder if its latest checkpoint is what was opened, and otherwise None.
     """
-    if (total_steps := whole(total_steps)) is not None:
-        require_count("total_steps", total_steps)
-    checkpoint, env_kwargs = Checkpoint(path), as_kwargs(env_kwargs)
-    header, folder = checkpoint.header, checkpoint.path.parent
-    if out is _ITS_OWN:
-        out = folder if checkpoint.path.name == LATEST and (folder / RUN).exists() else None
+    checkpoint = Checkpoint(path)
     with checkpoint.reading():
-        algorithm = recall_algorithm(header["algorithm"], algorithm)
-        network, settings = read_network(checkpoint, encoder), Settings(**header["settings"])
-        env, env_kwargs = recall_env(header["env"], env, env_kwargs)
-        eval_env = recall_eval_env(header.get("eval_env")) if eval_env is None else eval_env
-        counters = Counters(**{k: v for k, v in header["counters"].items() if k != "stopped_by"} | {"total_steps": total_steps or header["total_steps"]})
-        lacks_matchmaker = header["has_matchmaker"] and matchmaker is None
-        if eval_env_kwargs is None and (eval_env is None) == (not header.get("eval_env")):
-            eval_env_kwargs = recall_eval_env_kwargs(header.get("eval_env_kwargs"))
-        eval_lineup = header.get("eval_lineup") if eval_lineup is None else eval_lineup
-        history: dict[str, Any] = {"start_from": header.get("start_from"), "changes": list(header.get("changes", ()))}
         for name in (scripts or {}).keys() - set(known := outsider_names(checkpoint)):
             raise UsageError(f"This run has no script {name!r}. It has {known}. Add a new one with add_policy.")
-    algorithm, settings, record = changed(algorithm, settings, changes)
-    history["changes"] += [{"steps": counters.steps, "settings": record}] * bool(record)
-    spec = RunSpec(
-        env=env,
-        env_kwargs=env_kwargs,
-        eval_env=eval_env,
-        algorithm=algorithm,
-        network=network,
-        settings=settings,
-        eval_env_kwargs=as_kwargs(eval_env_kwargs),
-        eval_lineup=eval_lineup,
-        loggers=loggers,
-        history=history,
-        scripts=scripts or {},
-        workers=workers,
-        device=device,
-        matchmaker=_missing_matchmaker if lacks_matchmaker else matchmaker,
-    )
-    with checkpoint.reading():
-        own_folder = None if out is None else Path(out).expanduser()
-        _forget_old_scores(counters, header, spec, own_folder)
-        if own_folder and own_folder.resolve() == folder.resolve() and (folder / RUN).exists():
-            _warn_of_edits(folder, header)
-    trainer = Trainer.__new__(Trainer)
-    trainer._start(spec, counters, out, checkpoint)
+    trainer = Trainer(resumed(checkpoint, algorithm, encoder, env=env, matchmaker=matchmaker, **changes))
+    try:
+        for name, script in (scripts or {}).items():
+            trainer._policies.add_fixed_player(name, script)
+    except BaseException:
+        trainer.close()
+        raise
     return trainer
 
 
-def _forget_old_scores(counters: Counters, header: Mapping[str, Any], spec: RunSpec, out: Path | None) -> None:
-    """Returns on one env say nothing of those on another, and an evaluation's nothing of training's."""
-    now, was_evaluated = spec.envs_described, bool(header["settings"]["eval_every"])
-    if differ(header["env"], now["env"]):
-        counters.recent.clear()
-        counters.recent_info.clear()
-    # Format 1 did not record an eval_env, so one that is passed is taken to be the same.
-    scored = header.get("eval_env", now["eval_env"]) or header["env"] if was_evaluated else header["env"]
-    is_changed = differ(scored, now["eval_env"] or now["env"] if spec.settings.eval_every else now["env"])
-    is_changed |= header["settings"].get("best_by") != spec.settings.best_by
-    is_changed |= was_evaluated and (header.get("eval_env_kwargs") or {}) != now["eval_env_kwargs"]
-    is_changed |= was_evaluated and (header.get("eval_lineup") or {}) != spec.eval_lineup
-    if out and not (out / BEST).exists():
-        counters.best_return = None
-    elif counters.best_return is not None and (is_changed or was_evaluated != bool(spec.settings.eval_every)):
-        counters.best_return = None
-        if out:
-            warn(f"The env or the way of scoring has changed, so {BEST} will be replaced by the best from now on.")
+def resumed(checkpoint: Checkpoint, algorithm: Algorithm | None, encoder: Encoder | None = None, **changes: Any) -> Run:
+    """The stored run with the user's changes laid over it."""
+    header, folder = checkpoint.header, checkpoint.path.parent
+    out = changes.pop("out", folder if checkpoint.path.name == LATEST and (folder / RUN).exists() else None)
+    changes = {name: value for name, value in changes.items() if value is not None or name not in _APART}
+    with checkpoint.reading():
+        algorithm = recall_algorithm(header["algorithm"], algorithm)
+        of_algorithm = {field.name for field in dataclasses.fields(algorithm) if field.init} - _APART
+        before = {name: getattr(algorithm, name) for name in of_algorithm} | header["network"] | header["settings"]
+    _require_changeable(changes, before, type(algorithm).__name__)
+    changes = {name: value for name, value in changes.items() if name not in FIXED}
+    algorithm = replaced(algorithm, {name: changes[name] for name in changes.keys() & of_algorithm})
+    of_run = {name: changes[name] for name in changes.keys() - of_algorithm}
+    run = recall_run(checkpoint, encoder, algorithm=algorithm, out=out, **of_run)
+
+    record = {}
+    for name in [name for name in changes if name not in _APART]:
+        old, new = _storable(before.get(name)), _storable(getattr(algorithm if name in of_algorithm else run, name))
+        if old != new:
+            record[name] = {"from": old, "to": new}
+    history = run._history
+    with checkpoint.reading():
+        if record:
+            change = {"steps": header["counters"]["steps"], "settings": record}
+            history = dataclasses.replace(history, changes=[*history.changes, change])
+        if _is_branch(run, checkpoint, is_changed=bool(record)):
+            history = dataclasses.replace(history, run_id=History().run_id)
+        elif out is not None and (folder / RUN).exists():
+            _warn_of_edits(folder, header)
+    return dataclasses.replace(run, _history=history)
+
+
+def _require_changeable(changes: Mapping[str, Any], stored: Mapping[str, Any], algorithm: str) -> None:
+    known = (stored.keys() | SETTINGS.keys()) - FIXED
+    for name in sorted(changes.keys() - known):
+        if name not in FIXED:
+            hint = suggest(OTHER_NAMES.get(name, name), known)
+            raise UsageError(f"load cannot change {name}: {algorithm} and Trainer have no such setting.{hint}")
+        if name not in stored or to_plain(changes[name]) != to_plain(stored[name]):
+            has = f"{name}={to_plain(stored[name])!r}" if name in stored else f"its own {name}"
+            raise UsageError(
+                f"This run has {has}, which its stored weights depend on. load and --resume cannot change that."
+            )
+
+
+def _storable(value: Any) -> Any:
+    plain = to_plain(value)
+    return plain if isinstance(plain, int | float | str | list | None) else repr(value)
+
+
+def _is_branch(run: Run, checkpoint: Checkpoint, is_changed: bool) -> bool:
+    """Whether this becomes a run of its own, beside one that can go on under the stored id."""
+    header = checkpoint.header
+    if run.out is None:
+        return is_changed or (checkpoint.path.parent / RUN).exists() or not same_env(header["env"], run.header()["env"])
+    out = Path(run.out).expanduser().resolve()
+    if read_header(out / LATEST).get("run_id") != header["run_id"]:
+        return True
+    home = Path(header["folder"] or out)  # If it differs and is still there, `out` is a copy.
+    return home != out and read_header(home / LATEST).get("run_id") == header["run_id"]
 
 
 def _warn_of_edits(folder: Path, header: Mapping[str, Any]) -> None:
-    run = read_run(folder)
     sections = {key: header[key] for key in ("env", "algorithm", "network", "settings", "total_steps")}
-    if edits := [f"{name} is {ours!r}, not {theirs!r}" for name, ours, theirs in _differences("", sections, run)]:
+    differences = _differences("", sections, read_run(folder))
+    if edits := [f"{name} is {ours!r}, not {theirs!r}" for name, ours, theirs in differences]:
         warn(f"{RUN} is only a record, and will be written again from the checkpoint, in which {'; '.join(edits[:4])}.")
 
 
@@ -149,8 +140,3 @@ def _differences(name: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, 
             yield from _differences(key, ours.get(key), theirs.get(key))
     elif ours != theirs:
         yield name, ours, theirs
-
-
-def _missing_matchmaker(*_: Any) -> Any:
-    """Stands in so that the run can be evaluated and saved, but not trained with other pairings than it had."""
-    raise UsageError("This run used a matchmaker. To train on, pass it to load again as matchmaker=.")

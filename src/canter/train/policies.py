@@ -3,24 +3,21 @@
 import string
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Any
 
 from canter.collect.outsiders import Outsider, Script, as_weights, require_script
 from canter.collect.weights import Lineup
 from canter.data.batch import Batch, Episode
-from canter.data.group import DEFAULT_POLICY, RANDOM_POLICY, Agent, Group
+from canter.data.group import DEFAULT_POLICY, INFO, POLICY, RANDOM_POLICY, Agent, Group
 from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.learn.learner import TrainState
 from canter.learn.population import Metrics, Population
 from canter.nets.policy import Policy
+from canter.score.evaluation import returns_by_policy
+from canter.score.evaluator import Players
 from canter.store.policies import choose_policy
-from canter.train.evaluation import returns_by_policy
-from canter.train.progress import mean
-
-Matchmaker: TypeAlias = Callable[[list[Agent], np.random.Generator], Lineup]
+from canter.train.clock import mean
 
 
 def default_lineup(groups: Sequence[Group], policy_for: Callable[[Agent], str] | None) -> dict[Agent, str]:
@@ -42,16 +39,17 @@ class PolicyMap(Mapping[str, Policy]):
 
     Attributes:
         populations: For each group of agents, the policies that they can play.
-        outsiders: The group of each script and each policy from another run, and itself. A stored one that is code is
-            None until it has been passed again.
+        fixed_players: Each script and each policy from another run, after its group. None for one that is code, and
+            that `load` has not been given.
         usual: Each agent's policy, where no matchmaker or lineup says otherwise.
         progress: How far the schedules have run, from 0 to 1.
     """
 
     def __init__(self, groups: Sequence[Group], populations: Sequence[Population], usual: dict[Agent, str]) -> None:
         self.groups, self.populations, self.usual = groups, populations, usual
+        self.models = [population.model for population in populations]
         self.group_of: dict[str, int] = {}
-        self.outsiders: dict[str, tuple[int, Outsider | None]] = {}
+        self.fixed_players: dict[str, tuple[int, Outsider | None]] = {}
         self.recent_returns: dict[str, deque[float]] = {}
         self.progress = 0.0
         self._group_of_agent = {agent: number for number, group in enumerate(groups) for agent in group.agents}
@@ -74,23 +72,23 @@ class PolicyMap(Mapping[str, Policy]):
             source = None if copy_of is None else self.state(copy_of).frozen_at
             self.state(name).frozen_at = self.progress if source is None else source
 
-    def add_outsider(self, name: str, player: Any, agent: Agent | None = None) -> None:
+    def add_fixed_player(self, name: str, player: Any, agent: Agent | None = None) -> None:
         """Adds a function or a `Policy`, or passes a stored one again. None stands for one that is still to come."""
-        if is_awaited := name in self.outsiders and self.outsiders[name][1] is None:
-            group = self.outsiders[name][0]
+        if is_awaited := name in self.fixed_players and self.fixed_players[name][1] is None:
+            group = self.fixed_players[name][0]
         else:
             self._require_new(name)
             group = self._group_for(agent)
         if isinstance(player, Policy):
+            player.require_fit(self.groups[group], f"The policy for {name!r}", "this env")
             model = player.model.for_actions(self.groups[group].action.space)
-            model.require_fit(self.groups[group], f"The policy for {name!r}", "this env")
             player = Policy.of(model, {key: array.copy() for key, array in player.params.items()}, player.needs_mask)
         elif player is not None:
             require_script(name, player)
             player = Script(name, player)
         if player is not None:
             as_weights(name, player)  # One that cannot be sent is refused now.
-        self.outsiders[name], self._changed[name] = (group, player), None
+        self.fixed_players[name], self._changed[name] = (group, player), None
         self.recent_returns[name] = self.recent_returns[name] if is_awaited else deque(maxlen=100)
 
     def _require_new(self, name: str) -> None:
@@ -104,8 +102,14 @@ class PolicyMap(Mapping[str, Policy]):
             raise UsageError("This env's agents differ in their spaces, so say whose the policy is for with agent=.")
         return 0 if agent is None else self._group(agent)
 
-    def learns(self, name: str) -> bool:
-        return name in self.group_of and not self.state(name).frozen
+    @property
+    def learners(self) -> set[str]:
+        return {name for own in self.populations for name, state in own.states.items() if not state.frozen}
+
+    def players(self) -> Players:
+        """As they now are, for an evaluation."""
+        usual = {str(agent): name for agent, name in self.usual.items()}
+        return Players(self.__getitem__, usual, self.learners, self.models)
 
     def freeze(self, name: str, frozen: bool) -> None:
         state = self.state(name)
@@ -114,8 +118,8 @@ class PolicyMap(Mapping[str, Policy]):
             state.note_gap()
 
     def remove(self, name: str) -> None:
-        if name in self.outsiders:
-            group = self.outsiders.pop(name)[0]
+        if name in self.fixed_players:
+            group = self.fixed_players.pop(name)[0]
         else:
             group = self.group_of.pop(self.known(name))
             del self.populations[group].states[name]
@@ -130,9 +134,9 @@ class PolicyMap(Mapping[str, Policy]):
         """`name` if it is a policy's; given None, the only policy that learns."""
         if name is not None and name in self.group_of:
             return name
-        if name in self.outsiders:
+        if name in self.fixed_players:
             raise UsageError(f"{name!r} is a script or a policy from another run, so all it can do is play.")
-        return choose_policy(name, list(self.group_of if name is None else self), filter(self.learns, self))
+        return choose_policy(name, list(self.group_of if name is None else self), self.learners)
 
     def require_room(self) -> None:
         for population in self.populations:
@@ -147,13 +151,13 @@ class PolicyMap(Mapping[str, Policy]):
         for name in self if everything else self._changed:
             if name in self.group_of:
                 weights[self.group_of[name]][name] = self.weights(name)
-            elif (outsider := self.outsiders[name])[1] is not None:
+            elif (outsider := self.fixed_players[name])[1] is not None:
                 weights[outsider[0]][name] = as_weights(name, outsider[1])
         removed, self._changed, self._removed = self._removed, {}, []
         return weights, removed
 
     def named(self, lineup: Mapping[str, str | None]) -> dict[Agent, str | None]:
-        """A lineup whose agents are given as text, as a stored run and the command have them."""
+        """A lineup whose agents are given as text, as a `Run` has them."""
         agents = {str(agent): agent for agent in self.usual}
         for text in lineup.keys() - agents.keys():
             self._group(text)
@@ -188,6 +192,15 @@ class PolicyMap(Mapping[str, Policy]):
         played = [name for name in recent if name in metrics or name in ended]
         return {name: {"mean_return": mean(recent[name]), **metrics.get(name, {})} for name in played}
 
+    def final_infos(self, batches: Sequence[Batch], ids: Sequence[Mapping[str, int]]) -> Iterator[Mapping[str, Any]]:
+        """The last info of each agent whose episode has ended in the batches. Only players that learn count."""
+        counted = self.learners or set(self)
+        for batch, numbers in zip(batches, ids, strict=True):
+            if INFO in (trajectory := batch.trajectory).finals:
+                wanted = {number for name, number in numbers.items() if name in counted}
+                ended = zip(trajectory.outputs[POLICY][trajectory.done].tolist(), trajectory.finals[INFO], strict=True)
+                yield from (info for number, info in ended if number in wanted and info is not None)
+
     def note_gap(self) -> None:
         """Some steps have been taken and not learnt from."""
         for name in self.group_of:
@@ -202,32 +215,32 @@ class PolicyMap(Mapping[str, Policy]):
         group = self._group(agent)
         if name is None:
             return
-        if name in self.outsiders:
-            self._outsider(name)
-        if (self.outsiders[name][0] if name in self.outsiders else self.group_of[self.known(name)]) != group:
+        if name in self.fixed_players:
+            self._fixed_player(name)
+        if (self.fixed_players[name][0] if name in self.fixed_players else self.group_of[self.known(name)]) != group:
             raise UsageError(f"Agent {agent!r} cannot play policy {name!r}, which is for agents with other spaces.")
 
-    def _outsider(self, name: str) -> Any:
-        if (player := self.outsiders[name][1]) is None:
+    def _fixed_player(self, name: str) -> Any:
+        if (player := self.fixed_players[name][1]) is None:
             raise UsageError(
                 f"Player {name!r} is code, which is not stored. Pass it to load in scripts={{{name!r}: ...}}."
             )
         return player
 
     def __getitem__(self, name: str) -> Any:
-        if name in self.outsiders:
-            return self._outsider(name)
+        if name in self.fixed_players:
+            return self._fixed_player(name)
         model, group = self.populations[self.group_of[name]].model, self.groups[self.group_of[name]]
         return Policy.of(model, model.packing.unpack(self.weights(name)), group.mask_source is not None)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.group_of or name in self.outsiders
+        return name in self.group_of or name in self.fixed_players
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self.group_of, *self.outsiders])
+        return iter([*self.group_of, *self.fixed_players])
 
     def __len__(self) -> int:
-        return len(self.group_of) + len(self.outsiders)
+        return len(self.group_of) + len(self.fixed_players)
 
     def __repr__(self) -> str:
         return f"Policies({list(self)})"

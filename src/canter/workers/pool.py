@@ -107,10 +107,17 @@ class WorkerPool:
         except WorkerLost as lost:
             raise WorkerError(self._describe(lost)) from None
 
-    def rebuild(self, seeds: Seeds) -> None:
-        """Closes the envs and makes new ones in the same workers, which is quicker than a new pool."""
+    def close_envs(self) -> None:
+        """Leaves the workers idle for `rebuild`. If that fails, it closes the whole pool."""
         try:
             self.ask(dict.fromkeys(range(len(self.spans)), (Worker.close,)))
+        except BaseException:
+            self.close()
+            raise
+
+    def rebuild(self, seeds: Seeds) -> None:
+        """After `close_envs`, makes new envs in the same workers, which is quicker than a new pool."""
+        try:
             self._actors, self._restarts = None, [0] * len(self.spans)
             for earlier in (self._settings, self.restarted, self._restarts_to_report):
                 earlier.clear()

@@ -127,7 +127,7 @@ class Worker:
         return self.env_batch.visit(function, arguments, doing)
 
     def keep_jax_on_cpu(self) -> None:
-        """JAX's first call starts every backend, and takes memory on each GPU. An env that has done so keeps its own."""
+        """JAX's first call starts every backend, and takes memory on each GPU. An env that has made one keeps it."""
         if self.own_process:
             os.environ["JAX_PLATFORMS"] = "cpu"
             if jax := sys.modules.get("jax"):

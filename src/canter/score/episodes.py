@@ -12,7 +12,7 @@ from canter.data.group import INFO, Agent, Group
 from canter.data.trajectory import Trajectory
 from canter.errors import ContractError
 from canter.nets.model import Model
-from canter.train.trace import Row, rows_of
+from canter.score.trace import Row, rows_of
 from canter.workers.worker import Worker
 
 _STEPS_AT_ONCE = 256

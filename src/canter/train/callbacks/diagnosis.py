@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 
 from canter.data.batch import Batch
-from canter.data.group import INFO
 from canter.data.timings import Timings
 from canter.diagnose.findings import Finding
 from canter.diagnose.learning_checks import LearningMonitor
@@ -12,11 +11,10 @@ from canter.diagnose.monitor import Monitor
 from canter.errors import ContractError
 from canter.learn.population import Metrics
 from canter.nets.model import LAST_LAYER
-from canter.train.build import RunSpec
-from canter.train.evaluation import Evaluation
-from canter.train.infos import KeyWatch
+from canter.score.evaluation import Evaluation
+from canter.store.run import Run
+from canter.train.clock import Clock, Scores, mean_over_policies
 from canter.train.policies import PolicyMap
-from canter.train.progress import Counters, mean_over_policies
 
 log = logging.getLogger("canter")
 
@@ -28,29 +26,25 @@ class RunDiagnosis:
         monitor: Of speed. It must be attached to the pool.
     """
 
-    def __init__(self, spec: RunSpec, policies: PolicyMap, counters: Counters, is_new: bool) -> None:
-        self._policies, self._counters, self._envs = policies, counters, len(spec.factories)
-        self._round_steps, self.monitor = self._envs * spec.algorithm.rollout_steps, Monitor()
-        models, self.key_watch = [one.model for one in policies.populations], KeyWatch(spec.settings.info_keys)
-        self._learning = LearningMonitor(models, spec.algorithm.gamma, clips_rewards=spec.settings.atari, is_new=is_new)
+    def __init__(self, run: Run, policies: PolicyMap, clock: Clock, scores: Scores) -> None:
+        self._policies, self._clock, self._scores, self._envs = policies, clock, scores, run.num_envs or 1
+        self._round_steps, self.monitor = self._envs * run.algorithm.rollout_steps, Monitor()
+        is_new = not (clock.steps or run.start_from)
+        self._learning = LearningMonitor(policies.models, run.algorithm.gamma, clips_rewards=run.atari, is_new=is_new)
         self._compiles_before = self._compiles()
 
     def not_finite(self, batches: Sequence[Batch]) -> ContractError | None:
         for batch, population in zip(batches, self._policies.populations, strict=True):
             if bad := batch.trajectory.first_not_finite(population.fields):
-                (step, column, name), has_agents = bad, batch.group.multi_agent
-                who = f"env {batch.env[column]}" + f", agent {batch.agent[column]!r}" * has_agents
-                when = "about " * has_agents + f"its step {self._counters.steps // self._envs + step:,}"
+                step, column, name = bad
+                who, when = f"env {batch.env[column]}", f"its step {self._clock.steps // self._envs + step:,}"
+                if batch.group.multi_agent:
+                    who, when = f"{who}, agent {batch.agent[column]!r}", f"about {when}"
                 return ContractError(
                     f"{who} gave a NaN or infinite {name} at {when}. Training has stopped, "
                     "and nothing was learnt from that round. Look for a division by zero in the env."
                 )
         return None
-
-    def count_infos(self, batches: Sequence[Batch]) -> None:
-        infos = [info for batch in batches for info in batch.trajectory.finals.get(INFO, ()) if info is not None]
-        self._counters.count_infos(infos)
-        self.key_watch.add(infos)
 
     def after_round(
         self, batches: list[Batch], metrics: Mapping[str, Metrics], evaluation: Evaluation | None, timings: Timings
@@ -68,12 +62,10 @@ class RunDiagnosis:
     def _check_learning(
         self, batches: list[Batch], metrics: Mapping[str, Metrics], evaluation: Evaluation | None
     ) -> Iterator[Finding]:
-        policies, returns, means = self._policies, self._counters.recent_returns, mean_over_policies(metrics)
+        policies, returns, means = self._policies, self._scores.returns, mean_over_policies(metrics)
         if self._learning.add_round(batches, self._round_steps, means, returns) and metrics:
-            population, state = (
-                policies.populations[policies.group_of[(name := next(iter(metrics)))]],
-                policies.state(name),
-            )
+            name = next(iter(metrics))
+            population, state = policies.populations[policies.group_of[name]], policies.state(name)
             weights = population.learner.acting_params(state, 1.0)[LAST_LAYER].ravel()
             scale = population.normalizer.reward_scale(state.moments)
             yield from self._learning.check(batches, means, returns, weights, scale)

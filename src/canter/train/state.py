@@ -6,13 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from canter.data.group import Group
 from canter.data.ragged import Array
 from canter.errors import UsageError
-from canter.learn.population import Population
+from canter.learn.learner import TrainState
 from canter.nets.policy import Policy
-from canter.store.checkpoint import Checkpoint, PathLike, checkpoint_file, write_checkpoint
-from canter.store.folder import require_unclaimed
+from canter.store.checkpoint import Checkpoint, write_checkpoint
 from canter.store.policies import (
     describe_model,
     describe_network,
@@ -24,21 +22,7 @@ from canter.store.policies import (
 from canter.train.policies import PolicyMap
 
 
-def save(path: PathLike, header: dict[str, Any], policies: PolicyMap) -> Path:
-    """Replaces an earlier checkpoint, but no other file, and writes into no other run's folder."""
-    file = checkpoint_file(path)
-    require_unclaimed(file.parent, header["run_id"])
-    if file.exists():
-        try:
-            Checkpoint(file)
-        except UsageError as error:
-            raise UsageError(f"{error} It has not been overwritten: save somewhere else, or remove it.") from None
-    more, tensors = _capture(policies)
-    write_checkpoint(file, header | more, tensors)
-    return file
-
-
-def _capture(policies: PolicyMap) -> tuple[dict[str, Any], dict[str, Array]]:
+def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
     groups = [
         {
             "agents": [str(agent) for agent in group.agents],
@@ -49,7 +33,7 @@ def _capture(policies: PolicyMap) -> tuple[dict[str, Any], dict[str, Array]]:
         }
         for group, population in zip(policies.groups, policies.populations, strict=True)
     ]
-    entries, tensors = [], {}
+    entries, tensors = [], dict[str, Array]()
     for number, name in enumerate(policies.group_of):
         state = policies.state(name)
         entries.append(
@@ -73,52 +57,65 @@ def _capture(policies: PolicyMap) -> tuple[dict[str, Any], dict[str, Array]]:
             f"policies/{number}/{part}/{key}": array for part, own in parts.items() for key, array in own.items()
         }
     outsiders = []
-    for number, (name, (group, player)) in enumerate(policies.outsiders.items()):
+    for number, (name, (group, player)) in enumerate(policies.fixed_players.items()):
         outsiders.append({"name": name, "group": group, "recent_returns": list(policies.recent_returns[name])})
         if isinstance(player, Policy) and player.model.network.encoder is None:
             model = player.model
             outsiders[-1] |= {"model": describe_model(model), "network": describe_network(model.network)}
+            outsiders[-1]["masked"] = player.needs_mask
             tensors[f"outsiders/{number}/acting"] = model.packing.pack(player.params)
-    return {"groups": groups, "policies": entries, "outsiders": outsiders}, tensors
+    write_checkpoint(file, header | {"groups": groups, "policies": entries, "outsiders": outsiders}, tensors)
 
 
-def identity(checkpoint: Checkpoint) -> tuple[str, list[dict[str, Any]]]:
-    """The run's id, and the options of each group's model."""
-    with checkpoint.reading():
-        options = [group["model"]["options"] for group in checkpoint.header["groups"]]
-        return checkpoint.header["run_id"], [
-            {key: own[key] for key in ("normalize", "standardize", "action_units")} for own in options
-        ]
+def _require_same_networks(policies: PolicyMap, checkpoint: Checkpoint) -> None:
+    """Raises unless the checkpoint's weights fit each of the populations."""
+    for number, (group, population) in enumerate(zip(policies.groups, policies.populations, strict=True)):
+        stored, model = checkpoint.header["groups"][number], population.model
+        optimizers = {own.name: own for own in population.learner.optimizers.values()}
+        theirs = read_model(checkpoint, number, model.network.encoder)
+        theirs.for_actions(group.action.space).require_fit(group, str(checkpoint.path))
+        if theirs.options["kind"] != model.options["kind"] or stored["trained"].keys() != optimizers.keys():
+            raise UsageError(f"{checkpoint.path} is of an algorithm with other networks than this one.")
+        require_packing(stored["model"]["packing"], model.packing)
+        for name, optimizer in optimizers.items():
+            require_packing(stored["trained"][name], optimizer.packing)
+
+
+def _read_weights(state: TrainState, checkpoint: Checkpoint, number: int, arrays: dict[str, Any]) -> None:
+    """Gives a policy the normaliser of the stored one with that number, and what that has in place of `arrays`."""
+    stored, prefix = checkpoint.header["policies"][number], f"policies/{number}/"
+    state.arrays = state.arrays | checkpoint.under(prefix + "state/").like(arrays)
+    state.statistics = checkpoint.under(prefix + "statistics/").like(state.statistics)
+    state.moments = {key: np.asarray(checkpoint.tensor(f"{prefix}moments/{key}")) for key in stored["moments"]}
+    state.explored = None if stored["explored"] is None else float(stored["explored"])
+
+
+def start_from(policies: PolicyMap, source: Checkpoint) -> None:
+    """Gives each policy the weights of the source's policy of the same name, or else of its only one that learns."""
+    if len(source.header["groups"]) != len(policies.groups):
+        raise UsageError(f"{source.path} is for agents with other groups of spaces than this env has.")
+    _require_same_networks(policies, source)
+    policies.add_usual()
+    for name, group in policies.group_of.items():
+        entries = {at: own for at, own in enumerate(source.header["policies"]) if own["group"] == group}
+        named = [at for at, own in entries.items() if own["name"] == name]
+        found = named or [at for at, own in entries.items() if own["frozen_at"] is None]
+        if len(found) != 1:
+            raise UsageError(f"{source.path} has no policy {name!r} to start from, and several others.")
+        state = policies.state(name)
+        # Adam's averages are under their network's name and a slash. They start afresh.
+        weights = {key: array for key, array in state.arrays.items() if key.rpartition("/")[0] not in state.arrays}
+        _read_weights(state, source, found[0], weights)
 
 
 def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
     """Fills a map that has no policies yet."""
-    with checkpoint.reading():
-        _restore(policies, checkpoint)
-
-
-def require_same_networks(checkpoint: Checkpoint, number: int, group: Group, population: Population) -> None:
-    """Raises unless the weights of that group of the checkpoint fit the population."""
-    stored, model = checkpoint.header["groups"][number], population.model
-    optimizers = {own.name: own for own in population.learner.optimizers.values()}
-    theirs = read_model(checkpoint, number, model.network.encoder)
-    theirs.for_actions(group.action.space).require_fit(group, str(checkpoint.path))
-    if theirs.options["kind"] != model.options["kind"] or stored["trained"].keys() != optimizers.keys():
-        raise UsageError(f"{checkpoint.path} is of an algorithm with other networks than this one.")
-    require_packing(stored["model"]["packing"], model.packing)
-    for name, optimizer in optimizers.items():
-        require_packing(stored["trained"][name], optimizer.packing)
-
-
-def _restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
     header = checkpoint.header
     ours = [[str(agent) for agent in group.agents] for group in policies.groups]
     if ours != [stored["agents"] for stored in header["groups"]]:
         raise UsageError(f"{checkpoint.path} is for other agents, or other groups of spaces, than this env has.")
-    for number, (group, population, stored) in enumerate(
-        zip(policies.groups, policies.populations, header["groups"], strict=True)
-    ):
-        require_same_networks(checkpoint, number, group, population)
+    _require_same_networks(policies, checkpoint)
+    for group, stored in zip(policies.groups, header["groups"], strict=True):
         if stored["masked"] != (group.mask_source is not None):
             raise UsageError(f"{checkpoint.path} and this env differ in whether there is an action mask.")
         policies.usual |= dict(zip(group.agents, map(str, stored["table"]), strict=True))
@@ -128,17 +125,14 @@ def _restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
         policies.recent_returns[name].extend(map(float, stored["recent_returns"]))
         state = policies.state(name)
         state.frozen_at = None if stored["frozen_at"] is None else float(stored["frozen_at"])
-        state.explored = stored["explored"]
-        state.arrays = checkpoint.under(prefix + "state/").like(state.arrays)
-        state.statistics = checkpoint.under(prefix + "statistics/").like(state.statistics)
-        state.moments = {key: np.asarray(checkpoint.tensor(f"{prefix}moments/{key}")) for key in stored["moments"]}
+        _read_weights(state, checkpoint, number, state.arrays)
         state.transitions, state.rng.bit_generator.state = int(stored["transitions"]), stored["rng"]
         if stored["has_replay"]:
             learner = policies.populations[stored["group"]].learner
             learner.require_room([] if state.frozen else [state])
             state.replay = learner.new_replay(checkpoint.under(prefix + "replay/"))
-    for stored in header.get("outsiders", ()):
+    for stored in header["outsiders"]:
         player = read_outsider(checkpoint, stored["name"]) if "model" in stored else None
-        policies.add_outsider(stored["name"], player, policies.groups[stored["group"]].agents[0])
+        policies.add_fixed_player(stored["name"], player, policies.groups[stored["group"]].agents[0])
         policies.recent_returns[stored["name"]].extend(map(float, stored["recent_returns"]))
     policies.require_room()

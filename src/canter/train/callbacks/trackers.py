@@ -1,11 +1,14 @@
 """Loggers for experiment trackers. Each imports its library only when it is made."""
 
+import hashlib
+import json
 import re
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from canter.errors import import_extra
+from canter.store.folder import flat_settings
 
 
 class WandbLogger:
@@ -22,12 +25,16 @@ class WandbLogger:
         defaults = {"id": run["run_id"], "resume": "allow", "reinit": "create_new", "config": dict(run)}
         self._run = self._wandb.init(**defaults | self._options)
         self._run.define_metric("*", step_metric="steps")
+        self._has_failed = False
 
     def log(self, row: Mapping[str, float]) -> None:
         self._run.log(dict(row))
 
+    def end(self, error: BaseException | None) -> None:
+        self._has_failed = error is not None
+
     def close(self) -> None:
-        self._run.finish()
+        self._run.finish(exit_code=int(self._has_failed))
 
 
 class MLflowLogger:
@@ -52,22 +59,24 @@ class MLflowLogger:
         found = client.get_experiment_by_name(self._experiment)
         experiment = found.experiment_id if found else client.create_experiment(self._experiment)
         self._waiting: list[Any] = []
-        self._written = time.monotonic()
+        self._written, self._is_running = time.monotonic(), False
         if earlier := client.search_runs([experiment], f"tags.canter_run_id = '{run['run_id']}'"):
             self._id = earlier[0].info.run_id
-            client.update_run(self._id, "RUNNING")
-            return
-        self._id = client.create_run(experiment, tags={"canter_run_id": run["run_id"]}, run_name=self._name).info.run_id
-        settings = {"env": run["env"]["name"], "algorithm": run["algorithm"]["name"], "total_steps": run["total_steps"]}
-        settings |= run["algorithm"]["settings"] | run["network"] | run["settings"]
-        client.log_batch(self._id, params=[self._mlflow.entities.Param(key, str(own)) for key, own in settings.items()])
+        else:
+            tags = {"canter_run_id": run["run_id"]}
+            self._id = client.create_run(experiment, tags=tags, run_name=self._name).info.run_id
+            params = [self._mlflow.entities.Param(name, str(value)) for name, value in flat_settings(run).items()]
+            client.log_batch(self._id, params=params)
+        if run["changes"]:  # MLflow's parameters cannot change.
+            client.set_tag(self._id, "canter_changes", json.dumps(run["changes"]))
 
     def log(self, row: Mapping[str, float]) -> None:
         """Rows are written a few at a time, since each write takes a transaction or a request."""
+        if not self._is_running:
+            self._client.update_run(self._id, "RUNNING")
+            self._is_running = True
         metric, now = self._mlflow.entities.Metric, int(1000 * time.time())
-        self._waiting += [
-            metric(re.sub(r"[^\w./ -]", "_", key), own, now, int(row["steps"])) for key, own in row.items()
-        ]
+        self._waiting += [metric(_mlflow_name(name), value, now, int(row["steps"])) for name, value in row.items()]
         if time.monotonic() - self._written > self._SECONDS_BETWEEN_WRITES:
             self._write()
 
@@ -75,9 +84,22 @@ class MLflowLogger:
         metrics, self._waiting, self._written = self._waiting, [], time.monotonic()
         self._client.log_batch(self._id, metrics)
 
-    def close(self) -> None:
-        self._write()
-        self._client.set_terminated(self._id)
+    def end(self, error: BaseException | None) -> None:
+        """The run's status is set now, since in a notebook a trainer is seldom closed."""
+        status = "FINISHED" if error is None else "FAILED" if isinstance(error, Exception) else "KILLED"
+        try:
+            self._write()
+        finally:
+            self._client.set_terminated(self._id, status)
+            self._is_running = False
+
+
+def _mlflow_name(name: str) -> str:
+    """MLflow takes up to 250 plain characters that form a normal, relative path. Any other name gets its own digest."""
+    parts = [part.strip(".") or "_" for part in re.sub(r"[^\w./ -]", "_", name).split("/")]
+    if (plain := "/".join(parts)) == name and len(name) <= 250:
+        return name
+    return f"{plain[:240].rstrip('/')}-{hashlib.blake2b(name.encode(), digest_size=3).hexdigest()}"
 
 
 TRACKERS = {"wandb": WandbLogger, "mlflow": MLflowLogger}

@@ -11,7 +11,7 @@ from canter.collect.weights import Lineup
 from canter.data.group import Agent
 from canter.data.ragged import Array
 from canter.errors import UsageError
-from canter.train.evaluation import Evaluation
+from canter.score.evaluation import Evaluation
 
 _MEAN_RATING, _POINTS_FOR_TENFOLD_ODDS = 1500, 400
 

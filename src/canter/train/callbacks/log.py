@@ -4,18 +4,20 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 from canter.data.timings import Timings
 from canter.errors import UsageError, warn
+from canter.score.infos import as_number
 from canter.store import events
 from canter.store.checkpoint import to_plain
+from canter.store.env_record import shareable
 from canter.store.folder import FINDINGS, METRICS, POLICY_METRICS, RunFolder, as_text, read_json, write_json
-from canter.train.infos import as_number
-from canter.train.progress import Counters, Progress
-from canter.train.trackers import TRACKERS
+from canter.train.callbacks.trackers import TRACKERS
+from canter.train.clock import Clock
+from canter.train.progress import Progress
 
 _SECONDS_BETWEEN_EVENTS = 1.0
 _MOST_POLICIES_IN_EVENTS, _MOST_USER_COLUMNS = 16, 1000
@@ -28,25 +30,13 @@ _OWN_PREFIXES = ("time/", "info/", "eval_info/", "policy/")
 Row: TypeAlias = dict[str, float]
 
 
-class Logger(Protocol):
-    """Receives each round's row. It may also have `open(run)`, which gets the run's settings first, and `close()`."""
-
-    def log(self, row: Mapping[str, float]) -> None:
-        """`row` has the columns of `metrics.csv` that have a value in this round, `steps` among them."""
+def _is_canters(name: str) -> bool:
+    return name in _OWN_COLUMNS or name.startswith(_OWN_PREFIXES)
 
 
-LoggerLike: TypeAlias = Logger | Callable[[Row], object] | str
-
-
-def require_distinct_columns(metrics: Sequence[str]) -> None:
-    for at, name in enumerate(metrics):
-        if name in _OWN_COLUMNS or name in metrics[:at]:
-            other = "canter" if name in _OWN_COLUMNS else "another part of it"
-            raise UsageError(f"The algorithm logs {name!r}, and so does {other}. Give the metric another name.")
-
-
-def as_loggers(loggers: Sequence[LoggerLike]) -> list[Any]:
-    made = [TRACKERS[one]() if isinstance(one, str) and one in TRACKERS else one for one in _listed(loggers)]
+def _as_loggers(loggers: Any) -> list[Any]:
+    listed = loggers if isinstance(loggers, list | tuple) else [loggers]
+    made = [TRACKERS[one]() if isinstance(one, str) and one in TRACKERS else one for one in listed]
     for one in made:
         if isinstance(one, type) or not callable(getattr(one, "log", one)):
             raise UsageError(
@@ -55,36 +45,45 @@ def as_loggers(loggers: Sequence[LoggerLike]) -> list[Any]:
     return made
 
 
-def _listed(loggers: Any) -> Sequence[Any]:
-    return loggers if isinstance(loggers, list | tuple) else [loggers]
-
-
 class RunLog:
     """Makes the rows. TensorBoard's events cost more than CSV, and get about one round a second.
 
-    Attributes:
-        folder: The run's, if it has one.
+    A logger is a function of a row, or has `log(row)`. It may also have `open(run)`, `end(error)` and `close()`.
     """
 
-    def __init__(self, folder: RunFolder | None, metrics: Sequence[str], loggers: Sequence[Any]) -> None:
-        self.folder, self._metrics = folder, [*metrics, "updates"]
-        self._unopened, self._loggers = list(loggers), list[Any]()
+    def __init__(self, folder: RunFolder | None, metrics: Sequence[str], loggers: Any) -> None:
+        for at, name in enumerate(metrics):
+            if _is_canters(name) or name in metrics[:at]:
+                other = "canter" if _is_canters(name) else "another part of it"
+                raise UsageError(f"The algorithm logs {name!r}, and so does {other}. Give the metric another name.")
+        self._folder, self._metrics = folder, [*metrics, "updates"]
+        self._unopened, self._loggers = _as_loggers(loggers), list[Any]()
         self._failed: set[int] = set()
         self._users_values: Row = {}
         self._users_columns: set[str] = set()
 
     @contextmanager
-    def writing(self, description: Mapping[str, Any], steps: int) -> Iterator[None]:
+    def writing(self, record: Mapping[str, Any], steps: int) -> Iterator[None]:
+        """For one call of `train`."""
         with contextlib.ExitStack() as stack:
-            if self.folder:
-                stack.enter_context(self.folder.writing(description, steps))
+            if self._folder:
                 name = f"events.out.tfevents.{time.time():.6f}.canter"
-                self._events = stack.enter_context((self.folder.path / name).open("wb", buffering=0))
+                self._events = stack.enter_context((self._folder.path / name).open("wb", buffering=0))
                 self._events.write(events.opening(steps))
                 self._last_event = -math.inf
             unopened, self._unopened = self._unopened, []
-            self._loggers += [one for one in unopened if self._call(one, "open", to_plain(description))]
-            yield
+            self._loggers += [one for one in unopened if self._call(one, "open", to_plain(shareable(record)))]
+            try:
+                yield
+            except BaseException as error:
+                self.end(error)
+                raise
+            self.end(None)
+
+    def end(self, error: BaseException | None) -> None:
+        """Tells the loggers that no more rows come for now, and of any error that is the cause."""
+        for logger in self._loggers:
+            self._call(logger, "end", error)
 
     def add(self, values: Mapping[str, Any]) -> None:
         """Keeps the user's numbers for the next row."""
@@ -92,11 +91,7 @@ class RunLog:
             raise UsageError(f"log takes a dict of numbers, as in {{'level': 3}}, not {values!r}.")
         numbers = {}
         for name, value in values.items():
-            if (
-                not isinstance(name, str)
-                or name in (*_OWN_COLUMNS, *self._metrics, "")
-                or name.startswith(_OWN_PREFIXES)
-            ):
+            if not isinstance(name, str) or _is_canters(name) or name in (*self._metrics, ""):
                 raise UsageError(
                     f"log cannot take the name {name!r}. It must be text, and not one of canter's columns."
                 )
@@ -109,18 +104,16 @@ class RunLog:
         self._users_values |= numbers
 
     @contextmanager
-    def recording(
-        self, progress: Progress, counters: Counters, timings: Timings, several_policies: bool
-    ) -> Iterator[None]:
+    def recording(self, progress: Progress, clock: Clock, timings: Timings, several_policies: bool) -> Iterator[None]:
         """Writes a round's row, whose `timings` these are. What is added in the block joins it."""
-        if not (self.folder or self._loggers):
+        if not (self._folder or self._loggers):
             yield
             return
         evaluation = progress.evaluation
         row = {
             "steps": progress.steps,
-            "agent_steps": counters.agent_steps,
-            "episodes": counters.episodes,
+            "agent_steps": clock.agent_steps,
+            "episodes": clock.episodes,
             "seconds": progress.seconds,
             "steps_per_second": progress.steps_per_second,
             "mean_return": progress.mean_return,
@@ -138,19 +131,19 @@ class RunLog:
             for name, own in progress.by_policy.items()
             if several_policies
         }
-        if self.folder:
-            _append(self.folder, row, by_policy, progress)
+        if self._folder:
+            _append(self._folder, row, by_policy, progress)
         try:
             yield
         finally:
             users_values, self._users_values = self._users_values, {}
-            if self.folder and users_values:
-                self.folder.append(METRICS, [_cells(row | users_values)], again=True)
+            if self._folder and users_values:
+                self._folder.append(METRICS, [_cells(row | users_values)], again=True)
             is_notable = bool(progress.steps >= progress.target_steps or evaluation or users_values)
             self._send(progress.steps, row | users_values, by_policy, is_notable)
 
     def _send(self, steps: int, row: Row, by_policy: Mapping[str, Row], is_notable: bool) -> None:
-        is_event = self.folder and (is_notable or time.monotonic() - self._last_event > _SECONDS_BETWEEN_EVENTS)
+        is_event = self._folder and (is_notable or time.monotonic() - self._last_event > _SECONDS_BETWEEN_EVENTS)
         if not (is_event or self._loggers):
             return
         for name, own in list(by_policy.items())[:_MOST_POLICIES_IN_EVENTS]:

@@ -1,0 +1,91 @@
+"""What a score is: which agents count, and the outcome of playing whole episodes."""
+
+import math
+import statistics
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from canter.data.batch import Episode
+from canter.data.group import RANDOM_POLICY, Agent
+from canter.score.infos import finite_mean
+
+_ROUNDING = 1e-6
+
+
+def counted_agents(episode: Episode, opponents: Collection[str]) -> list[Agent]:
+    """Those whose policies learn, and so are not `opponents`. If none does, those who did not play at random."""
+    players = [agent for agent, name in episode.policies.items() if name != RANDOM_POLICY]
+    return [agent for agent in players if episode.policies[agent] not in opponents] or players or list(episode.returns)
+
+
+def mean_return(episode: Episode, opponents: Collection[str] = ()) -> float:
+    returns = [episode.returns[agent] for agent in counted_agents(episode, opponents)]
+    total = sum(returns)  # In a zero-sum game this must be exactly 0, or rounding would decide which policy is best.
+    return 0.0 if abs(total) < _ROUNDING * sum(map(abs, returns)) else total / max(len(returns), 1)
+
+
+def standard_error(values: Sequence[float]) -> float:
+    """Of their mean. One value has none that can be measured."""
+    if len(values) < 2:
+        return math.inf
+    mean = statistics.fmean(values)
+    return math.sqrt(statistics.fmean([(value - mean) * (value - mean) for value in values]) / (len(values) - 1))
+
+
+def is_far_below(returns: Sequence[float], others: Sequence[float]) -> bool:
+    """Whether their mean is lower by more than noise can explain, and by a good part of its size."""
+    if len(others) < 2:
+        return False
+    ours, theirs = statistics.fmean(returns), statistics.fmean(others)
+    # A few returns that happen to agree may still come from as wide a spread as the others.
+    least_error = standard_error(others) * math.sqrt(len(others) / len(returns))
+    error = max(standard_error(returns), least_error) if len(returns) > 1 else least_error
+    return theirs - ours > max(3 * math.hypot(error, standard_error(others)), 0.2 * max(abs(ours), abs(theirs)))
+
+
+def returns_by_policy(episodes: Iterable[Episode]) -> dict[str, list[float]]:
+    returns: dict[str, list[float]] = {}
+    for episode in episodes:
+        for agent, value in episode.returns.items():
+            returns.setdefault(episode.policies[agent], []).append(value)
+    return returns
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The outcome of playing whole episodes.
+
+    Attributes:
+        episodes: In the order of their seeds.
+        unfinished: How many of them were stopped at `max_steps`. They count with what they had earned by then.
+        info: For each of `info_keys`, its value at the end of each episode, or NaN. With several agents, their mean.
+        opponents: The players that do not learn. `returns` and `info` leave them out, as they do random play.
+    """
+
+    episodes: list[Episode]
+    unfinished: int
+    info: dict[str, list[Any]] = field(default_factory=dict)
+    opponents: Collection[str] = ()
+
+    @property
+    def returns(self) -> list[float]:
+        """Of each episode. With several agents, the mean of those whose policies learn."""
+        return [mean_return(episode, self.opponents) for episode in self.episodes]
+
+    @property
+    def mean(self) -> float:
+        """Of `returns`."""
+        return statistics.fmean(self.returns)
+
+    def score(self, key: str | None = None) -> float:
+        """The mean of one of `info_keys`, over the episodes that have a number for it, or else of the returns."""
+        return self.mean if key is None else finite_mean(self.info[key])
+
+    @property
+    def by_policy(self) -> dict[str, float]:
+        """The mean return of each policy's agents. Those who played at random come under `"random"`."""
+        return {name: statistics.fmean(returns) for name, returns in returns_by_policy(self.episodes).items()}
+
+    def __repr__(self) -> str:
+        return f"Evaluation(mean={self.mean:.6g}, episodes={len(self.episodes)}, unfinished={self.unfinished})"

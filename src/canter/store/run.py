@@ -1,0 +1,206 @@
+"""`Run`: the one record of what a run is. It is also the header of its checkpoints."""
+
+import dataclasses
+import math
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Literal
+
+import numpy as np
+
+from canter.envs.build import Factory
+from canter.envs.lookup import EnvLike, as_kwargs, factories
+from canter.errors import UsageError, require_between, require_choice, require_counts
+from canter.nets.network import Network
+from canter.store.checkpoint import Checkpoint, PathLike, to_plain
+from canter.store.env_record import MissingEnv, describe_env, describe_kwargs, same_env
+from canter.store.policies import describe_network
+from canter.workers.pool import Workers
+
+FIXED = {"fixed": True}
+"""Marks a setting that the stored weights depend on, so that `load` cannot change it."""
+APART = {"apart": True}
+"""Marks a field that is not among the header's plain `settings`: it has an entry of its own, or is not stored."""
+
+_EVAL_EVERY_TO_STOP = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    """Where a run has come from.
+
+    Attributes:
+        run_id: By which trackers know it. A branch gets a new one.
+        lineage: For each trainer that has led up to it, by a random name, the step count that it reached.
+        changes: To its settings, each with the step count at which it was made.
+        checkpoint: The one to carry on from, until a trainer has read it.
+    """
+
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    lineage: Mapping[str, int] = field(default_factory=dict)
+    changes: Sequence[Mapping[str, Any]] = ()
+    checkpoint: Checkpoint | None = None
+
+
+class Purpose(IntEnum):
+    """What a seed is for. Seeds for different purposes, or of different runs, have nothing to do with one another."""
+
+    ENVS, ACTING, MATCHMAKING, EVALUATION = range(4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """Every setting of a run. Each is a keyword of `Trainer` and, unless it is code, a flag and a TOML key."""
+
+    env: EnvLike = field(metadata=APART)
+    """A registered id, module:thing or file.py:thing. In Python also a callable that makes one, or a list of such."""
+    algorithm: Any = field(default=None, metadata=APART)
+    """`PPO()`, which is the default, `DQN()`, `SAC()`, `TD3()` or one of your own."""
+    network: Network | None = field(default=None, metadata=APART | FIXED)
+    """By default the algorithm's own choice."""
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
+    """Keywords for the env."""
+    total_steps: int | None = field(default=None, metadata=APART)
+    """What schedules run over. By default the count of the first `train` call."""
+    out: PathLike | None = field(default=None, metadata=APART)
+    """A folder for settings, metrics and checkpoints. In Python none by default, and for the command one in runs/."""
+    start_from: PathLike | None = field(default=None, metadata=APART | FIXED)
+    """A stored run whose weights and normaliser this one begins with. Its algorithm and network become the defaults."""
+    num_envs: int | None = None
+    """Copies of the env. By default 16 for PPO, and 1 for DQN, SAC and TD3, or a batched env's own size."""
+    seed: int = 0
+    """The same seed and workers give the same run."""
+    normalize: bool | None = field(default=None, metadata=FIXED)
+    """Scale rewards and standardise observations. By default on, but an encoder of your own gets the env's units."""
+    overlap: bool = False
+    """Collect the next rollout, with weights one round old, while the learner updates."""
+    eval_env: EnvLike | None = field(default=None, metadata=APART)
+    """The env to evaluate on, if it is not the one trained on."""
+    eval_env_kwargs: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
+    """Keywords for eval_env or, if there is none, over env_kwargs in evaluations: those for held-out data."""
+    eval_lineup: Mapping[str, str | None] = field(default_factory=dict, metadata=APART)
+    """Policies for some agents in evaluations. "random" plays at random."""
+    eval_every: int | None = None
+    """Steps between evaluations, which decide the best checkpoint. Without them, the training return does."""
+    eval_episodes: int = 10
+    """Episodes in each of those evaluations."""
+    info_keys: Sequence[str] = ()
+    """Keys of the env's info whose values at the end of an episode are logged."""
+    best_by: str | None = None
+    """The info key whose highest mean marks the best checkpoint. By default the return does."""
+    stop_at: float | None = None
+    """End the run once an evaluation's mean return reaches this. It sets eval_every to 20,000 if that is not set."""
+    patience: int | None = None
+    """End the run after this many evaluations in a row with no new best. It sets eval_every likewise."""
+    checkpoint_every: int = 100_000
+    """Steps between checkpoints."""
+    loggers: Sequence[Literal["wandb", "mlflow"] | Any] = field(default=(), metadata=APART)
+    """Each gets every round's row: wandb, mlflow or, in Python, a function or an object with `log(row)`."""
+    masks: bool = field(default=True, metadata=FIXED)
+    """Obey the env's action mask, if it has one."""
+    obs_keys: Sequence[str] | None = field(default=None, metadata=FIXED)
+    """The fields of a Dict observation to learn from. By default all."""
+    critic_keys: Sequence[str] = field(default=(), metadata=FIXED)
+    """The fields of a Dict observation that only the critic reads. The policy then acts without them."""
+    atari: bool = field(default=False, metadata=FIXED)
+    """Wrap the env as is usual for Atari (84×84 grey, 4 frames skipped and stacked), and learn from clipped rewards."""
+    workers: Workers = field(default=None, metadata=APART)
+    """Worker processes. By default one per usable core, and at most one per env. 0 runs the envs in this process."""
+    device: str | None = field(default=None, metadata=APART)
+    """Where to learn: cpu, gpu or gpu:N. By default a GPU, if JAX has one."""
+    act_in: Literal["workers", "caller"] | None = None
+    """Where the policy acts. By default in the workers, unless the network is heavy."""
+    timeout: float | None = None
+    """Seconds after which one call of an env counts as hung."""
+    restarts: int = 0
+    """How many times in all a dead or hung worker is rebuilt."""
+    policy_for: Callable[[Any], str] | None = field(default=None, metadata=APART | FIXED)
+    """Gives the name of an agent's policy. By default agents with the same spaces share one."""
+    matchmaker: Callable[..., Any] | None = field(default=None, metadata=APART)
+    """`matchmaker(agents, rng)` gives `{agent: policy name}`, for each env before each round."""
+    _history: History = field(default_factory=History, metadata=APART, repr=False)
+
+    def __post_init__(self) -> None:
+        require_counts(self, "seed", "restarts", least=0)
+        require_counts(self, "eval_episodes", "checkpoint_every")
+        require_counts(self, "num_envs", "total_steps", "eval_every", "patience", optional=True)
+        for name in ("overlap", "masks", "atari"):
+            require_choice(name, getattr(self, name), (False, True))
+        require_choice("normalize", self.normalize, (None, False, True))
+        require_choice("act_in", self.act_in, (None, "workers", "caller"))
+        if self.overlap and self.act_in == "caller":
+            raise UsageError("overlap needs acting in the workers, so it cannot go with act_in='caller'.")
+        if self.stop_at is not None:
+            require_between("stop_at", self.stop_at, -math.inf)
+        if not isinstance(self.network, Network | None):
+            raise UsageError(f"network must be a canter.Network(), not {self.network!r}.")
+        keys = self.info_keys
+        if isinstance(keys, str) or not isinstance(keys, Iterable) or not all(isinstance(key, str) for key in keys):
+            raise UsageError(f"info_keys must be a list of keys, as in ['profit'], not {keys!r}.")
+        if isinstance(self.critic_keys, str) or not isinstance(self.critic_keys, Iterable):
+            raise UsageError(f"critic_keys must be a list of keys, not {self.critic_keys!r}.")
+        if not isinstance(self.best_by, str | None):
+            raise UsageError(f"best_by must be a key of the env's info, not {self.best_by!r}.")
+        if not isinstance(self.eval_lineup, Mapping | None):
+            raise UsageError(f"eval_lineup is a dict from agents to policy names, not {self.eval_lineup!r}.")
+        can_stop = self.stop_at is not None or self.patience
+        tidied = {
+            "env_kwargs": as_kwargs(self.env_kwargs),
+            "eval_env_kwargs": as_kwargs(self.eval_env_kwargs),
+            "eval_lineup": {str(agent): name for agent, name in (self.eval_lineup or {}).items()},
+            "eval_every": self.eval_every or (_EVAL_EVERY_TO_STOP if can_stop else None),
+            "info_keys": tuple(dict.fromkeys([*keys, self.best_by] if self.best_by else keys)),
+            "critic_keys": tuple(self.critic_keys),
+        }
+        for name, value in tidied.items():
+            object.__setattr__(self, name, value)
+
+    def seeds(self, purpose: Purpose, count: int, steps: int = 0) -> list[int]:
+        """Below 2**31, which every env takes. A resumed run passes its `steps`, so as not to repeat its episodes."""
+        words = np.random.SeedSequence(self.seed, spawn_key=(purpose, steps)).generate_state(count)
+        return (words >> 1).tolist()  # type: ignore[no-any-return]
+
+    def factories(self, default_num_envs: int = 1) -> list[Factory]:
+        """One for each env to train on."""
+        env = MissingEnv.refuse(self.env)
+        return factories(env, self.num_envs, self.env_kwargs, atari=self.atari, default=default_num_envs)
+
+    def eval_factories(self) -> list[Factory]:
+        """One for the env that scores are taken on, or for each entry of a list of them."""
+        env, kwargs = (self.env, self.env_kwargs) if self.eval_env is None else (self.eval_env, {})
+        return factories(MissingEnv.refuse(env), None, {**kwargs, **self.eval_env_kwargs}, atari=self.atari)
+
+    def header(self) -> dict[str, Any]:
+        """All that is stored of it but the algorithm, so that the run means the same after defaults have changed."""
+        plain = [one.name for one in dataclasses.fields(self) if not one.metadata.get("apart")]
+        return {
+            "run_id": self._history.run_id,
+            "total_steps": self.total_steps,
+            "env": describe_env(self.env, self.env_kwargs),
+            "eval_env": None if self.eval_env is None else describe_env(self.eval_env, {}),
+            "eval_env_kwargs": describe_kwargs(self.eval_env_kwargs),
+            "eval_lineup": self.eval_lineup or None,
+            "start_from": self.start_from and str(self.start_from),
+            "changes": self._history.changes,
+            "network": self.network and describe_network(self.network),
+            "settings": {name: getattr(self, name) for name in plain},
+        }
+
+
+def same_scoring(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether the scores of two headers can be compared: they are of the same episodes, measured in the same way."""
+
+    def rules(header: Mapping[str, Any]) -> list[Any]:
+        settings = header["settings"]
+        if not settings["eval_every"]:
+            return [header["env"], settings["best_by"]]
+        episodes = [header["eval_env_kwargs"], header["eval_lineup"], settings["eval_episodes"], settings["seed"]]
+        return [header["eval_env"] or header["env"], settings["best_by"], *to_plain(episodes)]
+
+    (env, *rest), (other_env, *other_rest) = rules(one), rules(other)
+    return same_env(env, other_env) and rest == other_rest
+
+
+SETTINGS = {one.name: one for one in dataclasses.fields(Run) if not one.name.startswith("_")}

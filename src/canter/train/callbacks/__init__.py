@@ -1,0 +1,1 @@
+"""What follows each round: findings, checkpoints and logs."""

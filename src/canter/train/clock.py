@@ -1,0 +1,128 @@
+"""How far a run has come, and how it has fared. All of it is stored, as a checkpoint's `counters`."""
+
+import dataclasses
+import math
+import operator
+import statistics
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from canter.data.batch import Batch, Episode
+from canter.data.group import RANDOM_POLICY
+from canter.score.evaluation import mean_return
+from canter.score.infos import as_number
+from canter.store.env_record import same_env
+from canter.store.run import Run, same_scoring
+from canter.train.progress import Stop
+
+_RECENT = 100
+
+
+@dataclass
+class Clock:
+    """Everything that falls due, and every schedule, goes by this."""
+
+    steps: int = 0
+    agent_steps: int = 0
+    rounds: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        """Checks them, since they may come from a damaged file."""
+        if min(map(operator.index, (self.steps, self.agent_steps, self.rounds, self.episodes))) < 0:
+            raise ValueError("a counter is negative")
+        self.seconds = float(self.seconds)
+
+    def tick(self, steps: int, batches: Sequence[Batch]) -> None:
+        self.steps += steps
+        self.rounds += 1
+        self.agent_steps += sum(int(batch.active.sum()) for batch in batches)
+        self.episodes += len(batches[0].episodes)
+
+    def progress(self, total_steps: int | None) -> float:
+        """How far the schedules have run, from 0 to 1."""
+        return min(self.steps / total_steps, 1.0) if total_steps else 0.0
+
+    def is_due(self, every: int | None, round_steps: int) -> bool:
+        """Whether the last round has passed a multiple of `every`."""
+        return every is not None and self.steps % every < round_steps
+
+
+@dataclass
+class Scores:
+    """The last episodes of training, and the best score so far."""
+
+    recent: deque[Sequence[float]] = field(default_factory=deque)
+    """The return and length of each."""
+    recent_info: dict[str, deque[float]] = field(default_factory=dict)
+    best_return: float | None = None
+    """The score of the best checkpoint: its return, or its mean of `best_by`."""
+    evaluations_since_best: int = 0
+    stopped_by: Stop | None = None
+    """`stop_at` or `patience`, if one of them ended the last round."""
+
+    def __post_init__(self) -> None:
+        self.recent = deque(((float(value), int(length)) for value, length in self.recent), _RECENT)
+        self.recent_info = {key: deque(map(float, own), _RECENT) for key, own in self.recent_info.items()}
+        self.best_return = None if self.best_return is None else float(self.best_return)
+        self.evaluations_since_best = operator.index(self.evaluations_since_best)
+
+    def add_episodes(self, episodes: Sequence[Episode], learners: Collection[str]) -> None:
+        """A game between players that do not learn says nothing of those that do."""
+        if learners:
+            episodes = [own for own in episodes if any(name in learners for name in own.policies.values())]
+        for episode in episodes[-_RECENT:]:
+            opponents = [name for name in episode.policies.values() if name not in learners and name != RANDOM_POLICY]
+            self.recent.append((mean_return(episode, opponents), episode.length))
+
+    def add_infos(self, infos: Iterable[Mapping[str, Any]]) -> None:
+        for info in infos:
+            for key, value in info.items():
+                if math.isfinite(number := as_number(value)):
+                    self.recent_info.setdefault(key, deque(maxlen=_RECENT)).append(number)
+
+    def count_score(self, score: float) -> bool:
+        """Says whether it is the best. Of equal scores the later is, since in self-play all are 0."""
+        if not math.isfinite(score):
+            return False
+        best = -math.inf if self.best_return is None else self.best_return
+        if score > best:
+            self.best_return, self.evaluations_since_best = score, 0
+        return score >= best
+
+    @property
+    def returns(self) -> list[float]:
+        return [value for value, _ in self.recent]
+
+    def mean_info(self, keys: Sequence[str]) -> dict[str, float]:
+        return {key: mean(self.recent_info.get(key, ())) for key in keys}
+
+
+def recall_counters(run: Run) -> tuple[Clock, Scores]:
+    """Those of the checkpoint that the run carries on from, less any scores that no longer apply."""
+    checkpoint, now = run._history.checkpoint, run.header()
+    assert checkpoint is not None
+    with checkpoint.reading():
+        header = checkpoint.header
+        of_clock = {own.name: header["counters"][own.name] for own in dataclasses.fields(Clock)}
+        scores = Scores(**{name: value for name, value in header["counters"].items() if name not in of_clock})
+        if not same_env(header["env"], now["env"]):
+            scores.recent.clear()
+            scores.recent_info.clear()
+        if not same_scoring(header, now):
+            scores.best_return = scores.stopped_by = None
+        if any(header["settings"][name] != now["settings"][name] for name in ("stop_at", "patience")):
+            scores.stopped_by = None
+        return Clock(**of_clock), scores
+
+
+def mean(values: Iterable[float]) -> float:
+    return statistics.fmean(list(values) or [math.nan])
+
+
+def mean_over_policies(metrics: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    reported = [own for own in metrics.values() if own]
+    return {name: mean(own[name] for own in reported) for name in (reported[0] if reported else ())}

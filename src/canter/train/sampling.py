@@ -1,0 +1,150 @@
+"""The envs that a run trains on: sending them weights, sampling from them, and opening them again."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from canter.collect.reuse import spares
+from canter.collect.sampler import RolloutSampler
+from canter.data.batch import Batch
+from canter.data.timings import Timings
+from canter.diagnose.monitor import Monitor
+from canter.envs import attributes
+from canter.envs.global_random import restoring_globals
+from canter.envs.lookup import asked_for
+from canter.errors import UsageError
+from canter.learn.device import device_binder, find_device
+from canter.store.run import Purpose, Run
+from canter.train.policies import PolicyMap
+
+T = TypeVar("T")
+
+
+class TrainingEnvs:
+    """Opens the envs. Once the policies have been built for their spaces, `attach` lets those act.
+
+    Wherever `steps` is passed, it is how far the run has come, so that new envs do not repeat its first episodes.
+
+    Attributes:
+        workers: How many there are, or 0 if the envs are in this process.
+        goal_env: With `her`, an env in this process that computes rewards.
+    """
+
+    def __init__(self, run: Run, steps: int, timings: Timings) -> None:
+        self._run, self._timings, self.spares, self.is_closed = run, timings, spares(), False
+        self._device, self._factories = find_device(run.device), run.factories(run.algorithm.default_num_envs)
+        self._matchmaking = np.random.default_rng(run.seeds(Purpose.MATCHMAKING, 1, steps))
+        self._attributes: dict[str, Any] = {}
+        self.goal_env: Any = None
+        self._open(steps)
+        self.workers = 0 if run.workers == 0 else len(self.pool.spans)
+        if getattr(run.algorithm, "her", 0):
+            with restoring_globals():
+                self.goal_env = self._factories[0]()
+
+    def _open(self, steps: int) -> None:
+        run = self._run
+        self.pool = self.spares.pool(
+            self._factories,
+            partial(run.seeds, Purpose.ENVS, steps=steps),
+            num_envs=asked_for(run.env, run.num_envs),
+            workers=run.workers,
+            masks=run.masks,
+            info_keys=run.info_keys,
+            final_infos_only=True,
+            state=getattr(run.algorithm, "central_critic", False),
+            timeout=run.timeout,
+            restarts=run.restarts,
+        )
+        self._is_released = False
+
+    def attach(self, policies: PolicyMap, monitor: Monitor, steps: int) -> None:
+        """Starts the actors in new workers. The next round sends them all the weights."""
+        run, self._policies, self._monitor = self._run, policies, monitor
+        self.sampler = sampler = RolloutSampler(self.pool, run.seeds(Purpose.ACTING, 1, steps)[0])
+        sampler.require_room(run.algorithm.rollout_steps, "rollout_steps")
+        sampler.set_actors(policies.models, "workers" if run.overlap else run.act_in, device_binder(self._device))
+        monitor.attach(self.pool)
+        for name, value in self._attributes.items():
+            sampler.set_attr(name, value)
+        self._are_new = True
+        self._sampled_ahead: list[Batch] | None = None
+
+    def require_open(self, steps: int) -> None:
+        """Opens the envs again if a worker has been lost, or they have made room for an evaluation."""
+        if self.is_closed:
+            raise UsageError("This trainer has been closed.")
+        if self._is_released or self.pool.closed:
+            self.release()
+            self._open(steps)
+            self._timings.add(self.sampler.timings.seconds)
+            self._policies.note_gap()
+            self.attach(self._policies, self._monitor, steps)
+
+    def round(
+        self,
+        learn: Callable[[list[Batch], Sequence[Mapping[str, int]]], T],
+        find_fault: Callable[[list[Batch]], Exception | None],
+        steps: int,
+        is_last: bool,
+    ) -> tuple[list[Batch], T]:
+        """Samples a rollout, and has `learn(batches, policy ids)` take it. With `overlap`, samples on meanwhile."""
+        self.require_open(steps)
+        sampler, length = self.sampler, self._run.algorithm.rollout_steps
+        batches, self._sampled_ahead = self._sampled_ahead, None
+        try:
+            if batches is None:
+                self._send_weights()
+                batches = sampler.sample(length)
+            if error := find_fault(batches):
+                sampler.discard_episodes()
+                raise error
+            if not self._run.overlap or is_last:
+                return batches, learn(batches, sampler.policy_ids)
+            self._send_weights()
+            # The learner takes the other thread, so that this one can supervise the workers and hear Ctrl-C.
+            with ThreadPoolExecutor(1) as thread:
+                learning = thread.submit(learn, batches, sampler.policy_ids)
+                self._sampled_ahead = sampler.sample(length)
+            return batches, learning.result()
+        except BaseException:
+            self._policies.note_gap()
+            raise
+
+    def _send_weights(self) -> None:
+        policies, matchmaker, envs = self._policies, self._run.matchmaker, range(self.pool.num_envs)
+        with self._timings.measure("acting"):
+            self.sampler.set_weights(*policies.take_changes(everything=self._are_new))
+            if matchmaker:
+                chosen = [matchmaker(list(policies.usual), self._matchmaking) for _ in envs]
+                self.sampler.set_lineups(list(map(policies.lineup, chosen)))
+            elif self._are_new:
+                self.sampler.set_lineups([policies.lineup({})] * len(envs))
+            self._are_new = False
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self.sampler.set_attr(name, value)
+        self._attributes[name] = value
+        if self.goal_env is not None:
+            attributes.put(self.goal_env, name, value)
+
+    def timings(self) -> Timings:
+        """Those of sampling, added to the rest of the run's."""
+        timings = self.sampler.timings
+        timings.add(self._timings.seconds)
+        return timings
+
+    def release(self) -> None:
+        """Closes the envs until they are next needed."""
+        if not self._is_released:
+            self._is_released = True
+            self.spares.release(self.pool)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.release()
+        if self.goal_env is not None:
+            self.goal_env.close()
