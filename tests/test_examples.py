@@ -7,15 +7,19 @@ from glob import glob
 from pathlib import Path
 
 import attention
+import discrete_sac
 import league
 import numpy as np
 import own_network
+import predictive_ppo
 import pytest
 import stable_baselines
 import torch_learner
+import tqc
 import trading
 
 import canter
+from canter.store.folder import read_table
 
 ROOT = Path(__file__).parents[1]
 
@@ -45,6 +49,31 @@ def test_a_module_of_ones_own_learns_and_resumes(framework, steps, least):
 @pytest.mark.timeout(1200)
 def test_the_league_beats_a_script_that_wins_or_blocks():
     assert league.main() >= 0.8
+
+
+@pytest.mark.slow
+def test_tqc_swings_the_pendulum_up():
+    assert tqc.main() > -250  # Random play gets -1,200.
+
+
+@pytest.mark.slow
+def test_discrete_sac_drives_the_masked_taxi():
+    assert discrete_sac.main() > 0
+
+
+@pytest.mark.slow
+def test_ppo_with_a_head_and_adamw_learns_both_tasks_across_a_resume(tmp_path):
+    assert predictive_ppo.main(tmp_path) >= 475
+    errors = [float(row["prediction_loss"]) for row in read_table(tmp_path / "metrics.csv")]
+    assert max(errors[len(errors) // 2 :]) < errors[0] / 5
+
+
+@pytest.mark.parametrize(("example", "most_lines"), [(tqc, 90), (discrete_sac, 80), (predictive_ppo, 60)])
+def test_a_new_algorithm_is_short_and_uses_public_names_alone(example, most_lines):
+    source = Path(example.__file__).read_text()
+    assert len(source.splitlines()) <= most_lines
+    assert set(re.findall(r"canter\.(\w+)", source)) <= set(canter.__all__)
+    assert not re.search(r"\._\w", source)
 
 
 def test_the_leagues_script_wins_before_it_blocks():

@@ -274,3 +274,8 @@ class Recall(gymnasium.Env):
         self.steps += 1
         blank = {"picture": np.zeros((8, 8, 1), np.uint8), "entities": [], "action_mask": np.int8([1, 1, 0])}
         return blank, float(self.steps == 3 and action == self.cue), self.steps == 3, False, {}
+
+
+def throw(error):
+    """`raise`, for a lambda."""
+    raise error

@@ -1,4 +1,6 @@
 from .collect.collector import Collector as Collector
+from .convert.flax import from_flax as from_flax
+from .convert.pytorch.encoder import from_torch as from_torch
 from .data.batch import Batch as Batch
 from .data.ragged import Ragged as Ragged
 from .diagnose.doctor import doctor as doctor
@@ -6,16 +8,14 @@ from .errors import ContractError as ContractError
 from .errors import UsageError as UsageError
 from .errors import WorkerError as WorkerError
 from .learn.dqn import DQN as DQN
-from .learn.flax_encoder import from_flax as from_flax
-from .learn.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
-from .learn.off_policy import Trainable as Trainable
-from .learn.on_policy import OnPolicyAlgorithm as OnPolicyAlgorithm
+from .learn.interface.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
+from .learn.interface.on_policy import OnPolicyAlgorithm as OnPolicyAlgorithm
+from .learn.interface.trainable import Trainable as Trainable
 from .learn.ppo import PPO as PPO
 from .learn.sac import SAC as SAC
 from .learn.td3 import TD3 as TD3
 from .nets.network import Network as Network
-from .nets.policy import Policy as Policy
-from .nets.pytorch.encoder import from_torch as from_torch
+from .policy import Policy as Policy
 from .store.policies import load_policy as load_policy
 from .store.run import Run as Run
 from .study.tuning import tune as tune

@@ -16,7 +16,7 @@ from canter.data.group import STATE
 from canter.data.layout import Layout
 from canter.envs.lookup import factories
 from canter.envs.state import unpack_states
-from canter.learn.experience import divide
+from canter.learn.sources.experience import divide
 
 
 def sampled(env, steps, act_in="workers"):

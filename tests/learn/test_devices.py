@@ -13,8 +13,9 @@ from helpers import assert_same
 
 import canter
 from canter.data.timings import Timings
-from canter.learn import compiled, off_policy_learner
-from canter.learn.device import find_device
+from canter.learn.backend import compiled
+from canter.learn.backend.device import find_device
+from canter.learn.sources import replay
 
 DQN = canter.DQN(rollout_steps=20, warmup_steps=0, updates=3, minibatch_size=8, buffer_size=50, target_interval=40)
 ALGORITHMS = [
@@ -44,12 +45,12 @@ def test_a_replay_that_fits_is_drawn_on_the_device_and_gives_the_same_run(tmp_pa
 
     env, results = toys.toy(7, observation_space=spaces.Dict(fields), observe=observe), []
     for free, on_device in ((100, []), (10**9, ["obs['bytes']"])):
-        monkeypatch.setattr(off_policy_learner, "free_device_memory", lambda _, free=free: free)
+        monkeypatch.setattr(replay, "free_device_memory", lambda _, free=free: free)
         with canter.Trainer(env, DQN, device="cpu:1", workers=0, out=tmp_path / str(free)) as trainer:
             trainer.train(120)  # The ring wraps round.
         with canter.load(tmp_path / str(free), env, device="cpu:1", workers=0) as trainer:
             trainer.train(40)
-            drawn = trainer._policies.state("default").replay.draw(np.random.default_rng(0), 4, 1).inputs
+            drawn = trainer._policies.state("default").source.buffer.draw(np.random.default_rng(0), 4, 1).inputs
             results.append(trainer.policy.params)
         there = {name: field.devices() for name, field in drawn.items() if isinstance(field, jax.Array)}
         assert there == {name: {jax.devices()[1]} for name in on_device}
@@ -57,7 +58,7 @@ def test_a_replay_that_fits_is_drawn_on_the_device_and_gives_the_same_run(tmp_pa
 
 
 def test_stacked_policies_draw_from_replays_on_the_device(monkeypatch):
-    monkeypatch.setattr(off_policy_learner, "free_device_memory", lambda _: 10**9)
+    monkeypatch.setattr(replay, "free_device_memory", lambda _: 10**9)
     results = []
     for chunk in (1, 16):
         with canter.Trainer(partial(toy_games.CartPoles, 3), DQN, policy_for=str, workers=0) as trainer:

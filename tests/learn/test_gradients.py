@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import canter
-from canter.learn.jax_ops import JAX, JaxOps
-from canter.learn.on_policy import Rollout
-from canter.learn.recurrence import unroll
-from canter.nets.images import CNN
+from canter.learn.backend.jax_ops import JAX, JaxOps
+from canter.learn.backend.recurrence import unroll
+from canter.learn.interface.on_policy import Rollout
 from canter.nets.layers import LSTM
+from canter.nets.readers.images import CNN
 
 
 class PlainOps(JaxOps):

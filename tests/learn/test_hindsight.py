@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from toy_goals import BitFlipping, Walk
 
 import canter
-from canter.learn.hindsight import ACHIEVED, DESIRED
+from canter.learn.sources.hindsight import ACHIEVED, DESIRED
 
 
 def walked(rollout_steps, buffer_size, steps=90, **options):
@@ -18,7 +18,7 @@ def walked(rollout_steps, buffer_size, steps=90, **options):
     dqn = canter.DQN(her=4, rollout_steps=rollout_steps, buffer_size=buffer_size, warmup_steps=10**6)
     with canter.Trainer(Walk, dqn, workers=0, **options) as trainer:
         trainer.train(steps)
-    return trainer.policies.state("default").replay, trainer.policies.populations[0]._hindsight
+    return trainer.policies.state("default").source.buffer, trainer.policies.populations[0]._hindsight
 
 
 @settings(max_examples=8)
@@ -37,13 +37,13 @@ def test_a_relabelled_transition_has_the_rewards_and_the_end_of_its_new_goal(rol
         steps = int(min(held[row], goal - start))
         has_fallen = (start + steps) % 100 == 6 and start // 100 % 3 == 1
         assert (drawn.steps[row], drawn.terminated[row]) == (steps, start + steps == goal or has_fallen)
-        assert drawn.rewards[row].tolist() == [(start + 1 + k - goal) * (k < steps) for k in range(n_steps)]
+        assert drawn.columns["reward"][row][drawn.valid[row]].tolist() == [start + 1 + k - goal for k in range(steps)]
 
 
 def test_a_goal_is_drawn_evenly_from_the_rest_of_its_episode_also_after_loading(tmp_path):
     replay, _ = walked(4, 1000, num_envs=2, out=tmp_path)
     with canter.load(tmp_path, Walk, workers=0) as loaded:
-        for own in (replay, loaded.policies.state("default").replay):
+        for own in (replay, loaded.policies.state("default").source.buffer):
             goals = own.following(ACHIEVED, own.later(np.random.default_rng(0), np.full(5000, 1)))
             counts = Counter(goals[:, 0].tolist())
             assert sorted(counts) == [102, 103, 104, 105, 106]

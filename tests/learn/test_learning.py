@@ -262,7 +262,7 @@ def test_sequence_length_divides_a_minibatch_into_more_and_shorter_sequences(seq
         jobs = []
         monkeypatch.setattr(trainer._policies.populations[0], "_run", lambda own: jobs.extend(own["default"]) or {})
         trainer.train(1)
-    places = jobs[0].minibatches.places
+    places = jobs[0].windows.lines["minibatches"].places
     assert places.shape == (8 * 2, *shape)
     assert (np.diff(places, axis=1) == 1).all()
 

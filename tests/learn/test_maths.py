@@ -14,13 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import canter
-from canter.learn.normalizer import discounted_sums, merged
-from canter.learn.off_policy import Transitions
-from canter.learn.off_policy_learner import n_step_return
-from canter.learn.on_policy import Minibatch, Rollout
-from canter.learn.on_policy_learner import shuffled
-from canter.learn.optimizer import Optimizer
-from canter.nets.distributions import ILLEGAL
+from canter.learn.interface.off_policy import Transitions
+from canter.learn.interface.on_policy import Minibatch, Rollout
+from canter.learn.sources.replay import n_step_return
+from canter.learn.sources.rollouts import shuffled
+from canter.learn.update.normalizer import discounted_sums, merged
+from canter.learn.update.optimizer import Optimizer
+from canter.nets.actions.distributions import ILLEGAL
 
 
 def test_advantages_stop_at_episode_ends_and_bootstrap_only_time_limits():
@@ -32,7 +32,7 @@ def test_advantages_stop_at_episode_ends_and_bootstrap_only_time_limits():
         terminated=jnp.array([False, True, False, False, False]),
         linked=jnp.array([True, False, True, False, False]),
         old_log_prob=None,
-        _log_prob=None,
+        _sweep=None,
         _weight=jnp.full(5, 0.2),
     )
     # The errors are 2, -2, 2, 6 and 7.
@@ -53,7 +53,7 @@ def test_advantages_are_standardised_over_the_rollout_unless_they_are_only_noise
         linked=~ended,
         old_log_prob=None,
         normalized=True,
-        _log_prob=None,
+        _sweep=None,
         _weight=jnp.full(2, 0.5),
     )
     assert canter.PPO().targets(rollout)["advantage"].tolist() == pytest.approx([expected, -expected], rel=1e-4)
@@ -81,7 +81,7 @@ def test_gradients_are_clipped_by_their_norm_before_adam():
     optimizer = Optimizer("p", {"w": np.zeros(2, np.float32)})
     start = optimizer.init({"w": np.ones(2, np.float32)})
     state = optimizer.step(lambda params: (params["w"] @ jnp.array([30.0, -40]), {}), start, 0.1, 0.5).state
-    assert state["p/mu"].tolist() == pytest.approx([0.03, -0.04])
+    assert state["p/0/mu"].tolist() == pytest.approx([0.03, -0.04])
     assert state["p"].tolist() == pytest.approx([0.9, 1.1])
 
 
@@ -91,12 +91,15 @@ def test_n_step_returns_keep_their_discount_at_a_time_limit_and_lose_it_at_termi
     assert (total.tolist(), discount.tolist()) == ([3, 2, 2], [0.125, 0.25, 0])
 
 
+class Fours(Transitions):
+    def normal(self, shape):
+        return jnp.full(shape, 4.0)
+
+
 def transition(action, **fields):
     """One, with a reward of 1 and a discount of a half. Observations are names, and every normal number is 4."""
-    fixed = {"obs": "start", "next_obs": "end", "reward": jnp.ones(1), "discount": jnp.full(1, 0.5), "metrics": {}}
-    return Transitions(
-        action=jnp.array([action]), normal=lambda shape: jnp.full(shape, 4.0), **fixed | {"_between": None} | fields
-    )
+    fixed = {"obs": "start", "next_obs": "end", "reward": jnp.ones(1), "discount": jnp.full(1, 0.5), "_between": None}
+    return Fours(action=jnp.array([action]), **fixed | fields)
 
 
 @pytest.mark.parametrize(("double", "target", "loss"), [(False, 4, 2.0), (True, 2, 0.125)])
@@ -150,7 +153,7 @@ def arrays_after(algorithm, steps):
 def test_td3s_actor_and_targets_wait_for_the_critics_and_sacs_temperature_starts_at_one():
     options = {"rollout_steps": 8, "warmup_steps": 0, "tau": 0.25}
     first, last = arrays_after(canter.TD3(updates=3, policy_delay=3, **options), 8)
-    assert (last["critics/count"], last["actor/count"]) == (3, 1)
+    assert (last["critics/0/count"], last["actor/0/count"]) == (3, 1)
     learnt = np.concatenate([last["critics"], last["actor"]])
     np.testing.assert_allclose(last["target"], 0.75 * first["target"] + 0.25 * learnt, atol=1e-7)
     # Adam's first step is as long as the learning rate, and a new policy has entropy to spare.

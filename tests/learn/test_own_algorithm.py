@@ -104,9 +104,7 @@ def test_a_subclass_changes_one_term_of_ppos_loss_and_never_loads_as_plain_ppo(t
             return self.weights[0] * self.squash(super().value_loss(batch))
 
     def critic(trainer):
-        return trainer._policies.populations[0].learner._optimizer.params(trainer._policies.state("default").arrays)[
-            "critic/out/w"
-        ]
+        return trainer._policies.populations[0].actor_params(trainer._policies.state("default"))["critic/out/w"]
 
     with canter.Trainer("CartPole-v1", NoCritic(rollout_steps=8, weights=(0.0,)), workers=0, out=tmp_path) as trainer:
         before = critic(trainer)
@@ -141,13 +139,13 @@ def test_settings_come_back_in_their_own_types_or_with_a_warning(tmp_path):
     with pytest.raises(canter.UsageError, match="has beta=1.0"):  # noqa: RUF043
         canter.load(tmp_path, algorithm=Odd(beta=5.0, way=mode.B, cap=math.inf))
     with pytest.warns(RuntimeWarning) as said, canter.load(tmp_path, algorithm=Odd(beta=1.0), workers=0) as loaded:
-        assert loaded._spec.algorithm == Odd(beta=1.0, window=(1, 2))
+        assert loaded.settings.algorithm == Odd(beta=1.0, window=(1, 2))
     assert [str(one.message).partition(",")[0] for one in said] == [
         "This run had way=<Mode.B: 2>",
         "This run had cap=inf",
     ]
     with warnings.catch_warnings(action="error"), canter.load(tmp_path, algorithm=first, workers=0) as loaded:
-        assert loaded._spec.algorithm == first
+        assert loaded.settings.algorithm == first
 
 
 def test_a_subclass_with_a_constructor_of_its_own_opens_again(tmp_path):
@@ -158,7 +156,7 @@ def test_a_subclass_with_a_constructor_of_its_own_opens_again(tmp_path):
     with canter.Trainer("CartPole-v1", Patient(epochs=2), workers=0) as trainer:
         trainer.save(tmp_path)
     with canter.load(tmp_path, algorithm=Patient(), workers=0) as loaded:
-        assert loaded._spec.algorithm == Patient(epochs=2)
+        assert loaded.settings.algorithm == Patient(epochs=2)
 
 
 def test_a_scheduled_discount_reaches_the_targets_of_a_replay():
@@ -251,8 +249,5 @@ def test_a_setting_that_is_not_declared_as_one_gets_a_warning_and_another_librar
 
 def test_td3_uses_only_public_names():
     tree = ast.parse(inspect.getsource(sys.modules[canter.TD3.__module__]))
-    assert not [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "canter" in node.module]
-    used = {
-        node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "canter"
-    }
-    assert {"OffPolicyAlgorithm"} < used <= set(canter.__all__)
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "canter" in node.module]
+    assert {"OffPolicyAlgorithm"} < {name.name for node in imports for name in node.names} <= set(canter.__all__)

@@ -10,7 +10,7 @@ from helpers import assert_same
 
 import canter
 from canter.data.timings import Timings
-from canter.learn.compiled import Compiled
+from canter.learn.backend.compiled import Compiled
 from canter.learn.population import Population
 
 QUICK = canter.PPO(rollout_steps=24, minibatch_size=16, epochs=2)
@@ -37,7 +37,7 @@ def test_a_policy_gets_the_same_update_in_a_population_as_alone(chunk):
     alone.learn(batch, {"cart_3": ids["cart_3"]}, 0.0)
     assert abs(alone.weights("cart_3", 0.0) - before).max() > 1e-3
     np.testing.assert_allclose(alone.weights("cart_3", 0.0), crowd.weights("cart_3", 0.0), atol=2e-5)
-    assert alone.states["cart_3"].arrays["params/count"] == crowd.states["cart_3"].arrays["params/count"]
+    assert alone.states["cart_3"].arrays["params/0/count"] == crowd.states["cart_3"].arrays["params/0/count"]
 
 
 def test_sizes_that_grow_a_hundredfold_compile_at_most_eight_times():

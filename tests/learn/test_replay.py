@@ -6,8 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import canter
-from canter.learn.experience import divide
-from canter.learn.replay import Replay
+from canter.data.group import REWARD, SAMPLE
+from canter.learn.sources.buffer import ReplayBuffer
+from canter.learn.sources.experience import divide
+
+COLUMNS = {SAMPLE: np.dtype((np.float32, (1,))), REWARD: np.dtype(np.float32)}
 
 
 class Tagged(toys.Counter):
@@ -38,7 +41,7 @@ def experience_of(batch):
 @settings(max_examples=60)
 def test_replay_gives_only_what_happened_also_after_it_wraps_round_and_is_reloaded(seed, capacity, n_steps, lengths):
     policy, rng = canter.Policy(Tagged.observation_space, Tagged.action_space), np.random.default_rng(seed)
-    replay, happened = Replay(policy.model.obs.leaves, 1, capacity), {}
+    replay, happened = ReplayBuffer(policy.model.obs.leaves, COLUMNS, capacity), {}
     with canter.Collector(Tagged, policy, num_envs=2, workers=0, seed=seed) as collector:
         for length in lengths:
             batch = collector.collect(length)
@@ -46,29 +49,30 @@ def test_replay_gives_only_what_happened_also_after_it_wraps_round_and_is_reload
             for n, t in np.ndindex(2, length):
                 step = batch.action[t, n], batch.reward[t, n], batch.next_obs["id"][t, n, 0], batch.terminated[t, n]
                 happened[batch.obs["id"][t, n, 0]] = step
-    reloaded = Replay(policy.model.obs.leaves, 1, capacity)
+    reloaded = ReplayBuffer(policy.model.obs.leaves, COLUMNS, capacity)
     reloaded.restore(replay.tensors())
     kept = list(happened)[-capacity:]
     for drawn in (replay.draw(rng, 600, n_steps), reloaded.draw(rng, 600, n_steps)):
         tags, sets = drawn.inputs["obs['id']"][:, 0], drawn.inputs["obs['set']"]
+        steps, has_terminated = drawn.steps, drawn.terminated
         assert sets.values.tolist() == np.repeat(tags, tags % 4).tolist()
         assert len(set(tags[:600])) > 0.9 * len(kept)
         for row, tag in enumerate(tags[:600]):
             assert tag in kept
-            assert drawn.sample[row, 0] == happened[tag][0]
+            assert drawn.columns[SAMPLE][row, 0, 0] == happened[tag][0]
             rewards = []
             while len(rewards) < n_steps and tag in kept:
                 _, reward, tag, terminated = happened[tag]
                 rewards.append(reward)
-            assert drawn.rewards[row].tolist() == rewards + [0] * (n_steps - len(rewards))
-            assert (drawn.steps[row], tags[600 + row], drawn.terminated[row]) == (len(rewards), tag, terminated)
+            assert drawn.columns[REWARD][row][drawn.valid[row]].tolist() == rewards
+            assert (steps[row], tags[600 + row], has_terminated[row]) == (len(rewards), tag, terminated)
 
 
 def test_each_observation_is_stored_once_in_its_own_dtype():
     picture = spaces.Box(0, 255, (20, 20), np.uint8)
     env = toys.toy(50, observation_space=picture, observe=lambda self: np.full((20, 20), self.count, np.uint8))
     policy = canter.Policy(picture, spaces.Discrete(2))
-    replay = Replay(policy.model.obs.leaves, 1, 200)
+    replay = ReplayBuffer(policy.model.obs.leaves, COLUMNS, 200)
     with canter.Collector(env, policy) as collector:
         for _ in range(700):
             replay.add(experience_of(collector.collect(1)))
@@ -77,7 +81,7 @@ def test_each_observation_is_stored_once_in_its_own_dtype():
 
 def test_turn_based_transitions_are_joined_across_rollouts():
     policy = canter.Policy(toys.UNIT, spaces.Discrete(5))
-    replay = Replay(policy.model.obs.leaves, 1, 1000)
+    replay = ReplayBuffer(policy.model.obs.leaves, COLUMNS, 1000)
     with canter.Collector(toy_games.Turns, policy) as collector:
         for _ in range(100):
             if (batch := collector.collect(2)).active.any():

@@ -94,11 +94,11 @@ class Passes:
     [
         ("CartPole-v1", {}, [True, True]),
         ("CartPole-v1", {"normalize": False}, [False, False]),
-        ("CartPole-v1", {"network": canter.Network(encoder=Passes())}, [False, False]),
-        ("Pendulum-v1", {"network": canter.Network(encoder=Passes())}, [True, False]),
+        ("CartPole-v1", {"network": canter.Network(encoder=Passes())}, [True, False]),
+        ("Pendulum-v1", {"network": canter.Network(encoder=Passes())}, [True, True]),
     ],
 )
-def test_normalising_is_left_to_a_user_who_turns_it_off_or_brings_an_encoder(env, options, expected, tmp_path):
+def test_rewards_are_scaled_whatever_the_encoder_which_may_get_the_envs_own_units(env, options, expected, tmp_path):
     with canter.Trainer(env, num_envs=1, workers=0, **options) as trainer:
         stored = Checkpoint(trainer.save(tmp_path)).header["groups"][0]["model"]["options"]
-    assert [stored["normalize"], stored["scale_free"]] == expected
+    assert [stored["normalize"], stored["standardize"]] == expected

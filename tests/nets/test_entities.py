@@ -12,10 +12,10 @@ from toy_sets import NUMBERS, RINGS, largest, neighbours, odd_one_out
 
 import canter
 from canter.data.ragged import Ragged, offsets_of
-from canter.learn.jax_ops import JAX, Lines
-from canter.nets.entities import attend
+from canter.learn.backend.jax_ops import JAX, Lines
 from canter.nets.model import Model
 from canter.nets.ops import NUMPY
+from canter.nets.readers.entities import attend
 
 ROADS = spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Box(0, 9, (1,), np.float64))
 
@@ -97,7 +97,7 @@ def test_structure_that_the_spaces_do_not_have_is_refused(obs, action, settings,
 def test_the_critic_has_sizes_of_its_own():
     network = canter.Network(hidden=(8,), critic_hidden=(16, 24), activation="silu")
     with canter.Trainer("Pendulum-v1", canter.SAC(), network=network, workers=0) as trainer:
-        shapes = {name: own.packing.shapes for name, own in trainer.policies.populations[0].learner._optimizers.items()}
+        shapes = {name: own.packing.shapes for name, own in trainer.policies.populations[0].learner.optimizers.items()}
     assert (shapes["actor"]["actor/out/w"], shapes["critics"]["critic/1/1/w"]) == ((8, 2), (16, 24))
 
 
@@ -106,7 +106,7 @@ def test_a_replay_of_graphs_is_stored_and_comes_back(tmp_path):
     with canter.Trainer(neighbours, dqn, network=network, workers=0, out=tmp_path) as trainer:
         trainer.train(64)
     with canter.load(tmp_path, neighbours, workers=0) as loaded:
-        ours, theirs = (one.policies.state("default").replay for one in (trainer, loaded))
+        ours, theirs = (one.policies.state("default").source.buffer for one in (trainer, loaded))
     drawn = [replay.draw(np.random.default_rng(0), 20, 1).inputs["obs"] for replay in (ours, theirs)]
     for one, other in zip(*drawn, strict=True):
         assert (one.nodes.tolist(), one.edge_links.tolist()) == (other.nodes.tolist(), other.edge_links.tolist())

@@ -83,7 +83,7 @@ def outcomes(request, tmp_path_factory):
     folder, rng, jobs, expected = tmp_path_factory.mktemp("onnx"), np.random.default_rng(0), {}, {}
     count = request.param
     for name, (space, action, kind, network, masked) in CASES.items():
-        model = Model(space, action, canter.Network(**network), kind=kind, normalize=True, scale_free=True)
+        model = Model(space, action, canter.Network(**network), kind=kind, normalize=True, standardize=True)
         params = {key: a + 0.1 * rng.normal(size=a.shape).astype(np.float32) for key, a in model.init(rng).items()}
         params |= {key: np.full(2, 1e9, np.float32) for key in params if key.endswith("/origin")}
         params |= {key: np.float32([0.01]) for key in params if key == "statistics/obs/scale"}

@@ -19,7 +19,7 @@ from torch.nn import functional
 
 import canter
 from canter.data.layout import Layout
-from canter.learn.jax_ops import JAX
+from canter.learn.backend.jax_ops import JAX
 from canter.nets.ops import NUMPY
 
 VECTOR, TOKENS = spaces.Box(-2, 2, (4,)), spaces.MultiDiscrete([6] * 5)
@@ -267,3 +267,106 @@ def test_every_algorithm_trains_a_module_and_keeps_a_frozen_one(algorithm, frame
             trainer.train(1024 if algorithm is canter.PPO else 96)
             assert np.array_equal(weights(encoder.trained(trainer.policy)), before) == frozen
             assert trainer.act_in == {"torch": "workers", "flax": "caller"}[framework]
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.round()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+class Around(nn.Module):
+    """A dense layer, and then `after(self, features)`."""
+
+    def __init__(self, after):
+        super().__init__()
+        self.dense, self.after, self.calls = nn.Linear(4, 8), after, 0
+        self.register_buffer("total", torch.zeros(1))
+
+    def forward(self, x):
+        return self.after(self, self.dense(x))
+
+
+def counting(module, x):
+    module.calls += 1
+    return x + module.calls
+
+
+def hooked(module, x):
+    if x.requires_grad:
+        x.register_hook(torch.neg)
+    return x
+
+
+def with_backward_hook():
+    module = nn.Linear(4, 8)
+    module.register_full_backward_hook(lambda *_: None)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("module", "told"),
+    [
+        (Around(lambda self, x: x - x.mean(0)), "mixes rows"),
+        (
+            nn.Sequential(nn.Unflatten(1, (2, 2)), nn.TransformerEncoderLayer(2, 1, 4), nn.Flatten()).eval(),
+            "mixes rows",
+        ),
+        (Around(lambda self, x: StraightThrough.apply(x)), r"backward pass of its own \(StraightThrough\)"),
+        (Around(hooked), "backward pass of its own"),
+        (with_backward_hook(), "backward pass of its own"),
+        (Around(lambda self, x: x + 0 * self.total.add_(1)), "changes 'total'"),
+        (Around(counting), "changes what the next call gives"),
+    ],
+)
+def test_a_pytorch_module_that_would_train_otherwise_than_in_pytorch_is_refused(module, told):
+    with pytest.raises(canter.UsageError, match=told):
+        canter.Trainer("CartPole-v1", network=canter.Network(encoder=canter.from_torch(module)), workers=0)
+
+
+def test_flax_modules_and_array_code_that_mix_rows_or_keep_state_are_refused_too():
+    from flax import linen, nnx
+
+    class Centred(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(4, kernel_init=linen.initializers.zeros)(x - x.mean(0))
+
+    class Counting(nnx.Module):
+        calls = 0
+
+        def __call__(self, x):
+            self.calls += 1
+            return x + self.calls
+
+    class Pooled:
+        def init(self, rng, space):
+            return {}
+
+        def apply(self, ops, params, obs):
+            return obs / abs(obs).max()
+
+    for encoder, told in [
+        (canter.from_flax(Centred()), "mixes rows"),
+        (Pooled(), "mixes rows"),
+        (canter.from_flax(Counting()), "keep no state"),
+    ]:
+        with pytest.raises(canter.UsageError, match=told):
+            canter.Trainer("CartPole-v1", network=canter.Network(encoder=encoder), workers=0)
+
+
+def test_workers_that_act_for_a_flax_module_keep_jax_on_the_cpu(monkeypatch):
+    from flax import linen
+
+    def platforms(env):
+        return sys.modules["jax"].config.jax_platforms
+
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    network = canter.Network(encoder=canter.from_flax(linen.Dense(2)))
+    with canter.Trainer("CartPole-v1", network=network, num_envs=1, workers=1) as trainer:
+        trainer.evaluate(1)
+        assert trainer._evaluator._pool.visit(platforms, {0: ()}, "") == ["cpu"]

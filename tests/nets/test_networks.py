@@ -9,11 +9,11 @@ from gymnasium import spaces
 
 import canter
 from canter.data.layout import Layout
-from canter.learn.jax_ops import JAX, Lines
-from canter.nets.head import Head
-from canter.nets.images import image_axes
+from canter.learn.backend.jax_ops import JAX, Lines
+from canter.nets.actions.head import Head
 from canter.nets.model import Model
 from canter.nets.ops import NUMPY
+from canter.nets.readers.images import image_axes
 
 VECTOR, SETS = spaces.Box(-1, 1, (5,)), spaces.Sequence(spaces.Box(-1, 1, (3,)), stack=True)
 

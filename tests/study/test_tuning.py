@@ -13,7 +13,7 @@ from toys import Ledger
 import canter
 from canter.cli.main import _run
 from canter.collect.reuse import reusing
-from canter.learn.compiled import Compiled
+from canter.learn.backend.compiled import Compiled
 from canter.report.comparison import interval
 
 PPO = canter.PPO(rollout_steps=16)
@@ -47,7 +47,8 @@ def test_a_study_compiles_once_survives_divergence_and_writes_settings_that_trai
     tuning = canter.tune("CartPole-v1", PPO, trials=10, finalists=2, final_seeds=2, **options)
     trials = tuning.study.trials
     assert (len(compiles), len(trials), trials[0].params) == (1, 10, {"learning_rate": 1e-3, "gamma": 0.99})
-    assert {trial.params["learning_rate"] for trial in trials if trial.state.name == "FAIL"} == {3e38}
+    assert {trial.params["learning_rate"] for trial in trials if "error" in trial.user_attrs} == {3e38}
+    assert "FAIL" not in [trial.state.name for trial in trials]  # Optuna would try its settings all the more.
     assert [len(one.scores) for one in tuning.finalists] == [2, 2, 2]
     assert tuning.score == max(one.mean for one in tuning.finalists) >= tuning.untuned_score
     assert tomllib.loads(tuning.config.read_text())["algorithm"]["gamma"] == tuning.algorithm.gamma

@@ -12,7 +12,7 @@ from toys import UNIT, Ledger, Quiz
 
 import canter
 from canter.cli.main import _run
-from canter.learn.algorithm import settings_at
+from canter.learn.interface.algorithm import settings_at
 from canter.store.checkpoint import Checkpoint
 
 IDLE = canter.DQN(rollout_steps=6, warmup_steps=10**6, buffer_size=1000)
@@ -60,7 +60,7 @@ def test_a_new_run_starts_from_the_weights_and_normaliser_but_not_the_optimiser_
     with canter.Trainer("CartPole-v0", start_from=tmp_path / "old", seed=1, **SMALL) as new:
         assert_same(new.policy.params, old.policy.params)
         stored = Checkpoint(new.save(tmp_path / "new"))
-    assert (new.steps, stored.tensor("policies/0/state/params/count")) == (0, 0)
+    assert (new.steps, stored.tensor("policies/0/state/params/0/count")) == (0, 0)
     np.testing.assert_array_equal(*(one.policies.state("default").arrays["params"] for one in (old, new)))
     assert (stored.header["algorithm"]["settings"]["gamma"], stored.header["network"]["activation"]) == (0.9, "relu")
     for wrong, told in [({"network": canter.Network()}, "activation='relu'"), ({"algorithm": IDLE}, "other networks")]:

@@ -146,7 +146,7 @@ def test_no_sequence_of_calls_loses_or_changes_a_setting_a_counter_or_an_update(
                 assert_same(after[1:], before[1:])
             assert after[0] == first[0]
             assert trainer.steps == 8 * rounds == json.loads(after[1])[1][0]["transitions"]
-            assert after[2]["policies/0/state/params/count"] == rounds * (1 if algorithm is QUICK else 2)
+            assert after[2]["policies/0/state/params/0/count"] == rounds * (1 if algorithm is QUICK else 2)
             assert len(Path(folder, "run/metrics.csv").read_text().splitlines()) == 1 + rounds
         trainer.close()
 

@@ -10,7 +10,7 @@ import gymnasium
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_games import Comings
-from toys import Ledger
+from toys import Ledger, throw
 
 import canter
 from canter.cli.main import _run
@@ -88,6 +88,7 @@ def test_a_callbacks_numbers_join_that_rounds_row_and_a_failing_logger_does_not_
     assert [row["'=level"] for row in table(tmp_path / "metrics.csv")] == ["", "2", "3"]
 
 
+@pytest.mark.slow
 def test_mlflow_gets_every_row_and_a_resumed_run_goes_on_in_the_same_one(tmp_path, monkeypatch):
     import mlflow
 
@@ -106,6 +107,53 @@ def test_mlflow_gets_every_row_and_a_resumed_run_goes_on_in_the_same_one(tmp_pat
     assert (run.info.status, run.data.params["rollout_steps"]) == ("FINISHED", "6")
 
 
+@pytest.fixture(scope="module")
+def mlflow_uri(tmp_path_factory):
+    """A store of files. Making a database takes ten times as long."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+        yield tmp_path_factory.mktemp("mlflow").as_uri()
+
+
+def mlflow_runs(uri, experiment):
+    import mlflow
+
+    client = mlflow.MlflowClient(uri)
+    return client.search_runs([client.get_experiment_by_name(experiment).experiment_id])[::-1]
+
+
+def test_mlflow_has_every_number_under_a_name_of_its_own_as_soon_as_train_returns(mlflow_uri):
+    names = [
+        "/robot/height",
+        "robot/height",
+        "a//b",
+        "../up",
+        "profit %",
+        "profit $",
+        "x" * 200 + "/" + "y" * 99,
+        "end/",
+    ]
+    trainer = canter.Trainer(Ledger, IDLE, loggers=[canter.MLflowLogger("names", mlflow_uri)], workers=0)
+    trainer.train(12, lambda trainer, _: trainer.log({name: 1000 + at for at, name in enumerate(names)}))
+    [run] = mlflow_runs(mlflow_uri, "names")
+    assert (run.info.status, run.data.metrics["steps"], run.data.metrics["robot/height"]) == ("FINISHED", 12, 1001)
+    assert set(run.data.metrics.values()) >= set(range(1000, 1000 + len(names)))
+    trainer.close()
+
+
+def test_mlflow_is_told_of_a_crash_and_keeps_branches_apart(mlflow_uri, tmp_path):
+    options = {"loggers": [canter.MLflowLogger("ends", mlflow_uri)], "workers": 0}
+    with canter.Trainer(Ledger, IDLE, out=tmp_path / "parent", **options) as trainer:
+        trainer.train(6)
+    for rate, error in ((0.1, ZeroDivisionError), (0.2, KeyboardInterrupt)):
+        branch = canter.load(tmp_path / "parent", Ledger, out=tmp_path / str(rate), learning_rate=rate, **options)
+        with pytest.raises(error), branch:
+            branch.train(12, lambda *_, error=error: throw(error()))
+    runs = mlflow_runs(mlflow_uri, "ends")
+    found = {(run.data.params["learning_rate"], run.info.status, run.data.metrics["steps"]) for run in runs}
+    assert found == {("0.001", "FINISHED", 6), ("0.1", "FAILED", 12), ("0.2", "KILLED", 12)}
+
+
 def test_weights_and_biases_gets_the_rows_and_the_settings(tmp_path, monkeypatch):
     import wandb
 
@@ -116,6 +164,11 @@ def test_weights_and_biases_gets_the_rows_and_the_settings(tmp_path, monkeypatch
         trainer.train(18)
         assert (logger._run.summary["steps"], logger._run.summary["info/profit"]) == (18, 3)
         assert logger._run.config["algorithm"]["name"] == "dqn"
+        codes, finish = [], logger._run.finish
+        monkeypatch.setattr(logger._run, "finish", lambda exit_code: codes.append(exit_code) or finish(exit_code))
+        with pytest.raises(ZeroDivisionError):
+            trainer.train(6, lambda *_: 1 / 0)
+    assert codes == [1]
     wandb.teardown()
     [record] = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert record.read_bytes().count(b"info/profit") >= 3

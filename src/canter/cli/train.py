@@ -21,9 +21,9 @@ from canter.cli.train_flags import SharedFlags, among, folder_name, given_algori
 from canter.collect.reuse import reusing
 from canter.envs.lookup import resolve
 from canter.errors import UsageError, require_count
-from canter.learn.algorithm import replaced
+from canter.learn.backend.device import keep_compiled_updates
 from canter.learn.catalogue import algorithm_name, find_algorithm, recall_algorithm
-from canter.learn.device import keep_compiled_updates
+from canter.learn.interface.algorithm import replaced
 from canter.nets.network import Network
 from canter.score.evaluator import Players
 from canter.store.checkpoint import LATEST, Checkpoint, checkpoint_file

@@ -10,8 +10,8 @@ from typing import Any
 
 from canter.cli.flags import Flag, flags_of, parse_flags, peek
 from canter.errors import UsageError, require_choice, suggest, whole
-from canter.learn.algorithm import OTHER_NAMES
 from canter.learn.catalogue import ALGORITHMS, find_algorithm
+from canter.learn.interface.algorithm import OTHER_NAMES
 from canter.machine import usable_cores
 from canter.store.run import Run
 from canter.store.settings_file import LACKS, from_toml, read_config

@@ -10,7 +10,7 @@ from canter.cli.display import Display
 from canter.cli.flags import typed
 from canter.cli.train_flags import SharedFlags, among, folder_name, given_algorithm, given_settings, run_settings
 from canter.errors import UsageError
-from canter.learn.device import keep_compiled_updates
+from canter.learn.backend.device import keep_compiled_updates
 from canter.nets.network import Network
 from canter.study.space import default_space
 from canter.study.tuning import described, tune

@@ -17,7 +17,7 @@ from canter.data.layout import Dense, Leaf
 from canter.data.ragged import Array
 from canter.envs.buffers import StepBuffers
 from canter.errors import ContractError, UsageError
-from canter.nets.head import Head
+from canter.nets.actions.head import Head
 
 _NUMBERS_PER_DRAW = 1024
 _NOISE = "noise"

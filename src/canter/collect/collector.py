@@ -12,7 +12,7 @@ from canter.data.timings import Timings
 from canter.envs.lookup import EnvLike, asked_for, factories
 from canter.errors import UsageError, require_count, whole
 from canter.nets.model import Model
-from canter.nets.policy import Policy
+from canter.policy import Policy
 from canter.workers.pool import Workers
 
 PolicyLike: TypeAlias = Policy | Callable[..., Any] | Mapping[Agent, Policy | None] | None

@@ -13,7 +13,7 @@ from canter.data.group import MASK, bounds, choice_counts
 from canter.data.ragged import Array, Tree
 from canter.envs.buffers import StepBuffers
 from canter.errors import ContractError, UsageError
-from canter.nets.policy import Policy
+from canter.policy import Policy
 
 
 class Script(NamedTuple):

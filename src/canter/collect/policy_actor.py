@@ -12,7 +12,7 @@ from canter.data.group import LOG_PROB, MASK, MEMORY, POLICY, SAMPLE, STATUS
 from canter.data.ragged import Array
 from canter.envs.buffers import OPENING, StepBuffers
 from canter.nets import kernel
-from canter.nets.head import Head
+from canter.nets.actions.head import Head
 from canter.nets.model import Forward, Model
 from canter.nets.ops import NUMPY, Params
 

@@ -22,7 +22,7 @@ from canter.envs.build import Factory
 from canter.envs.env_batch import EnvDescription
 from canter.errors import UsageError, require_choice
 from canter.machine import require_memory
-from canter.nets.head import require_dense_actions
+from canter.nets.actions.head import require_dense_actions
 from canter.nets.model import Model
 from canter.workers.backend import InProcessBackend
 from canter.workers.pool import Seeds, WorkerPool, Workers

@@ -11,7 +11,7 @@ from canter.data.group import bounds
 from canter.data.layout import Dense, Sets
 from canter.data.ragged import Array
 from canter.diagnose.findings import Finding
-from canter.nets.images import image_axes
+from canter.nets.readers.images import image_axes
 
 _NUMBERS_CHECKED = 1 << 19
 

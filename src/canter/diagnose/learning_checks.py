@@ -77,7 +77,7 @@ class LearningMonitor:
             self._first_returns = Returns.of(returns)
         if math.isnan(self._first_entropy) and self._models[0].head.is_stochastic:
             self._first_entropy = metrics.get("entropy", math.nan)
-        if not self._models[0].head.is_stochastic:
+        if "q" in metrics or not metrics:  # There are none in a warm-up.
             self._largest_reward = max(self._largest_reward, *(abs(batch.reward).max() for batch in batches))
         # Q-values still hold SAC's entropy bonus long after its temperature has fallen.
         bonus = metrics.get("temperature", 0.0) * abs(metrics.get("entropy", 0.0))

@@ -12,7 +12,7 @@ from canter.data.group import REWARD
 from canter.data.layout import Leaf, Sets
 from canter.data.ragged import Array, Ragged, arrays_of, flatten_steps, tree_leaves
 from canter.diagnose.findings import Finding
-from canter.nets.images import image_axes
+from canter.nets.readers.images import image_axes
 from canter.workers.worker import Worker
 
 _LEAST_STEPS, _LEAST_EPISODES, _LONGEST_EPISODE = 2_000, 300, 20_000

@@ -11,13 +11,13 @@ import numpy as np
 
 from canter.envs.lookup import import_source
 from canter.errors import UsageError, suggest, warn
-from canter.learn.algorithm import Algorithm, replaced
 from canter.learn.dqn import DQN
-from canter.learn.off_policy import OffPolicyAlgorithm
-from canter.learn.on_policy import OnPolicyAlgorithm
+from canter.learn.interface.algorithm import Algorithm, replaced, settings_at
+from canter.learn.interface.off_policy import OffPolicyAlgorithm
+from canter.learn.interface.on_policy import OnPolicyAlgorithm
+from canter.learn.interface.schedules import Points, Schedule
 from canter.learn.ppo import PPO
 from canter.learn.sac import SAC
-from canter.learn.schedules import Points
 from canter.learn.td3 import TD3
 from canter.store.checkpoint import to_plain
 
@@ -44,6 +44,18 @@ def find_algorithm(name: str) -> type[Algorithm]:
 def algorithm_name(kind: type[Algorithm]) -> str:
     """What a stored run calls it. That of a user's class starts with a colon, so that it is never taken for ours."""
     return next((name for name, ours in ALGORITHMS.items() if kind is ours), f":{kind.__name__}")
+
+
+def traced_settings(algorithm: Algorithm) -> list[str]:
+    """The settings that are arguments of the compiled update, so that new values for them compile nothing.
+
+    In canter's own algorithms that is every float. One of the user's may branch on a float in Python.
+    """
+    fields = dataclasses.fields(algorithm) if type(algorithm) in ALGORITHMS.values() else ()
+    floats = [field.name for field in fields if field.type in (float, float | None, Schedule)]
+    return sorted(
+        {name for name in floats if getattr(algorithm, name) is not None} | settings_at(algorithm, 0.0).keys()
+    )
 
 
 def require_algorithm(algorithm: Any) -> None:

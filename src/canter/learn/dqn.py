@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from canter.errors import require_between, require_choice, require_counts, require_positive
-from canter.learn.algorithm import Loss
-from canter.learn.off_policy import OffPolicyAlgorithm, Trainable, Transitions
-from canter.nets.head import Kind
+from canter.learn.interface.off_policy import OffPolicyAlgorithm, Transitions
+from canter.learn.interface.trainable import Loss, Trainable
+from canter.nets.actions.head import Kind
 from canter.nets.ops import Tensor
 
 

@@ -3,34 +3,73 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from canter.data.batch import Batch
-from canter.data.group import MASK, MEMORY, STATE, Group
-from canter.data.layout import Space
+from canter.data.group import LOG_PROB, MASK, MEMORY, REWARD, SAMPLE, STATE, TERMINATED, TRUNCATED, Group
+from canter.data.layout import Dense, Space
 from canter.data.ragged import Array
 from canter.data.timings import Timings
-from canter.learn.algorithm import Algorithm, traced_settings, with_settings
-from canter.learn.compiled import Compiled
-from canter.learn.critic_inputs import CriticInputs
-from canter.learn.experience import divide
-from canter.learn.hindsight import Hindsight
-from canter.learn.learner import Learner, Report, TrainState
-from canter.learn.normalizer import Moments, Normalizer
-from canter.learn.off_policy import OffPolicyAlgorithm
-from canter.learn.off_policy_learner import OffPolicyLearner
-from canter.learn.on_policy import OnPolicyAlgorithm
-from canter.learn.on_policy_learner import OnPolicyLearner
-from canter.learn.optimizer import BAD_GRADIENT, SOUND
-from canter.nets.model import Model
+from canter.errors import UsageError
+from canter.learn.backend.compiled import Compiled, State
+from canter.learn.catalogue import traced_settings
+from canter.learn.interface.algorithm import algorithm_at, with_settings
+from canter.learn.interface.batches import Windows
+from canter.learn.interface.on_policy import OnPolicyAlgorithm
+from canter.learn.sources.experience import Experience, divide
+from canter.learn.sources.hindsight import Hindsight
+from canter.learn.sources.replay import Replay, transition_bytes
+from canter.learn.sources.rollouts import Rollouts
+from canter.learn.sources.source import Source
+from canter.learn.update.critic_inputs import CriticInputs
+from canter.learn.update.learner import STEPS, Job, Learner, Report
+from canter.learn.update.normalizer import Moments, Normalizer
+from canter.learn.update.optimizer import BAD_GRADIENT, SOUND
+from canter.machine import require_memory
+from canter.nets.actions.distributions import EXPLORATION
+from canter.nets.model import LAST_BIAS, LAST_LAYER, Model
+from canter.nets.ops import Params
 
 _JOBS_AT_ONCE = 64
 
 Metrics = dict[str, float]
+
+
+@dataclass
+class TrainState:
+    """One policy as it learns. This is the one owner of its weights: all else has copies.
+
+    Attributes:
+        arrays: What the compiled update replaces: parameters, optimisers and targets. They never change in place,
+            and after the first update they are on the device.
+        statistics: The parameters that normalise observations, which follow `moments`.
+        transitions: How many it has been given to learn from.
+        explored: Once it has learnt, the furthest that its schedule of exploration has run.
+        frozen_at: If it is frozen, how far the schedules had run then.
+        source: Of its experience, once it has had any.
+    """
+
+    arrays: State
+    statistics: Params
+    rng: np.random.Generator
+    moments: Moments = field(default_factory=dict)
+    transitions: int = 0
+    explored: float | None = None
+    frozen_at: float | None = None
+    source: Source | None = None
+
+    @property
+    def frozen(self) -> bool:
+        return self.frozen_at is not None
+
+    def note_gap(self) -> None:
+        if self.source is not None:
+            self.source.note_gap()
 
 
 class Population:
@@ -39,12 +78,13 @@ class Population:
     Attributes:
         states: Each policy, by name.
         compiled: The update that they share.
+        recipe: Another population with an equal one could share that update too.
         fields: Those of the observation that they learn from.
     """
 
     def __init__(
         self,
-        algorithm: Algorithm,
+        algorithm: Any,
         model: Model,
         group: Group,
         num_envs: int,
@@ -56,27 +96,77 @@ class Population:
         critic_fields: Space | None = None,
         hindsight: Hindsight | None = None,
     ) -> None:
-        self.model, self._seed, self._hindsight = model, seed, hindsight
-        self._critic = critic = CriticInputs(model, critic_fields, group.state_space)
-        columns = num_envs * len(group.agents)
-        self.learner: Learner
-        if isinstance(algorithm, OnPolicyAlgorithm):
-            self.learner = OnPolicyLearner(algorithm, model, columns, critic)
-        else:
-            assert isinstance(algorithm, OffPolicyAlgorithm)
-            self.learner = OffPolicyLearner(algorithm, model, group.mask_source is not None, device, critic, hindsight)
+        self.model, self._algorithm, self._seed, self._hindsight, self._device = (
+            model,
+            algorithm,
+            seed,
+            hindsight,
+            device,
+        )
+        self._columns, self._is_on_policy = num_envs * len(group.agents), isinstance(algorithm, OnPolicyAlgorithm)
+        self._critic = CriticInputs(model, critic_fields, group.state_space)
+        read = {
+            leaf.name: leaf
+            for leaf in (*model.obs.leaves, *self._critic.leaves, *(hindsight.leaves if hindsight else ()))
+        }
+        self.fields, self._leaves = list(read), list(read.values())
+        if group.mask_source:
+            self._leaves.append(Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool)))
+        self._require_trainable()
+        traced = traced_settings(algorithm)
+        self.learner = Learner(algorithm, model, self._critic, traced, self._made_up_windows())
         work = model.multiplications * algorithm.minibatch_size if model.features.is_work_known else math.inf
         self.compiled = Compiled(self.learner.update, device, timings, work=work)
-        untraced = with_settings(algorithm, dict.fromkeys(traced_settings(algorithm, 0.0)))
-        spaces = model.observation_space, model.action.space, critic_fields, group.state_space
-        self.recipe = type(algorithm), vars(untraced), model.network, model.options, spaces, columns, device
-        self.recipe += (bool(group.mask_source), list(traced_settings(algorithm, 0.0)))
+        fixed = {name: value for name, value in vars(algorithm).items() if name not in traced}
+        forms = model.observation_space, model.action.space, critic_fields, group.state_space, group.mask_source
+        self.recipe = type(algorithm), fixed, traced, model.network, model.options, forms, self._columns, device
+        self.normalizer = Normalizer(
+            model, algorithm.gamma, self._columns, by_return=self._is_on_policy, clip_rewards=clip_rewards
+        )
         self.states: dict[str, TrainState] = {}
-        leaves = *model.obs.leaves, *critic.leaves, *(hindsight.leaves if hindsight else ())
-        self.fields = list(dict.fromkeys(leaf.name for leaf in leaves))
-        self._inputs = {*self.fields, MASK, MEMORY, STATE}
-        by_return = isinstance(algorithm, OnPolicyAlgorithm)
-        self.normalizer = Normalizer(model, algorithm.gamma, columns, by_return=by_return, clip_rewards=clip_rewards)
+
+    def _require_trainable(self) -> None:
+        model, algorithm, rows = self.model, self._algorithm, self._algorithm.minibatch_size
+        if algorithm.policy_kind in ("squashed", "deterministic") and not model.head.distributions[0].bounded.all():
+            raise UsageError(
+                f"{type(algorithm).__name__} needs bounds on every action, and this env's are {model.action.space}. "
+                "Set some, or use PPO."
+            )
+        if self._is_on_policy:
+            rows = min(rows, algorithm.rollout_steps * self._columns)
+        hidden = max(sum(model.network.hidden), sum(model.network.for_critic().hidden))
+        widths = model.features.size + 8 * model.network.memory + hidden
+        # Each layer's input, output and gradient, in an actor and a critic.
+        require_memory(24 * rows * widths, f"A minibatch of {rows:,}", "Lower minibatch_size, or the sizes in hidden.")
+
+    def new_source(self) -> Source:
+        if self._is_on_policy:
+            return Rollouts(self._algorithm, self.model, self._columns)
+        return Replay(self._algorithm, self.model, self._leaves, self._device, self._hindsight)
+
+    def _made_up_windows(self) -> Windows:
+        """One minibatch of zeros, from a source that has room for no more."""
+        model, rows = self.model, 2
+        inputs = {leaf.name: np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self._leaves}
+        inputs |= model.features.made_up_inputs(rows) | self._critic.made_up_inputs()
+        inputs |= {MEMORY: np.zeros((rows, model.memory_size), np.float32), STATE: np.zeros(rows, np.int32)}
+        outputs = {name: np.zeros(1, bool) for name in (TERMINATED, TRUNCATED)}
+        outputs |= {REWARD: np.zeros(1), LOG_PROB: np.zeros(1), SAMPLE: np.zeros((1, model.head.width), np.float32)}
+        least = with_settings(algorithm_at(self._algorithm, 0.0), {"epochs": 1, "updates": 1, "buffer_size": 1})
+        source = self.new_source() if self._is_on_policy else Replay(least, model, self._leaves, self._device)
+        source.add(Experience(inputs, np.ones(1, np.int64), outputs, np.zeros(1, np.int64), np.zeros(1, bool)))
+        return next(source.draw(np.random.default_rng(0), least, 1.0, {"between"}))
+
+    def require_room(self) -> None:
+        """Refuses replays that could not all fit once full. What they hold already is not among the free memory."""
+        if self._is_on_policy:
+            return
+        learning = [state.source for state in self.states.values() if not state.frozen]
+        size, each = self._algorithm.buffer_size, transition_bytes(self._leaves, self.model)
+        unfilled = sum(size - len(source.buffer) if isinstance(source, Replay) else size for source in learning)
+        policies = f" for each of {len(learning)} policies" if len(learning) > 1 else ""
+        detail = f" ({size:,} transitions of {each:,} bytes{policies})"
+        require_memory(unfilled * each, "Replay", "Lower buffer_size.", detail)
 
     def add(self, name: str, copy_of: str | None = None) -> None:
         """A copy shares its source's arrays, which no update changes in place. It starts with an empty replay."""
@@ -84,40 +174,79 @@ class Population:
         digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
         rng = np.random.default_rng([self._seed, int.from_bytes(digest)])
         if copy_of is None:
-            self.states[name] = self.learner.init(rng)
+            self.states[name] = TrainState(*self.learner.init(rng), rng)
         else:
-            self.states[name] = dataclasses.replace(self.states[copy_of], rng=rng, frozen_at=None, replay=None)
+            self.states[name] = dataclasses.replace(self.states[copy_of], rng=rng, frozen_at=None, source=None)
+
+    def actor_params(self, state: TrainState) -> Params:
+        return self.learner.optimizers[self.learner.actor].host_params(state.arrays)
 
     def weights(self, name: str, progress: float) -> Array:
         """A copy of what the policy acts with, packed as the model packs it."""
         state = self.states[name]
-        progress = progress if state.frozen_at is None else state.frozen_at
-        return self.model.packing.pack(self.learner.acting_params(state, progress) | state.statistics)  # type: ignore[no-any-return]
-
-    def require_room(self) -> None:
-        self.learner.require_room([state for state in self.states.values() if not state.frozen])
+        params = self.actor_params(state) | state.statistics
+        if EXPLORATION in self.model.packing.shapes:
+            progress = progress if state.frozen_at is None else state.frozen_at
+            # A longer run has less progress to show, but must not send a trained policy back to random play.
+            is_warm = state.explored is not None or state.transitions >= self._algorithm._warm_up(progress)
+            progress = max(progress, state.explored or 0.0)
+            amount = algorithm_at(self._algorithm, progress).exploration(progress)
+            params[EXPLORATION] = self.model.head.distributions[0].exploration(amount, is_warm)
+        return self.model.packing.pack(params)  # type: ignore[no-any-return]
 
     def learn(self, batch: Batch, ids: Mapping[str, int], progress: float) -> dict[str, Metrics]:
         """Updates each policy that acted in `batch` and is not frozen. Returns their metrics: none in a warm-up."""
-        queues, updated_moments = {}, {}
+        queues, new_moments = {}, {}
         names = {ids[name]: name for name, state in self.states.items() if name in ids and not state.frozen}
-        for policy_id, experience in divide(batch, self._inputs, names, self.normalizer.more_outputs(batch)):
+        inputs = {*self.fields, MASK, MEMORY, STATE}
+        for policy_id, experience in divide(batch, inputs, names, self.normalizer.more_outputs(batch)):
             state, experience = self.states[name := names[policy_id]], self._critic.with_states(experience)
-            updated = self.normalizer.updated(state.moments, experience, self._critic)
+            moments = self.normalizer.updated(state.moments, experience, self._critic)
             if self._hindsight:
-                updated = self.normalizer.updated(updated, self._hindsight.as_successes(experience), self._critic)
-            updated_moments[name] = updated
-            if not self.learner.needs_acting_statistics(state):
-                self._set_moments(state, updated)
+                moments = self.normalizer.updated(moments, self._hindsight.as_successes(experience), self._critic)
+            new_moments[name] = moments
+            # A policy gradient must see observations as acting did, unless the policy has ignored them so far.
+            if not (self._is_on_policy and self.actor_params(state)[LAST_LAYER].any()):
+                self._set_moments(state, moments)
             state.transitions += experience.rows
-            scale_rewards = partial(self.normalizer.scaled_rewards, updated)
-            queues[name] = self.learner.jobs(state, experience, scale_rewards, progress)
+            queues[name] = self._jobs(state, experience, self.normalizer.reward_scale(moments), progress)
         reports = self._run(queues)
-        for name, updated in updated_moments.items():
-            self._set_moments(self.states[name], updated)
+        for name, moments in new_moments.items():
+            self._set_moments(self.states[name], moments)
         return {name: self._metrics(own) for name, own in reports.items()}
 
-    def _run(self, queues: dict[str, Any]) -> dict[str, list[Report]]:
+    def _jobs(self, state: TrainState, experience: Experience, reward_scale: float, progress: float) -> Iterator[Job]:
+        """Adds a round's experience to the policy's source, and draws the data for each call of the update."""
+        if state.source is None:
+            state.source = self.new_source()
+            self._start_values(state, experience.outputs[REWARD] * reward_scale, experience.outputs[TERMINATED])
+        state.source.add(experience)
+        if state.transitions < self._algorithm._warm_up(progress) and not state.arrays[STEPS]:
+            return
+        state.explored = max(progress, state.explored or 0.0)
+        intervals = {name: spec.target_interval for name, spec in self.learner.specs.items() if spec.target_interval}
+        copies = {name: state.transitions % interval < experience.rows for name, interval in intervals.items()}
+        for windows in state.source.draw(
+            state.rng, algorithm_at(self._algorithm, progress), reward_scale, self.learner.reads
+        ):
+            yield self.learner.job(windows, state.statistics, progress, copies, state.rng)
+            copies = dict.fromkeys(copies, False)
+
+    def _start_values(self, state: TrainState, rewards: Array, terminated: Array) -> None:
+        """Where a new greedy policy's first rewards are mostly costs, starts its Q-values a little below their sum.
+
+        On centred inputs a ReLU network reaches a negative value by falling away from the centre. It would then think
+        worst of the states that it has seen least, and not explore. Rising from below, it thinks best of them.
+        """
+        if self._algorithm.policy_kind != "greedy" or not self.model.normalize or self.model.network.pointer:
+            return
+        gamma = algorithm_at(self._algorithm, 0.0).gamma
+        value = rewards.mean() / max(1 - gamma * (1 - terminated.mean()), 1 / len(rewards))
+        if value < 0 and not (params := self.actor_params(state))[LAST_BIAS].any():
+            params[LAST_BIAS] = np.full_like(params[LAST_BIAS], 1.25 * value)
+            state.arrays = self.learner.with_actor(state.arrays, params)
+
+    def _run(self, queues: dict[str, Iterator[Job]]) -> dict[str, list[Report]]:
         reports: dict[str, list[Report]] = {name: [] for name in queues}
         while queues:
             # The next job of each of some policies, so that few jobs are in memory at a time.
@@ -140,7 +269,7 @@ class Population:
         if report.is_finite:
             return
         cause = "Lower learning_rate, or set normalize=True if observations or rewards are very large."
-        for loss, fault in zip(self.learner.optimizers, report.faults, strict=True):
+        for loss, fault in zip(map(self.learner.loss_name, self.learner.specs), report.faults, strict=True):
             if fault == BAD_GRADIENT:
                 cause = (
                     f"{loss} was finite, but its gradient was not. Look for a square root, logarithm or division at 0, "

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 
 from canter.errors import require_between, require_choice, require_positive
-from canter.learn.algorithm import Loss
-from canter.learn.on_policy import Minibatch, OnPolicyAlgorithm, Rollout
-from canter.learn.schedules import Schedule, require_schedule
+from canter.learn.interface.on_policy import Minibatch, OnPolicyAlgorithm, Rollout
+from canter.learn.interface.schedules import Schedule, require_schedule
+from canter.learn.interface.trainable import Loss
 from canter.nets.ops import Tensor
 
 # Returns are scaled to about 1. Once a task is solved, what is left of the advantages is the critic's noise, and

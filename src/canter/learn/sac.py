@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 
 from canter.errors import require_between
-from canter.learn.algorithm import Loss
-from canter.learn.off_policy import OffPolicyAlgorithm, Trainable, Transitions
-from canter.learn.schedules import Schedule
-from canter.nets.head import Kind
+from canter.learn.interface.off_policy import OffPolicyAlgorithm, Transitions
+from canter.learn.interface.schedules import Schedule
+from canter.learn.interface.trainable import Loss, Trainable
+from canter.nets.actions.head import Kind
 from canter.nets.ops import Tensor
 
 

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-import canter
+from canter.errors import UsageError
+from canter.learn.interface.off_policy import OffPolicyAlgorithm
+from canter.learn.interface.trainable import Trainable
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3(canter.OffPolicyAlgorithm):
+class TD3(OffPolicyAlgorithm):
     """Twin delayed DDPG, for bounded Box actions. Noise is in units where the bounds are -1 and 1."""
 
     n_steps: int = 5
@@ -30,14 +32,14 @@ class TD3(canter.OffPolicyAlgorithm):
         super().__post_init__()
         for name, most in {"tau": 1, "exploration_noise": 2, "target_noise": 2, "target_noise_clip": 2}.items():
             if not (isinstance(value := getattr(self, name), Real) and 0 <= float(value) <= most):
-                raise canter.UsageError(f"{name} must be a number from 0 to {most}, not {value!r}.")
+                raise UsageError(f"{name} must be a number from 0 to {most}, not {value!r}.")
         if not (isinstance(self.policy_delay, int) and self.policy_delay >= 1):
-            raise canter.UsageError(f"policy_delay must be a whole number of at least 1, not {self.policy_delay!r}.")
+            raise UsageError(f"policy_delay must be a whole number of at least 1, not {self.policy_delay!r}.")
 
-    def networks(self) -> dict[str, canter.Trainable]:
+    def networks(self) -> dict[str, Trainable]:
         return {
-            "critics": canter.Trainable("critics", self.critic_loss, count=2, tau=self.tau),
-            "actor": canter.Trainable("actor", self.actor_loss, every=self.policy_delay, tau=self.tau),
+            "critics": Trainable("critics", self.critic_loss, count=2, tau=self.tau),
+            "actor": Trainable("actor", self.actor_loss, every=self.policy_delay, tau=self.tau),
         }
 
     def exploration(self, progress: float) -> float:

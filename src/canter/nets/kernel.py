@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from canter.data.ragged import Array
-from canter.nets.features import Inputs
 from canter.nets.model import Model
-from canter.nets.readers import CLIP, Numbers
+from canter.nets.readers.dense import CLIP, Numbers
+from canter.nets.readers.features import Inputs
 
 try:
     from canter.nets import _kernel

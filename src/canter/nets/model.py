@@ -12,13 +12,13 @@ from canter.data.layout import Layout, Space
 from canter.data.spaces import first_difference, plain_key, same_form, to_json
 from canter.errors import UsageError
 from canter.machine import require_memory
-from canter.nets.entities import QUERY_SIZE, Entities, point
-from canter.nets.features import Features, Inputs, select
-from canter.nets.head import Head, Kind
+from canter.nets.actions.head import Head, Kind
 from canter.nets.layers import LSTM, MLP
 from canter.nets.network import Network
 from canter.nets.ops import Ops, Params, Tensor
 from canter.nets.packing import Packing
+from canter.nets.readers.entities import QUERY_SIZE, Entities, point
+from canter.nets.readers.features import Features, Inputs, select
 
 LAST_LAYER, LAST_BIAS = "actor/out/w", "actor/out/b"
 

@@ -15,7 +15,7 @@ from canter.data.group import RANDOM_POLICY, Agent, Group
 from canter.envs.global_random import restoring_globals
 from canter.errors import ContractError, UsageError, require_count, whole
 from canter.nets.model import Model
-from canter.nets.policy import Policy
+from canter.policy import Policy
 from canter.score.episodes import Played, Rules, play
 from canter.score.evaluation import Evaluation, counted_agents
 from canter.score.infos import KeyWatch, as_number, finite_mean

@@ -75,8 +75,8 @@ class Checkpoint:
 
     def tensor(self, name: str) -> Array:
         array = self._read(name)
-        # Training stops before it would store a NaN. An overflow in a replay or in Adam's averages does not stop it.
-        may_overflow = "/replay/" in name or name.endswith("/nu")
+        # Training stops before it would store a NaN. An overflow in a replay or in an optimiser does not stop it.
+        may_overflow = "/replay/" in name or "/" in name.partition("/state/")[2]
         if array.dtype.kind == "f" and (np.isnan(array) if may_overflow else ~np.isfinite(array)).any():
             raise ValueError(f"{name} holds NaN or infinity")
         return array

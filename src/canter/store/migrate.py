@@ -108,7 +108,9 @@ def _checkpoint_from_3(header: Header, read: Reader) -> Reader:
     for number, policy in enumerate(header["policies"]):
         prefix, group = f"policies/{number}/", header["groups"][policy["group"]]
         converted[prefix + "acting"] = partial(_repacked, read, prefix + "acting", *layouts[policy["group"]])
-        has_learnt = policy["has_replay"] and read(f"{prefix}state/{next(iter(group['trained']))}/count") > 0
+        count = f"{prefix}state/{next(iter(group['trained']))}/count"
+        has_learnt = policy["has_replay"] and read(count) > 0
+        converted[prefix + "state/gradient steps"] = partial(read, count)
         policy["explored"] = min(counters["steps"] / total, 1.0) if has_learnt and total else None
         is_off_policy = group["model"]["options"]["kind"] != "stochastic"
         if is_off_policy and not was_scale_free[policy["group"]]:
@@ -127,6 +129,8 @@ def _read_from_3(read: Reader, converted: dict[str, Callable[[], Array]], name: 
     if name in converted:
         return converted[name]()
     key, _, part = name.rpartition("/")
+    if "/state/" in key and key.endswith("/0") and part in ("count", "mu", "nu"):  # Adam was not in a tree.
+        return read(f"{key.removesuffix('/0')}/{part}")
     if "/statistics/statistics/" in key and part in ("origin", "tail") and not _exists(read, name):
         # With these at 0, a policy clips what it reads, as it did. Its next round of training sets them.
         return np.zeros_like(read(f"{key}/mean")[: 1 if part == "tail" else None])

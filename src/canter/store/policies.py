@@ -11,7 +11,7 @@ from canter.errors import UsageError, suggest
 from canter.nets.model import Model
 from canter.nets.network import Encoder, Network
 from canter.nets.packing import Packing
-from canter.nets.policy import Policy
+from canter.policy import Policy
 from canter.store.checkpoint import Checkpoint, PathLike
 
 

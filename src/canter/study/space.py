@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from canter.errors import UsageError, suggest
-from canter.learn.algorithm import OTHER_NAMES, Algorithm, replaced
 from canter.learn.catalogue import ALGORITHMS
+from canter.learn.interface.algorithm import OTHER_NAMES, Algorithm, replaced
 from canter.nets.network import Network
 from canter.store.checkpoint import PathLike, to_plain
 from canter.store.run import SETTINGS, Run

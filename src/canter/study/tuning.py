@@ -16,8 +16,8 @@ from canter.collect.reuse import reusing
 from canter.envs.lookup import EnvLike, as_kwargs
 from canter.errors import ContractError, UsageError, WorkerError, import_extra, require_count, suggest, warn, whole
 from canter.files import write_text
-from canter.learn.algorithm import Algorithm
 from canter.learn.catalogue import describe_algorithm, require_algorithm
+from canter.learn.interface.algorithm import Algorithm
 from canter.learn.ppo import PPO
 from canter.nets.network import Network
 from canter.store.checkpoint import PathLike, to_plain

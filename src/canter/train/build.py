@@ -16,16 +16,16 @@ from canter.collect.reuse import Spares
 from canter.data.group import MASK_KEY, Group
 from canter.data.timings import Timings
 from canter.errors import UsageError
-from canter.learn.algorithm import require_schedulable, warn_of_undeclared_settings
+from canter.learn.backend.device import find_device
 from canter.learn.catalogue import describe_algorithm, recall_algorithm, require_algorithm
-from canter.learn.device import find_device
-from canter.learn.hindsight import Hindsight
+from canter.learn.interface.algorithm import require_schedulable, warn_of_undeclared_settings
 from canter.learn.population import Population
 from canter.learn.ppo import PPO
-from canter.nets.features import select
-from canter.nets.images import image_axes
+from canter.learn.sources.hindsight import Hindsight
 from canter.nets.model import Model
-from canter.nets.module_encoder import ModuleEncoder
+from canter.nets.readers.features import select
+from canter.nets.readers.images import image_axes
+from canter.nets.readers.module_encoder import ModuleEncoder
 from canter.store.checkpoint import Checkpoint, to_plain
 from canter.store.policies import describe_network, read_network
 from canter.store.run import History, Run

@@ -7,8 +7,8 @@ from typing import Any
 
 from canter.envs.lookup import EnvLike
 from canter.errors import UsageError, suggest, warn
-from canter.learn.algorithm import OTHER_NAMES, Algorithm, replaced
 from canter.learn.catalogue import recall_algorithm
+from canter.learn.interface.algorithm import OTHER_NAMES, Algorithm, replaced
 from canter.nets.network import Encoder, Network
 from canter.store.checkpoint import LATEST, RUN, Checkpoint, PathLike, to_plain
 from canter.store.env_record import same_env

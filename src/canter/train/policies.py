@@ -11,9 +11,8 @@ from canter.data.batch import Batch, Episode
 from canter.data.group import DEFAULT_POLICY, INFO, POLICY, RANDOM_POLICY, Agent, Group
 from canter.data.ragged import Array
 from canter.errors import UsageError
-from canter.learn.learner import TrainState
-from canter.learn.population import Metrics, Population
-from canter.nets.policy import Policy
+from canter.learn.population import Metrics, Population, TrainState
+from canter.policy import Policy
 from canter.score.evaluation import returns_by_policy
 from canter.score.evaluator import Players
 from canter.store.policies import choose_policy

@@ -16,7 +16,7 @@ from canter.envs import attributes
 from canter.envs.global_random import restoring_globals
 from canter.envs.lookup import asked_for
 from canter.errors import UsageError
-from canter.learn.device import device_binder, find_device
+from canter.learn.backend.device import device_binder, find_device
 from canter.store.run import Purpose, Run
 from canter.train.policies import PolicyMap
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from canter.data.ragged import Array
 from canter.errors import UsageError
-from canter.learn.learner import TrainState
-from canter.nets.policy import Policy
+from canter.learn.population import TrainState
+from canter.policy import Policy
 from canter.store.checkpoint import Checkpoint, write_checkpoint
 from canter.store.policies import (
     describe_model,
@@ -36,6 +36,7 @@ def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
     entries, tensors = [], dict[str, Array]()
     for number, name in enumerate(policies.group_of):
         state = policies.state(name)
+        replay = {} if state.source is None else state.source.tensors()
         entries.append(
             {
                 "name": name,
@@ -45,11 +46,10 @@ def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
                 "explored": state.explored,
                 "rng": state.rng.bit_generator.state,
                 "moments": list(state.moments),
-                "has_replay": state.replay is not None,
+                "has_replay": bool(replay),
                 "recent_returns": list(policies.recent_returns[name]),
             }
         )
-        replay = {} if state.replay is None else state.replay.tensors()
         arrays = jax.device_get(state.arrays)
         parts = {"state": arrays, "statistics": state.statistics, "moments": state.moments, "replay": replay}
         tensors[f"policies/{number}/acting"] = policies.weights(name)
@@ -103,9 +103,7 @@ def start_from(policies: PolicyMap, source: Checkpoint) -> None:
         if len(found) != 1:
             raise UsageError(f"{source.path} has no policy {name!r} to start from, and several others.")
         state = policies.state(name)
-        # Adam's averages are under their network's name and a slash. They start afresh.
-        weights = {key: array for key, array in state.arrays.items() if key.rpartition("/")[0] not in state.arrays}
-        _read_weights(state, source, found[0], weights)
+        _read_weights(state, source, found[0], policies.populations[group].learner.weights(state.arrays))
 
 
 def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
@@ -128,9 +126,9 @@ def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
         _read_weights(state, checkpoint, number, state.arrays)
         state.transitions, state.rng.bit_generator.state = int(stored["transitions"]), stored["rng"]
         if stored["has_replay"]:
-            learner = policies.populations[stored["group"]].learner
-            learner.require_room([] if state.frozen else [state])
-            state.replay = learner.new_replay(checkpoint.under(prefix + "replay/"))
+            (population := policies.populations[stored["group"]]).require_room()
+            state.source = population.new_source()
+            state.source.restore(checkpoint.under(prefix + "replay/"))
     for stored in header["outsiders"]:
         player = read_outsider(checkpoint, stored["name"]) if "model" in stored else None
         policies.add_fixed_player(stored["name"], player, policies.groups[stored["group"]].agents[0])

@@ -18,9 +18,9 @@ from canter.data.timings import Timings
 from canter.diagnose.findings import Finding
 from canter.envs.lookup import EnvLike
 from canter.errors import UsageError, require_count, suggest, whole
-from canter.learn.algorithm import OTHER_NAMES, Algorithm, settings_at
+from canter.learn.interface.algorithm import OTHER_NAMES, Algorithm, settings_at
 from canter.learn.population import Metrics
-from canter.nets.policy import Policy
+from canter.policy import Policy
 from canter.score.evaluation import Evaluation, standard_error
 from canter.score.evaluator import MAX_STEPS, Evaluator
 from canter.score.tournament import Tournament, play_tournament

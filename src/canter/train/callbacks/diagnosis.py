@@ -66,7 +66,7 @@ class RunDiagnosis:
         if self._learning.add_round(batches, self._round_steps, means, returns) and metrics:
             name = next(iter(metrics))
             population, state = policies.populations[policies.group_of[name]], policies.state(name)
-            weights = population.learner.acting_params(state, 1.0)[LAST_LAYER].ravel()
+            weights = population.actor_params(state)[LAST_LAYER].ravel()
             scale = population.normalizer.reward_scale(state.moments)
             yield from self._learning.check(batches, means, returns, weights, scale)
         if evaluation:

@@ -1,0 +1,1 @@
+"""Networks from PyTorch and Flax, and policies to ONNX. Each library is imported only when it is used."""

@@ -1,0 +1,1 @@
+"""JAX itself: devices, compiling, and the array operations with their gradients."""

@@ -1,0 +1,167 @@
+"""Runs one update on jobs of many sizes with few compiles."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from operator import itemgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from canter.data.timings import Timings
+from canter.learn.backend.jax_ops import is_ragged
+from canter.machine import usable_cores
+from canter.nets.ops import Tensor
+
+State = dict[str, Tensor]
+Update = Callable[[State, Any], tuple[State, Any]]
+Sizes = tuple[int, ...]
+
+# The first compile nearly fits. If sizes then grow, each new one allows for more growth.
+_HEADROOM = (1.1, 1.5, 2.0, 3.0, 4.0)
+_MOST_WASTE, _SMALL = 8, 4096
+_TINY_WORK, _SMALL_WORK, _TINY_BYTES = 1 << 22, 1 << 28, 1 << 16
+_MOST_STACKED = 16
+_narrowed = cache(jax.dtypes.canonicalize_dtype)
+
+
+class Compiled:
+    """Applies `update(state, job)` to each of many pairs.
+
+    A job is a tree of arrays whose first axes vary, and `update` must not mind zeros added along
+    them. Its arrays are padded to sizes that have been compiled for before, if there are any that fit.
+    New states stay on the device, and the rest of each result comes to the host.
+
+    Args:
+        work: The multiplications in one minibatch's forward pass.
+        chunk: The most pairs that one call takes, stacked. A CPU gains nothing from more than one, and
+            runs separate calls on separate cores instead. Nor does a network that fills a GPU by itself.
+
+    Attributes:
+        compiles: How often it has compiled.
+        timings: Where the time that takes is counted.
+    """
+
+    def __init__(self, update: Update, device: Any, timings: Timings, *, work: float, chunk: int | None = None) -> None:
+        self._update, self.device, self.timings = update, device, timings
+        self._chunk = chunk or (1 if device.platform == "cpu" or work >= _SMALL_WORK else _MOST_STACKED)
+        self._options = _cpu_options(work) if device.platform == "cpu" else None
+        self._sizes: list[Sizes] = []
+        self._programs: dict[tuple[Sizes, int], Any] = {}
+
+    @property
+    def compiles(self) -> int:
+        return len(self._programs)
+
+    def __call__(self, states: Sequence[State], jobs: Sequence[Any]) -> list[tuple[State, Any]]:
+        needs = [tuple(len(array) for array in jax.tree.leaves(job) if array.ndim) for job in jobs]
+        by_sizes: dict[Sizes, list[int]] = {}
+        largest = tuple(map(max, zip(*needs, strict=True)))
+        for at in sorted(range(len(jobs)), key=lambda at: -sum(needs[at])):
+            by_sizes.setdefault(
+                self._fitting(needs[at]) or self._new_sizes(needs[at], largest, len(jobs) > 1 and _is_tiny(jobs[at])),
+                [],
+            ).append(at)
+        chunk = min(self._chunk, 1 << (len(jobs) - 1).bit_length())
+        calls = [(sizes, own[k : k + chunk]) for sizes, own in by_sizes.items() for k in range(0, len(own), chunk)]
+
+        def arguments(sizes: Sizes, places: list[int]) -> Any:
+            # A chunk that is not full repeats its last pair, and the extra results are dropped.
+            places = places + places[-1:] * (chunk - len(places))
+            padded = [_padded(jobs[at], sizes) for at in places]
+            job = padded[0] if chunk == 1 else jax.tree.map(_stacked, *padded)
+            return [states[at] for at in places], job
+
+        def run(call: tuple[Sizes, list[int]]) -> list[Any]:
+            results = self._programs[call[0], chunk](*arguments(*call))[: len(call[1])]
+            return [(state, jax.tree.map(np.asarray, rest)) for state, rest in results]
+
+        for sizes, places in calls:
+            if (sizes, chunk) not in self._programs:
+                self._programs[sizes, chunk] = self._compile(arguments(sizes, places))
+        if len(calls) > 1 and self.device.platform == "cpu":
+            with ThreadPoolExecutor(usable_cores()) as threads:
+                outcomes = list(threads.map(run, calls))
+        else:
+            outcomes = list(map(run, calls))
+        results = {
+            at: one
+            for (_, places), own in zip(calls, outcomes, strict=True)
+            for at, one in zip(places, own, strict=True)
+        }
+        return [results[at] for at in range(len(jobs))]
+
+    def _compile(self, arguments: Any) -> Any:
+        with self.timings.measure("compiling"):
+            here = jax.device_put(
+                np.float32(0), self.device
+            ).sharding  # Its constructor differs between JAX's releases.
+            function = jax.jit(self._update_each, in_shardings=here, out_shardings=here)
+            return function.lower(*arguments).compile(self._options)
+
+    def _update_each(self, states: list[State], job: Any) -> list[tuple[State, Any]]:
+        if len(states) == 1:
+            return [self._update(states[0], job)]
+        results = jax.vmap(self._update)(jax.tree.map(_stacked, *states), job)
+        return [jax.tree.map(itemgetter(at), results) for at in range(len(states))]
+
+    def _fitting(self, need: Sizes) -> Sizes | None:
+        def suits(sizes: Sizes) -> bool:
+            return all(n <= size <= max(_MOST_WASTE * n, _SMALL) for n, size in zip(need, sizes, strict=True))
+
+        return min(filter(suits, self._sizes), key=sum, default=None)
+
+    def _new_sizes(self, need: Sizes, largest: Sizes, generous: bool) -> Sizes:
+        headroom = _HEADROOM[-1 if generous else min(len(self._sizes), len(_HEADROOM) - 1)]
+        # Make room for this round's other jobs too, where that wastes little.
+        wanted = [
+            most if most * headroom <= max(_MOST_WASTE * n, _SMALL) else n
+            for n, most in zip(need, largest, strict=True)
+        ]
+        self._sizes.append(tuple(math.ceil(n * headroom) + 1 for n in wanted))
+        return self._sizes[-1]
+
+
+def _cpu_options(work: float) -> dict[str, Any]:
+    """XLA spreads all that it can over the cores, though for small arrays waking them costs more than it saves."""
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # Without AVX-512, this changes nothing.
+    if work < _SMALL_WORK:  # Elementwise operations are not split. Products are, and separate networks run abreast.
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    if work < _TINY_WORK and jax.__version_info__ >= (0, 9, 2):  # One operation follows another. Older ones lack this.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    return options
+
+
+def _stacked(*arrays: Tensor) -> Tensor:
+    return (np if all(isinstance(array, np.ndarray) for array in arrays) else jnp).stack(arrays)
+
+
+def _is_tiny(job: Any) -> bool:
+    """Whether padding it costs next to nothing. Room for sets is computed on, and other padding only copied."""
+    parts = jax.tree.leaves(job, is_ragged)
+    return not any(map(is_ragged, parts)) and sum(part.nbytes for part in parts) < _TINY_BYTES
+
+
+def _padded(job: Any, sizes: Sizes) -> Any:
+    lengths = iter(sizes)
+
+    def pad(array: Tensor) -> Tensor:
+        if isinstance(array, jax.Array):
+            return _padded_on_device(array, next(lengths))
+        # JAX computes in 32 bits, so nothing wider needs to cross to the device.
+        dtype = _narrowed(array.dtype)
+        if not array.ndim:
+            return np.asarray(array, dtype)
+        padded = np.zeros((next(lengths), *array.shape[1:]), dtype)
+        padded[: len(array)] = array
+        return padded
+
+    return jax.tree.map(pad, job)
+
+
+@partial(jax.jit, static_argnums=1)
+def _padded_on_device(array: Tensor, length: int) -> Tensor:
+    return jnp.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))

@@ -1,0 +1,143 @@
+"""What every algorithm has: settings in a frozen dataclass. `docs/own-algorithm.md` shows how to write one."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from canter.data.layout import Space
+from canter.errors import UsageError, require_between, require_counts, warn
+from canter.learn.interface.batches import Rows, Windows
+from canter.learn.interface.schedules import Points, Schedule, require_schedule
+from canter.learn.interface.trainable import Trainable
+from canter.nets.actions.head import Kind
+from canter.nets.network import Network
+from canter.nets.ops import Tensor
+
+OTHER_NAMES = {
+    **dict.fromkeys(("lr", "lr_schedule"), "learning_rate"),
+    **dict.fromkeys(("n_steps", "num_steps", "train_freq", "rollout_fragment_length"), "rollout_steps"),
+    **dict.fromkeys(("batch_size", "sgd_minibatch_size"), "minibatch_size"),
+    **dict.fromkeys(("n_epochs", "num_epochs", "update_epochs"), "epochs"),
+    **dict.fromkeys(("ent_coef", "entropy_coeff"), "entropy_coef"),
+    **dict.fromkeys(("vf_coef", "vf_loss_coeff"), "value_coef"),
+    **dict.fromkeys(("clip_param", "clip_coef"), "clip_range"),
+    **dict.fromkeys(("n_timesteps", "total_timesteps", "timesteps"), "steps"),
+    "discount": "gamma",
+    "lambda_": "gae_lambda",
+    "gradient_steps": "updates",
+    "learning_starts": "warmup_steps",
+    "target_update_interval": "target_interval",
+    "exploration_final_eps": "final_epsilon",
+    "net_arch": "hidden",
+    "n_envs": "num_envs",
+}
+"""What Stable-Baselines3, RLlib and CleanRL call canter's settings."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm:
+    """The base of `OnPolicyAlgorithm` and `OffPolicyAlgorithm`."""
+
+    rollout_steps: int = 128
+    """Steps of each env in a round."""
+    minibatch_size: int = 128
+    """Transitions in each gradient step."""
+    learning_rate: Schedule = 1e-3
+    """Adam's step size: a number, or a schedule of (share of the total steps, value) pairs."""
+    gamma: float = 0.99
+    """The discount."""
+
+    policy_kind: ClassVar[Kind]
+    default_network: ClassVar[Network]
+    default_num_envs: ClassVar[int]
+
+    def __new__(cls, *args: Any, **settings: Any) -> Self:
+        for name in settings.keys() & OTHER_NAMES.keys():
+            if OTHER_NAMES[name] in (known := inspect.signature(cls.__init__).parameters) and name not in known:
+                raise TypeError(f"{cls.__name__} has no setting {name}. Did you mean {OTHER_NAMES[name]}?")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        require_counts(self, "rollout_steps", "minibatch_size")
+        require_schedule(self, "learning_rate")
+        require_between("gamma", self.gamma, 0, 1)
+
+    def networks(self) -> dict[str, Trainable]:
+        """The networks by name, in the order in which they learn in each gradient step. Just one is the actor."""
+        raise UsageError(f"{type(self).__name__} must define networks(self), which returns a dict of canter.Trainable.")
+
+    def should_stop(self, metrics: dict[str, Tensor]) -> Tensor:
+        """Whether a minibatch with these metrics ends the round's learning. The first step is always taken."""
+        return False
+
+    def exploration(self, progress: float) -> float:
+        """A greedy or squashed policy's chance of a random action, or the deviation of a deterministic one's noise."""
+        return 0.0
+
+    def _read(self, nets: Any, windows: Windows, shared: Rows) -> tuple[Callable[[Tensor], Rows], dict[str, Tensor]]:
+        """Runs in the update before its loop. Gives a function from a minibatch's number to itself, and any metrics."""
+        raise NotImplementedError
+
+    def _warm_up(self, progress: float) -> int:
+        """The transitions that a policy must have before it learns."""
+        return 0
+
+    def schedule(self, progress: float) -> dict[str, float]:
+        """The settings that change over a run, by name, as `progress` runs from 0 to 1. Losses find them on `self`."""
+        return {}
+
+    def check(self, action_space: Space, network: Network) -> None:
+        """Raises a `UsageError` if the algorithm cannot serve these."""
+
+
+def with_settings(algorithm: Any, settings: Mapping[str, Any]) -> Any:
+    """As `dataclasses.replace`, but unchecked, since the values may be JAX's tracers."""
+    changed = copy.copy(algorithm) if settings else algorithm
+    for name, value in settings.items():
+        object.__setattr__(changed, name, value)
+    return changed
+
+
+def replaced(algorithm: Any, settings: Mapping[str, Any]) -> Any:
+    """As `dataclasses.replace`, but not through the constructor, which a subclass may have replaced."""
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
+    changed = with_settings(algorithm, values)
+    changed.__post_init__()
+    return changed
+
+
+def settings_at(algorithm: Algorithm, progress: float) -> dict[str, float]:
+    """The settings that change over a run: those given as pairs, and then those that `schedule` gives."""
+    values = {name: value.at(progress) for name, value in vars(algorithm).items() if isinstance(value, Points)}
+    return values | dict(with_settings(algorithm, values).schedule(progress))
+
+
+def algorithm_at(algorithm: Algorithm, progress: float) -> Any:
+    """With each of its schedules at that point."""
+    return with_settings(algorithm, settings_at(algorithm, progress))
+
+
+def require_schedulable(algorithm: Algorithm) -> None:
+    """Counts, such as `epochs`, decide the shapes of what is compiled."""
+    hints, who = {field.name: field.type for field in dataclasses.fields(algorithm)}, type(algorithm).__name__
+    for name in settings_at(algorithm, 0.0):
+        if not hasattr(algorithm, name):
+            raise UsageError(f"{who}.schedule gives {name!r}, which is not one of its settings.")
+        if hints.get(name) in (int, int | None, bool):
+            raise UsageError(f"{who}.schedule gives {name!r}, but only a setting that is a float can change.")
+
+
+def warn_of_undeclared_settings(algorithm: Algorithm) -> None:
+    """Without the decorator or a type, a value in a class's body is no field: it is not stored, or not even used."""
+    fields = {field.name for field in dataclasses.fields(algorithm)}
+    for kind in type(algorithm).__mro__:
+        typed = [name for name, hint in inspect.get_annotations(kind).items() if "ClassVar" not in str(hint)]
+        declared = typed if "__dataclass_fields__" in vars(kind) else []
+        if odd := [name for name in vars(kind) if (name in fields or name in typed) and name not in declared]:
+            warn(
+                f"{kind.__name__}.{odd[0]} does not count as a setting. Give it a type, and decorate the class "
+                "with @dataclass(frozen=True, kw_only=True)."
+            )

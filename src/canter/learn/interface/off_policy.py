@@ -1,0 +1,115 @@
+"""The interface of an algorithm that learns from a replay buffer, and the data that it is shown."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from gymnasium import spaces
+
+from canter.data.layout import Space
+from canter.errors import UsageError, require_counts
+from canter.learn.interface.algorithm import Algorithm
+from canter.learn.interface.batches import Rows, Windows
+from canter.nets.network import Network
+from canter.nets.ops import Tensor
+from canter.nets.readers.features import Inputs
+
+_ACTIONS = {"greedy": spaces.Discrete, "stochastic": spaces.Space, "squashed": spaces.Box, "deterministic": spaces.Box}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transitions(Rows):
+    """B transitions of up to `n_steps` steps each. The target of each is `reward + discount * value(next_obs)`."""
+
+    obs: Inputs
+    """In the form that networks take, with the action mask if there is one."""
+    action: Tensor
+    """`[B]`, the index of a discrete action; or `[B, width]`, in units where the bounds are -1 and 1."""
+    reward: Tensor
+    """`[B]`, the discounted sum over the steps."""
+    discount: Tensor
+    """`[B]`, gamma to the power of the steps taken, or 0 after termination. A time limit keeps it."""
+    next_obs: Inputs
+    _between: Callable[[], tuple[Inputs, Tensor]]
+
+    @property
+    def between(self) -> tuple[Inputs, Tensor]:
+        """The `B * (n_steps - 1)` observations on the way to `next_obs`, and the discount `[B, n_steps - 1]` at each.
+
+        That is 0 past the end of a transition.
+        """
+        return self._between()
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyAlgorithm(Algorithm):
+    """Trains networks on minibatches from a replay buffer. A subclass sets `policy_kind`, and writes `networks`.
+
+    A loss is given each network by its name, as `nets.name`, and its target network as `nets.target.name`:
+
+        "greedy" actor          nets.actor(obs)             each action's value [B, actions], masked
+        "deterministic" actor   nets.actor(obs)             action [B, width]
+        "stochastic" actor      nets.actor(obs)             a distribution over actions
+        "squashed" actor        nets.actor(obs)             likewise
+                                nets.actor(obs, normal)     action [B, width] and its log-probability [B]
+        critics                 nets.critics(obs, action)   [count, B]
+        critics, if Discrete    nets.critics(obs)           each action's value [count, B, actions]
+        a module                nets.name(obs, *args)       what its apply gives, stacked [count, ...]
+        coefficient             nets.temperature            a scalar
+    """
+
+    rollout_steps: int = 64
+    """Steps of each env in a round."""
+    buffer_size: int = 1_000_000
+    """Transitions that each policy's replay holds."""
+    warmup_steps: int | None = None
+    """Transitions that a policy takes at random before it learns. By default 1% of the run, from 1,000 to 10,000."""
+    updates: int | None = None
+    """Gradient steps in a round. By default one for every two new transitions."""
+    n_steps: int = 1
+    """Real rewards in each target before it bootstraps."""
+    her: int = 0
+    """In a goal env, transitions that get a goal reached later in their episode, for each that keeps its own."""
+
+    default_network: ClassVar[Network] = Network(hidden=(128, 128), activation="relu")
+    default_num_envs: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_counts(self, "buffer_size", "n_steps")
+        require_counts(self, "her", least=0)
+        require_counts(self, "warmup_steps", least=0, optional=True)
+        require_counts(self, "updates", optional=True)
+
+    def _read(self, nets: Any, windows: Windows, shared: Rows) -> tuple[Callable[[Tensor], Rows], dict[str, Tensor]]:
+        def minibatch(number: Tensor) -> Transitions:
+            columns = {name: column[number] for name, column in windows.columns.items()}
+            return Transitions(
+                obs=windows.observations("obs", number),
+                action=columns["action"],
+                reward=columns["reward"],
+                discount=columns["discount"],
+                next_obs=windows.observations("next_obs", number),
+                normalized=shared.normalized,
+                _between=lambda: (windows.observations("between", number), columns["between"]),
+            )
+
+        return minibatch, {}
+
+    def _warm_up(self, progress: float) -> int:
+        """A long run can afford a long warm-up, without which it often settles on the first gait that it finds."""
+        if self.warmup_steps is not None:
+            return self.warmup_steps
+        return 1_000 if progress >= 0.01 else 10_000
+
+    def check(self, action_space: Space, network: Network) -> None:
+        name, kind = type(self).__name__, getattr(self, "policy_kind", None)
+        if kind not in _ACTIONS:
+            raise UsageError(f"{name} must set policy_kind to one of {', '.join(map(repr, _ACTIONS))}, not {kind!r}.")
+        if not isinstance(action_space, wanted := _ACTIONS[kind]):
+            others = {spaces.Box: "SAC or PPO", spaces.Discrete: "DQN or PPO"}.get(type(action_space), "PPO")
+            raise UsageError(
+                f"{name} needs {wanted.__name__} actions, and this env's are {action_space}. Use {others}."
+            )
+        if network.memory:
+            raise UsageError(f"{name} cannot train a network with memory. Use PPO, or stack frames in the env.")

@@ -1,0 +1,1 @@
+"""Where experience waits between sampling and learning, and how minibatches are drawn from it."""

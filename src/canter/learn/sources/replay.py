@@ -1,0 +1,104 @@
+"""The source of an off-policy algorithm: windows from a replay buffer, each reduced to an n-step transition."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.data.group import MASK, REWARD, SAMPLE
+from canter.data.layout import Leaf
+from canter.data.ragged import Array
+from canter.learn.backend.device import free_device_memory
+from canter.learn.interface.batches import Windows
+from canter.learn.interface.off_policy import OffPolicyAlgorithm
+from canter.learn.sources.buffer import Drawn, ReplayBuffer
+from canter.learn.sources.experience import Experience
+from canter.learn.sources.hindsight import DESIRED, Hindsight
+from canter.learn.sources.source import Source
+from canter.machine import require_memory
+from canter.nets.model import Model
+
+_CHUNK_BYTES = 1 << 25
+_MOST_UPDATES_PER_CHUNK = 256
+_BYTES_PER_SET = 1024  # A guess, used only to size chunks.
+
+
+def n_step_return(rewards: Array, steps: Array, terminated: Array, gamma: float) -> tuple[Array, Array]:
+    """The discounted sum `[K]` of `rewards` `[K, n]`, and the discount `[K]` on the value of where they end.
+
+    That is gamma to the power of the `steps` really taken. A time limit keeps it; termination makes it 0.
+    """
+    return rewards @ gamma ** np.arange(rewards.shape[1]), np.where(terminated, 0.0, gamma**steps)
+
+
+def transition_bytes(leaves: Sequence[Leaf], model: Model) -> int:
+    """What one takes in a replay, without the elements of any sets."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves) + 4 * model.head.width + 13
+
+
+class Replay(Source):
+    """Keeps the `leaves` of each observation. If they fit on an accelerator, they are drawn there."""
+
+    def __init__(
+        self,
+        algorithm: OffPolicyAlgorithm,
+        model: Model,
+        leaves: Sequence[Leaf],
+        device: Any,
+        hindsight: Hindsight | None = None,
+    ) -> None:
+        require_memory(
+            32 * algorithm.minibatch_size * algorithm.n_steps, "The rewards of a minibatch", "Lower n_steps."
+        )
+        self._head, self._hindsight, self._new_rows = model.head, hindsight, 0
+        self._row_bytes = transition_bytes(leaves, model) + _BYTES_PER_SET * sum(
+            leaf.dtype == object for leaf in leaves
+        )
+        columns = {SAMPLE: np.dtype((np.float32, (model.head.width,))), REWARD: np.dtype(np.float32)}
+        self.buffer = ReplayBuffer(leaves, columns, algorithm.buffer_size)
+        if algorithm.buffer_size * transition_bytes(leaves, model) < free_device_memory(device) / 2:
+            # The host must shift a field that is wider than JAX's floats, and pack sets.
+            plain = [leaf.name for leaf in model.obs.leaves if np.can_cast(leaf.dtype, np.float32)]
+            self.buffer.keep_on(device, [name for name in plain if not (hindsight and name == DESIRED)])
+
+    def add(self, experience: Experience) -> None:
+        self.buffer.add(experience)
+        self._new_rows = experience.rows
+
+    def draw(
+        self, rng: np.random.Generator, now: Any, reward_scale: float, reads: Collection[str]
+    ) -> Iterator[Windows]:
+        """The columns are `[M, B, ...]`. The lines are `obs`, `next_obs` and, on the way between them, `between`."""
+        size, passed = now.minibatch_size, now.n_steps - 1 if "between" in reads else 0
+        most = _CHUNK_BYTES // (((2 + passed) * self._row_bytes + 4 * now.n_steps) * size)
+        updates, chunk = now.updates or math.ceil(self._new_rows / 2), max(1, min(most, _MOST_UPDATES_PER_CHUNK))
+        for first in range(0, updates, chunk):
+            count = min(chunk, updates - first)
+            drawn = self.buffer.draw(rng, count * size, now.n_steps, between=passed > 0)
+            if self._hindsight:
+                drawn = self._hindsight.relabelled(drawn, self.buffer, rng)
+            if MASK in drawn.inputs:  # At a time limit an env may offer no action, though the episode has a future.
+                drawn.inputs[MASK][~self._head.has_legal(drawn.inputs[MASK])] = True
+            reduced = self._reduced(drawn, now.gamma, reward_scale, passed)
+            columns = {name: column.reshape(count, size, *column.shape[1:]) for name, column in reduced.items()}
+            rows = np.split(np.arange((2 + passed) * count * size, dtype=np.int32), [count * size, 2 * count * size])
+            lines = zip(("obs", "next_obs", "between"), rows, strict=True)
+            yield Windows(np.int32(count), drawn.inputs, {name: own.reshape(count, -1) for name, own in lines}, columns)
+
+    def _reduced(self, drawn: Drawn, gamma: float, reward_scale: float, passed: int) -> dict[str, Array]:
+        """Each window as one transition."""
+        rewards = drawn.columns[REWARD] * drawn.valid * reward_scale
+        reward, discount = n_step_return(rewards, drawn.steps, drawn.terminated, gamma)
+        between = gamma ** np.arange(1, 1 + passed) * drawn.valid[:, 1 : 1 + passed]
+        action = self._head.for_losses(drawn.columns[SAMPLE][:, 0])
+        return {"action": action, "reward": reward, "discount": discount, "between": between}
+
+    def note_gap(self) -> None:
+        self.buffer.note_gap()
+
+    def tensors(self) -> dict[str, Array]:
+        return self.buffer.tensors()
+
+    def restore(self, tensors: Any) -> None:
+        self.buffer.restore(tensors)

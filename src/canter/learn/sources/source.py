@@ -1,0 +1,39 @@
+"""What every source of experience does."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from canter.data.ragged import Array
+from canter.learn.interface.batches import Windows
+from canter.learn.sources.experience import Experience
+
+
+class Source:
+    """Holds one policy's experience until it is learnt from. By default it keeps nothing between rounds."""
+
+    def add(self, experience: Experience) -> None:
+        """Takes in a round's."""
+        raise NotImplementedError
+
+    def draw(
+        self, rng: np.random.Generator, now: Any, reward_scale: float, reads: Collection[str]
+    ) -> Iterator[Windows]:
+        """The round's minibatches, in pieces that fit in memory.
+
+        Args:
+            now: The algorithm, with its schedules where they now are.
+            reads: The lines of observations that it reads. Any others may be left out.
+        """
+        raise NotImplementedError
+
+    def note_gap(self) -> None:
+        """Some experience has been missed, so the next must not be joined on to what is here."""
+
+    def tensors(self) -> dict[str, Array]:
+        """What a checkpoint must keep of it."""
+        return {}
+
+    def restore(self, tensors: Any) -> None:
+        """Fills a new one from those."""

@@ -1,0 +1,1 @@
+"""The one learner, and the networks, optimisers and statistics that it trains."""

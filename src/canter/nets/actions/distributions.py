@@ -1,0 +1,309 @@
+"""Distributions over one leaf of an action space.
+
+Each is a function of `out`, its share of the network's outputs, and of `constant`, parameters that
+are the same for every observation. Randomness comes in as `noise`, drawn ahead for a whole
+rollout. Noise of zero gives the deterministic action.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from canter.data.layout import Leaf
+from canter.data.ragged import Array
+from canter.nets.ops import Tensor
+
+ILLEGAL = -1e9
+"""The logit or value of a masked action. It is finite, so that no 0 × infinity can arise."""
+
+_ONE, _NEARLY_ONE = np.ones((), np.float32), 1 - 1e-6
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_WIDEST_REAL_RANGE = 1e9  # Envs write huge numbers to mean "no bound".
+
+
+class Distribution(ABC):
+    """The widths of what it takes and gives, and how it draws.
+
+    Attributes:
+        outputs: Network outputs.
+        noises: Uniform numbers for one draw.
+        width: Numbers in a sample.
+        choices: Entries of the action mask.
+        constant: The name and first values of its constant, if it has one.
+        is_argmax: Whether an action is simply `argmax(out + noise)`.
+    """
+
+    outputs: int
+    noises: int
+    choices, is_argmax = 0, False
+    constant: tuple[str, Array] | None = None
+
+    def __init__(self, leaf: Leaf) -> None:
+        self.leaf, self.width = leaf, math.prod(leaf.shape)
+
+    def noise(self, uniform: Array, xp: Any = np) -> Array:
+        """Uniform numbers from (0, 1) as the noise that `sample` takes."""
+        return uniform
+
+    def mask(self, xp: Any, out: Tensor, legal: Tensor) -> Tensor:
+        return xp.where(legal, out, ILLEGAL)
+
+    @abstractmethod
+    def sample(self, out: Array, constant: Array, noise: Array, xp: Any = np) -> Array:
+        """`[..., width]`, as learning needs it."""
+
+    @abstractmethod
+    def action(self, sample: Array) -> Array:
+        """`[N, width]` as `[N, *leaf.shape]` inside the space."""
+
+    def act(self, out: Array, constant: Array, noise: Array) -> Array:
+        return self.action(self.sample(out, constant, noise))
+
+
+class Stochastic(Distribution):
+    """A distribution whose probabilities a policy gradient can follow."""
+
+    @abstractmethod
+    def log_prob(self, xp: Any, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
+        """`[...]`, summed over the sample's numbers."""
+
+    @abstractmethod
+    def entropy(self, xp: Any, out: Tensor, constant: Tensor) -> Tensor:
+        """`[...]`, summed likewise."""
+
+
+class Categorical(Stochastic):
+    """Independent choices among `counts` values each, drawn by the Gumbel-max trick."""
+
+    def __init__(self, leaf: Leaf, counts: Array) -> None:
+        super().__init__(leaf)
+        self.outputs = self.noises = self.choices = int(counts.sum())
+        self._options = np.arange(counts.max())
+        self._real = self._options < counts[:, None]
+        self._places = np.where(self._real, (np.cumsum(counts) - counts)[:, None] + self._options, 0)
+        self._even = bool(self._real.all())
+        self._plain = self.is_argmax = not leaf.shape and int(leaf.space.start) == 0 and leaf.dtype == np.int64
+
+    def noise(self, uniform: Array, xp: Any = np) -> Array:
+        return -xp.log(-xp.log(uniform))  # type: ignore[no-any-return]
+
+    def sample(self, out: Array, constant: Array, noise: Array, xp: Any = np) -> Array:
+        return self._by_choice(xp, out + noise).argmax(-1)  # type: ignore[no-any-return]
+
+    def action(self, sample: Array) -> Array:
+        return (sample.reshape(-1, *self.leaf.shape) + self.leaf.space.start).astype(self.leaf.dtype)  # type: ignore[no-any-return]
+
+    def act(self, out: Array, constant: Array, noise: Array) -> Array:
+        # The commonest case in two NumPy calls, not six.
+        return (out + noise).argmax(-1) if self._plain else super().act(out, constant, noise)
+
+    def log_prob(self, xp: Any, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
+        return xp.where(sample[..., None] == self._options, self.log_softmax(xp, out), 0.0).sum((-2, -1))
+
+    def entropy(self, xp: Any, out: Tensor, constant: Tensor) -> Tensor:
+        log_probs = self.log_softmax(xp, out)
+        return -(xp.exp(log_probs) * log_probs).sum((-2, -1))
+
+    def log_softmax(self, xp: Any, out: Tensor) -> Tensor:
+        logits = self._by_choice(xp, out)
+        logits = logits - logits.max(-1, keepdims=True)
+        return logits - xp.log(xp.exp(logits).sum(-1, keepdims=True))
+
+    def _by_choice(self, xp: Any, flat: Tensor) -> Tensor:
+        """`[..., sum(counts)]` as `[..., len(counts), max(counts)]`."""
+        if self._even:
+            return flat.reshape(*flat.shape[:-1], *self._real.shape)
+        return xp.where(self._real, flat[..., self._places], 2 * ILLEGAL)
+
+
+class Bernoulli(Stochastic):
+    """Independent bits. A mask has two entries for each: may it be 0, may it be 1."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf)
+        self.outputs = self.noises = self.width
+        self.choices = 2 * self.width
+
+    def noise(self, uniform: Array, xp: Any = np) -> Array:
+        return xp.log(uniform / (1 - uniform))  # type: ignore[no-any-return]
+
+    def mask(self, xp: Any, out: Tensor, legal: Tensor) -> Tensor:
+        return xp.where(legal[..., 1::2], xp.where(legal[..., ::2], out, -ILLEGAL), ILLEGAL)
+
+    def sample(self, out: Array, constant: Array, noise: Array, xp: Any = np) -> Array:
+        return out + noise > 0
+
+    def action(self, sample: Array) -> Array:
+        return sample.reshape(-1, *self.leaf.shape).astype(self.leaf.dtype)
+
+    def log_prob(self, xp: Any, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
+        return -xp.logaddexp(0.0, xp.where(sample > 0, -out, out)).sum(-1)
+
+    def entropy(self, xp: Any, out: Tensor, constant: Tensor) -> Tensor:
+        surprise_at_one, surprise_at_zero = xp.logaddexp(0.0, -out), xp.logaddexp(0.0, out)
+        return (xp.exp(-surprise_at_one) * surprise_at_one + xp.exp(-surprise_at_zero) * surprise_at_zero).sum(-1)
+
+
+class Continuous(Distribution):
+    """Samples for a `Box`, in units where its bounds, if it has both, are -1 and 1. The env gets them clipped.
+
+    A range with one bound starts from 0 or from that bound, in steps of 1.
+
+    Args:
+        units: The action for a sample of 0, and its change for each 1 of sample, if they are not to follow the bounds.
+    """
+
+    def __init__(self, leaf: Leaf, units: Any = None) -> None:
+        super().__init__(leaf)
+        self.noises = 2 * self.width
+        self._low, self._high = leaf.space.low.reshape(1, -1), leaf.space.high.reshape(1, -1)
+        low, high = self._low.astype(np.float64), self._high.astype(np.float64)
+        self.bounded, start = high / 2 - low / 2 < _WIDEST_REAL_RANGE / 2, np.clip(0.0, low, high)
+        low, high = np.where(self.bounded, low, start), np.where(self.bounded, high, start)
+        units = units or ((high + low) / 2, np.where(self.bounded, (high - low) / 2, 1.0))
+        precision = np.float32 if np.can_cast(leaf.dtype, np.float32) else np.float64
+        self._centre, self._radius = np.array(units, precision).reshape(2, 1, self.width)
+        self._rescaled = bool(self._centre.any() or (self._radius != 1).any())
+        self._plain = leaf.dtype == np.float32 and len(leaf.shape) == 1
+
+    def noise(self, uniform: Array, xp: Any = np) -> Array:
+        """The first `width` become normal, by Box and Muller's method. That uses up the next `width` too."""
+        radius, angle = uniform[..., : self.width], uniform[..., self.width : 2 * self.width]
+        normal = xp.sqrt(-2 * xp.log(radius)) * xp.cos(2 * np.pi * angle)
+        return xp.concatenate([normal, uniform[..., self.width :]], -1)  # type: ignore[no-any-return]
+
+    def action(self, sample: Array) -> Array:
+        if self._rescaled:
+            sample = sample * self._radius + self._centre
+        # Unlike `clip`, these turn NaN into a bound.
+        action: Array = np.fmin(np.fmax(sample, self._low), self._high)
+        if self._plain:
+            return action
+        return (
+            (action if self.leaf.dtype.kind == "f" else action.round())
+            .astype(self.leaf.dtype)
+            .reshape(-1, *self.leaf.shape)
+        )
+
+
+class Gaussian(Continuous, Stochastic):
+    """The network gives the mean. The constant is the log of the standard deviation."""
+
+    def __init__(self, leaf: Leaf, units: Any = None) -> None:
+        super().__init__(leaf, units)
+        self.outputs = self.width
+        self.constant = (f"actor/log_std/{leaf.name}", np.zeros(self.width, np.float32))
+
+    def sample(self, out: Array, constant: Array, noise: Array, xp: Any = np) -> Array:
+        return out + xp.exp(constant) * noise[..., : self.width]  # type: ignore[no-any-return]
+
+    def log_prob(self, xp: Any, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
+        return (-0.5 * ((sample - out) * xp.exp(-constant)) ** 2 - constant - _HALF_LOG_TWO_PI).sum(-1)
+
+    def entropy(self, xp: Any, out: Tensor, constant: Tensor) -> Tensor:
+        return xp.broadcast_to(constant + 0.5 + _HALF_LOG_TWO_PI, out.shape).sum(-1)
+
+
+EXPLORATION = "exploration"
+"""The constant of an off-policy distribution. It starts with the chance of a uniformly random action.
+
+Such a distribution has two more methods. `exploration(amount, is_warm)` makes that constant from what the algorithm
+asks for, and `for_loss(xp, out, ...)` gives what a loss gets from the actor.
+"""
+
+
+class Exploring(Continuous):
+    """A distribution whose sample is, by some chance, a uniformly random one instead."""
+
+    def __init__(self, leaf: Leaf, units: Any = None) -> None:
+        super().__init__(leaf, units)
+        self.noises += self.width + 1
+
+    def or_random(self, sample: Array, chance: Array, noise: Array, xp: Any = np) -> Array:
+        uniform, lot = noise[..., 2 * self.width : -1], noise[..., -1:]
+        return xp.where(lot > _ONE - chance, 2 * uniform - 1, sample)  # type: ignore[no-any-return]
+
+
+class SquashedGaussian(Exploring, Stochastic):
+    """The tanh of a Gaussian, whose mean and log standard deviation both come from the network."""
+
+    def __init__(self, leaf: Leaf, units: Any = None) -> None:
+        super().__init__(leaf, units)
+        self.outputs = 2 * self.width
+        self.constant = (EXPLORATION, np.ones(1, np.float32))
+
+    def sample(self, out: Array, constant: Array, noise: Array, xp: Any = np) -> Array:
+        return self.or_random(xp.tanh(self._unsquashed(xp, out, noise[..., : self.width])[0]), constant, noise, xp)
+
+    def exploration(self, amount: float, is_warm: bool) -> Array:
+        return np.full(1, amount if is_warm else 1, np.float32)
+
+    def for_loss(self, xp: Any, out: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
+        """A sample and its log-probability (Haarnoja et al., 2018, appendix C)."""
+        u, log_std = self._unsquashed(xp, out, normal)
+        log_slope = 2 * (math.log(2) - u - xp.logaddexp(0.0, -2 * u))  # log(1 - tanh(u)^2), which cannot be log(0).
+        return xp.tanh(u), (-0.5 * normal**2 - log_std - _HALF_LOG_TWO_PI - log_slope).sum(-1)
+
+    def log_prob(self, xp: Any, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
+        mean, log_std = self._unsquashed(xp, out, 0.0)
+        return self.for_loss(
+            xp, out, (xp.arctanh(xp.clip(sample, -_NEARLY_ONE, _NEARLY_ONE)) - mean) / xp.exp(log_std)
+        )[1]
+
+    def entropy(self, xp: Any, out: Tensor, constant: Tensor) -> Tensor:
+        """It has no closed form, so it is found by Gauss-Hermite quadrature."""
+        points, weights = np.polynomial.hermite_e.hermegauss(32)
+        _, log_probs = self.for_loss(xp, out[..., None, :], points[:, None].astype(np.float32))
+        return -log_probs @ (weights / weights.sum()).astype(np.float32)
+
+    def _unsquashed(self, xp: Any, out: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
+        log_std = xp.minimum(xp.maximum(out[..., self.width :], -20.0), 2.0)
+        return out[..., : self.width] + xp.exp(log_std) * normal, log_std
+
+
+class NoisyTanh(Exploring):
+    """The tanh of the network's output, with Gaussian noise whose deviation is the constant's second number."""
+
+    def __init__(self, leaf: Leaf, units: Any = None) -> None:
+        super().__init__(leaf, units)
+        self.outputs = self.width
+        self.constant = (EXPLORATION, np.array([1, 0], np.float32))
+
+    def sample(self, out: Array, constant: Array, noise: Array, xp: Any = np) -> Array:
+        noisy = np.tanh(out) + constant[..., 1:] * noise[..., : self.width]
+        return self.or_random(np.minimum(np.maximum(noisy, -_ONE), _ONE), constant[..., :1], noise)
+
+    def exploration(self, amount: float, is_warm: bool) -> Array:
+        return np.array([not is_warm, amount], np.float32)
+
+    def for_loss(self, xp: Any, out: Tensor) -> Tensor:
+        return xp.tanh(out)
+
+
+class EpsilonGreedy(Categorical):
+    """The legal action of highest value or, with the chance that the constant gives, any legal action."""
+
+    def __init__(self, leaf: Leaf, counts: Array) -> None:
+        super().__init__(leaf, counts)
+        self.noises, self.is_argmax = self.noises + 1, False
+        self.constant = (EXPLORATION, np.ones(1, np.float32))
+
+    def noise(self, uniform: Array, xp: Any = np) -> Array:
+        return uniform
+
+    def sample(self, out: Array, constant: Array, noise: Array, xp: Any = np) -> Array:
+        explore = noise[..., -1:] > _ONE - constant
+        scores = np.where(explore, noise[..., :-1] * (out > ILLEGAL), out) if np.count_nonzero(explore) else out
+        return scores.argmax(-1, keepdims=True)  # type: ignore[no-any-return]
+
+    def act(self, out: Array, constant: Array, noise: Array) -> Array:
+        sample = self.sample(out, constant, noise)
+        return sample[:, 0] if self._plain else self.action(sample)
+
+    def exploration(self, amount: float, is_warm: bool) -> Array:
+        return np.full(1, amount if is_warm else 1, np.float32)
+
+    def for_loss(self, xp: Any, out: Tensor) -> Tensor:
+        return out

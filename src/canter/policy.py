@@ -1,0 +1,181 @@
+"""A model with its parameters: what acts."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from canter.data.group import MASK, MASK_KEY, MEMORY, Group, flat_mask
+from canter.data.layout import Dense, Leaf, Space
+from canter.data.ragged import Array, Field, Ragged, Tree, arrays_of
+from canter.errors import ContractError, UsageError, import_extra
+from canter.files import replacing
+from canter.nets.model import Model
+from canter.nets.network import Network
+from canter.nets.ops import NUMPY
+
+
+class Policy:
+    """A network that chooses actions, in NumPy alone. Constructing one gives an untrained PPO policy.
+
+    Args:
+        observation_space: Of one env.
+        action_space: Of one env.
+        network: By default `Network()`.
+        seed: For its weights, and for the actions that it samples.
+
+    Attributes:
+        params: A flat dict of arrays, the statistics that normalise observations among them.
+        needs_mask: Whether it was trained with an action mask. It then refuses to act without one.
+    """
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, *, network: Network | None = None, seed: int = 0
+    ) -> None:
+        self.model = Model(observation_space, action_space, network or Network())
+        self._rng, self.needs_mask = np.random.default_rng(seed), self.model.mask_in_obs
+        self.params: dict[str, Array] = self.model.init(self._rng)
+
+    @classmethod
+    def of(cls, model: Model, params: dict[str, Array], masked: bool = False) -> Self:
+        policy = cls.__new__(cls)
+        policy.model, policy.params, policy._rng, policy.needs_mask = model, params, np.random.default_rng(), masked
+        return policy
+
+    def act(
+        self, obs: Tree, state: Array | None = None, deterministic: bool = True, mask: Any = None
+    ) -> tuple[Tree, Array | None]:
+        """Chooses an action for one observation.
+
+        Args:
+            obs: As the env gave it.
+            state: What the last call returned. None at the start of an episode, and for a network without memory.
+            deterministic: Take the likeliest action, and do not sample.
+            mask: The legal actions. One under the observation's `action_mask` key is found by itself.
+
+        Returns:
+            The action, and the memory to pass back with the next observation.
+        """
+        model, inputs = self.model, {}
+        for leaf in model.obs.leaves:
+            try:
+                inputs[leaf.name] = _packed(leaf, [leaf.pick(obs)])
+            except ContractError as error:
+                raise ContractError(f"{error}. act takes one observation, as in obs, info = env.reset().") from None
+        if mask is None and model.mask_in_obs:
+            mask = obs.get(MASK_KEY)
+        masks = None if mask is None else flat_mask(mask, model.action.space)[None]
+        actions, memory = self._act(inputs, None if state is None else np.asarray(state)[None], deterministic, masks)
+        return next(model.action.rows(actions)), None if memory is None else memory[0]
+
+    def act_batch(
+        self, obs: Tree, state: Array | None = None, deterministic: bool = True, mask: Any = None
+    ) -> tuple[Tree, Array | None]:
+        """Chooses actions for B observations at once.
+
+        Args:
+            obs: Nested as the space is, with a first axis of B, as a vector env gives them. A `Sequence` field is a
+                `Ragged` or a list of B values, and a `Graph` field a list.
+            state: `[B, size]`, what the last call returned, with zeros in the rows whose episodes start. None is all
+                zeros.
+            deterministic: Take the likeliest actions, and do not sample.
+            mask: `[B, choices]`, the legal actions. One under the `action_mask` key is found by itself.
+
+        Returns:
+            The actions, nested as their space is, and the memory to pass back.
+        """
+        model, inputs = self.model, dict[str, Field]()
+        for leaf in model.obs.leaves:
+            try:
+                values = leaf.pick(obs)
+                if isinstance(leaf, Dense):
+                    inputs[leaf.name] = leaf.convert(values, (len(values),))
+                else:
+                    inputs[leaf.name] = values if isinstance(values, Ragged) else _packed(leaf, values)
+            except (ContractError, TypeError) as error:
+                raise ContractError(f"{error}. act_batch takes observations with a first axis for the rows.") from None
+        if mask is None and model.mask_in_obs:
+            mask = obs.get(MASK_KEY)
+        masks = None if mask is None else np.asarray(mask).reshape(len(mask), -1) != 0
+        actions, memory = self._act(inputs, None if state is None else np.asarray(state), deterministic, masks)
+        return model.action.join(actions), memory
+
+    def _act(
+        self, inputs: dict[str, Field], state: Array | None, deterministic: bool, mask: Array | None
+    ) -> tuple[dict[str, Array], Array | None]:
+        model, head = self.model, self.model.head
+        for name, field in inputs.items():
+            if any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays_of(field)):
+                raise ContractError(f"{name} holds NaN, so no action can be chosen for it.")
+        if mask is not None:
+            inputs[MASK] = self._checked(mask)
+        elif self.needs_mask:
+            raise UsageError(
+                "This policy was trained with an action mask, and would choose illegal actions without one. "
+                'Pass it as mask=, from info["action_mask"] or env.action_masks(). All ones allow every action.'
+            )
+        rows, *others = {len(field) for field in inputs.values()}
+        if others:
+            raise ContractError(
+                f"The fields differ in their rows: { {name: len(own) for name, own in inputs.items()} }."
+            )
+        if model.memory_size:
+            if state is not None and state.shape != (rows, model.memory_size):
+                raise UsageError("state must be what the last call of act returned, or None to begin an episode.")
+            inputs[MEMORY] = np.zeros((rows, model.memory_size), np.float32) if state is None else state
+        out, memory = model.bind(NUMPY, self.params)(inputs)
+        if np.isnan(out).any():
+            raise ContractError("The network gives NaN for this observation, which is too large or infinite.")
+        noise = np.zeros((rows, head.noises), np.float32) if deterministic else head.noise(self._rng, (rows,))
+        return head.chooser()(out, head.constant(np, self.params), noise), memory
+
+    def require_fit(self, group: Group, who: str = "The policy", env: str = "the env") -> None:
+        """Raises unless it can play for these agents."""
+        self.model.for_actions(group.action.space).require_fit(group, who, env)
+        if self.needs_mask and group.mask_source is None:
+            raise UsageError(f"{who} was trained with an action mask, but {env} gives none, or masks is off.")
+
+    def _checked(self, mask: Array) -> Array:
+        if mask.shape[1] != self.model.head.choices:
+            raise UsageError(f"mask must have {self.model.head.choices} entries, one per choice, not {mask.shape[1]}.")
+        if not self.model.head.has_legal(mask).all():
+            raise ContractError("The mask allows no action.")
+        return mask
+
+    def to_onnx(self, path: str | os.PathLike[str], *, mask: bool | None = None) -> Path:
+        """Writes the deterministic policy as one ONNX file, which takes any number of raw observations.
+
+        Its inputs are `obs`, or one for each field, then `mask` and `state` if it has them. Its outputs are `action`
+        and `next_state`.
+
+        Args:
+            path: The file. It is replaced if it exists.
+            mask: Whether it takes an action mask. By default it does if it was trained with one.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            UsageError: If it has an encoder of your own that cannot be exported.
+        """
+        import_extra("onnx", "Export to ONNX")
+        from canter.convert.onnx.export import to_onnx
+
+        if mask and not self.model.head.choices:
+            raise UsageError(f"Actions of {self.model.action.space} cannot be masked.")
+        exported = to_onnx(self.model, self.params, self.needs_mask if mask is None else mask)
+        file = Path(path).expanduser()
+        with replacing(file) as partial:
+            partial.write_bytes(exported.SerializeToString())
+        return file
+
+    def __repr__(self) -> str:
+        return f"Policy({sum(array.size for array in self.params.values()):,} parameters, {self.model.network})"
+
+
+def _packed(leaf: Leaf, values: Any) -> Field:
+    cells = np.empty((len(values), *leaf.shape), leaf.dtype)
+    for row, value in enumerate(values):
+        cells[row] = leaf.convert(value)
+    return leaf.pack(cells)
