@@ -15,7 +15,7 @@ options = parser.parse_args()
 names = [name for pattern in options.patterns for name in fnmatch.filter(WORKLOADS, pattern)]
 if not names:
     parser.error(f"no workload matches {' '.join(options.patterns)}")
-print("| Workload | Contender | Median | canter ÷ this | Notes |\n|---|---|--:|--:|---|")
+print("| Workload | Contender | Median | Times faster | Notes |\n|---|---|--:|--:|---|")
 for name in names:
     results = measure(name, WORKLOADS[name], options.rounds, lambda c: any(fnmatch.fnmatch(c, p) for p in options.only))
     for row in rows(name, WORKLOADS[name], results):

@@ -12,6 +12,9 @@ from dataclasses import dataclass, field
 Figures = dict[str, float]
 """`value` is what contenders are compared by. Any other entry is shown beside it."""
 
+_SPEED_POWER = dict.fromkeys(("steps/s", "learnt/s", "trials/min"), 1) | dict.fromkeys(("s", "ms", "ms/round"), -1)
+"""By the last word of a unit: 1 for a speed, and -1 for a time. Other figures get no ratio."""
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -70,7 +73,7 @@ def measure(
 
 
 def rows(name: str, workload: Workload, results: dict[str, list[Figures] | str]) -> list[list[str]]:
-    """Medians. A ratio is the median of each round's own; against a peer with fewer, it is that of the medians."""
+    """Medians. A ratio is the median of each round's own or, against a peer with fewer, that of the medians."""
     first = results.get(next(iter(workload.contenders)))
     ours = [figures["value"] for figures in first] if isinstance(first, list) else []
     table = []
@@ -81,10 +84,11 @@ def rows(name: str, workload: Workload, results: dict[str, list[Figures] | str])
         keys = dict.fromkeys(key for figures in own for key in figures)
         medians = {key: statistics.median(figures[key] for figures in own if key in figures) for key in keys}
         value, ratio = medians.pop("value"), ""
-        if ours and own is not first and value:
-            ratio = f"{statistics.median(ours) / value:.3g}"
+        if ours and own is not first and value and (power := _SPEED_POWER.get(workload.unit.rpartition(" ")[2])):
+            times = statistics.median(ours) / value
             if len(own) == len(ours) and not workload.seeds:
-                ratio = f"{statistics.median(a / b['value'] for a, b in zip(ours, own, strict=True)):.3g}"
+                times = statistics.median(a / b["value"] for a, b in zip(ours, own, strict=True))
+            ratio = f"{times**power:.3g}"
         notes = [f"{key} {_number(figure)}" for key, figure in medians.items()] + ["one run"] * (len(own) == 1)
         table.append([name, contender, f"{_number(value)} {workload.unit}", ratio, ", ".join(notes)])
     return table + [[name, by, _number(figure), "", "published"] for by, figure in workload.published.items()]

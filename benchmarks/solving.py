@@ -10,16 +10,14 @@ from functools import partial
 from benchmarks.harness import Workload, seed
 from benchmarks.solve import TASKS
 
-PEER, RELEASE = "Stable-Baselines3", "canter 80b85a5"
+PEER = "Stable-Baselines3"
 QUICK = ("solve-cartpole", "solve-acrobot")
 
 
-def seconds(library, name, python=sys.executable):
+def seconds(library, name):
     """A run that never gets there counts with the time at which it gave up."""
-    if python is None:
-        raise SystemExit("set RELEASE_PYTHON to a Python that has canter as it was at commit 80b85a5")
     environment = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
-    command = [python, "-m", "benchmarks.solve", library, name, str(seed()), str(time.time())]
+    command = [sys.executable, "-m", "benchmarks.solve", library, name, str(seed()), str(time.time())]
     run = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
     note = f"seed {seed()}{'' if run['solved'] else ' gave up at'}:"
     return {"value": run["seconds"], "steps": run["steps"], note: run["seconds"]}
@@ -29,8 +27,6 @@ def workload(name):
     contenders = {"canter": partial(seconds, "canter", name)}
     if name.startswith("solve"):
         contenders[PEER] = partial(seconds, "sb3", name)
-    if name.startswith(("solve-doorkey", "held-out")):
-        contenders[RELEASE] = partial(seconds, "canter", name, os.environ.get("RELEASE_PYTHON"))
     return Workload("s", contenders, slow=frozenset(() if name in QUICK else [PEER]), seeds=5, slow_rounds=2)
 
 

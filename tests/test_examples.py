@@ -1,6 +1,7 @@
 """The examples and the manual's code run, and do what they say."""
 
 import re
+import runpy
 import subprocess
 import sys
 from glob import glob
@@ -107,7 +108,14 @@ def test_the_reference_has_every_public_name_and_the_tutorial_its_env_as_it_is()
     assert (ROOT / "examples/parking.py").read_text().partition("\n\n")[2] in (ROOT / "docs/index.md").read_text()
 
 
-PAGES = {page: (ROOT / page).read_text("utf-8") for page in ["README.md", *sorted(glob("docs/*.md", root_dir=ROOT))]}
+def test_the_table_of_settings_is_up_to_date():
+    script = runpy.run_path(ROOT / ".ci/settings_table.py")
+    assert script["reference"]() == script["REFERENCE"].read_text("utf-8"), "Run .ci/settings_table.py"
+    assert "| `gae_lambda` | PPO | `0.98` | How far advantages look ahead" in script["table"]()
+
+
+DOCS = ["CHANGELOG.md", *sorted(glob("docs/*.md", root_dir=ROOT))]
+PAGES = {page: (ROOT / page).read_text("utf-8") for page in ["README.md", *DOCS]}
 SLOW_PAGES = {"own-algorithm.md", "own-network.md", "vector-envs.md"}
 
 

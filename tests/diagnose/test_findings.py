@@ -33,14 +33,14 @@ def line_at(where):
         ("RebuildsInReset", "slow_reset", "time is resetting"),
         ("OneIsSlow", "straggler", "A step of env 2"),
         ("Stalls", "straggler", "steps stalled"),
-        ("Sleeps", "waits_on_io", "workers="),
-        ("AsksAServer", "waits_on_io", "workers="),
+        ("Sleeps", "waits_on_io", "workers={best.workers}, num_envs={best.num_envs}."),
+        ("AsksAServer", "waits_on_io", "workers={best.workers}, num_envs={best.num_envs}."),
     ],
 )
 def test_a_planted_fault_is_found_with_its_line(patient, kind, said):
-    findings = canter.doctor(getattr(patients, patient), seconds=3, workers=2).findings
-    [finding] = [finding for finding in findings if finding.kind == kind]
-    assert said in str(finding)
+    diagnosis = canter.doctor(getattr(patients, patient), seconds=3, workers=2)
+    [finding] = [finding for finding in diagnosis.findings if finding.kind == kind]
+    assert said.format(best=diagnosis) in str(finding)
     assert line_at(finding.where).endswith("# here\n")
 
 

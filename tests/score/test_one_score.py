@@ -73,7 +73,7 @@ class Reporting(Comings):
     """Each agent's last info has its own return."""
 
     def step(self, actions):
-        *rest, infos = super().step(actions)
+        *rest, _ = super().step(actions)
         return *rest, {agent: {"worth": {"leaver": 3, "joiner": 15}.get(agent, 21)} for agent in rest[1]}
 
 

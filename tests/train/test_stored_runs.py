@@ -3,6 +3,7 @@ import functools
 import json
 import operator
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -58,9 +59,12 @@ def test_runs_stored_in_each_format_open_whole_and_carry_on(run, tmp_path):
     expected = json.loads((run.parent / "actions.json").read_text())[run.name]
     np.testing.assert_allclose(canter.load_policy(tmp_path).act(expected["obs"])[0], expected["action"], atol=1e-5)
     with canter.load(tmp_path, workers=0) as trainer:
-        assert_same(
-            contents(trainer.save(tmp_path / "copy.safetensors"))[1], contents(run / "checkpoint.safetensors")[1]
-        )
+        copied = contents(trainer.save(tmp_path / "copy.safetensors"))[1]
+        for name, tensor in contents(run / "checkpoint.safetensors")[1].items():
+            if name.endswith("/acting") and len(tensor) < len(copied[name]):  # It has gained statistics that are 0.
+                assert_same(copied[name][copied[name] != 0], tensor[tensor != 0])
+            else:
+                assert_same(copied[name if name in copied else re.sub("/(count|mu|nu)$", r"/0/\1", name)], tensor)
         trainer.train(1)
     assert [line.split(",")[0] for line in (tmp_path / "metrics.csv").read_text().splitlines()] == [
         "steps",

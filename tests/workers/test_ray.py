@@ -1,7 +1,11 @@
+import ntpath
 import os
+import posixpath
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,7 +34,8 @@ def cluster():
 def test_without_a_session_canter_starts_one_and_ends_it():
     with canter.Collector(toys.Counter, num_envs=1, workers=canter.Ray(1)) as collector:
         assert collector.collect(3).reward.sum() == 6
-        assert collector.call("run", lambda env: os.environ["HOME"]) == (os.environ["HOME"],)
+        for home in ("HOME", "USERPROFILE"):
+            assert collector.call("run", lambda env, home=home: os.environ.get(home)) == (os.environ.get(home),)
         assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
     assert not ray.is_initialized()
 
@@ -62,6 +67,32 @@ def test_a_table_is_read_from_the_object_store_and_an_envs_error_keeps_its_type(
         with pytest.raises(toys.Picky) as caught:
             collector.collect(9)
     assert "env 0" in told(caught)
+
+
+def test_a_local_ray_looks_for_its_settings_in_canters_folder_on_any_system():
+    with local_only():
+        for paths in (ntpath, posixpath):
+            assert Path(paths.expanduser("~"), "ray_bootstrap_config.yaml").exists()
+
+
+def test_an_array_that_has_changed_in_place_is_sent_again(cluster):
+    prices = np.zeros(1 << 16)
+    with canter.Collector(toys.Counter, workers=canter.Ray(1)) as collector:
+        for price in (1, 2):
+            prices[:] = price
+            collector.set_attr("prices", prices)
+            assert collector.call("run", lambda env: (env.prices[-1], env.prices.flags.writeable)) == ((price, True),)
+
+
+@pytest.mark.slow
+def test_an_actors_env_is_given_as_long_as_it_needs_to_close(cluster, tmp_path):
+    class Saves(toys.Counter):
+        def close(self):
+            time.sleep(7)
+            (tmp_path / "saved").touch()
+
+    canter.Collector(Saves, workers=canter.Ray(1)).close()
+    assert (tmp_path / "saved").exists()
 
 
 @pytest.mark.slow
