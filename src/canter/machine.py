@@ -94,8 +94,8 @@ def _groups(controller: str, cgroups: Path, membership: Path) -> Iterator[Path]:
     lines = membership.read_text().splitlines() if membership.exists() else []
     for _, controllers, path in (line.split(":", 2) for line in lines):
         if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            yield from (cgroups / (controllers and controller) / part for part in (own, *own.parents))
+            group = Path(path.lstrip("/"))
+            yield from (cgroups / (controllers and controller) / part for part in (group, *group.parents))
 
 
 def move_to_core(place: int) -> None:

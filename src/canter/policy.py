@@ -118,7 +118,7 @@ class Policy:
         rows, *others = {len(field) for field in inputs.values()}
         if others:
             raise ContractError(
-                f"The fields differ in their rows: { {name: len(own) for name, own in inputs.items()} }."
+                f"The fields differ in their rows: { {name: len(field) for name, field in inputs.items()} }."
             )
         if model.memory_size:
             if state is not None and state.shape != (rows, model.memory_size):

@@ -65,6 +65,6 @@ def test_a_discounted_sum_by_doubling_equals_the_recursion(rows, end_chance):
     expected = np.zeros(rows + 1)
     for t in reversed(range(rows)):
         expected[t] = x[t] + discount[t] * linked[t] * expected[t + 1]
-    unused = dict.fromkeys(("reward", "terminated", "value", "next_value", "old_log_prob", "_log_prob", "_weight"))
+    unused = dict.fromkeys(("reward", "terminated", "value", "next_value", "old_log_prob", "_sweep", "_weight"))
     got = Rollout(linked=jnp.asarray(linked), **unused).discounted_sum(jnp.asarray(x), jnp.asarray(discount))
     np.testing.assert_allclose(got, expected[:-1], atol=1e-4)

@@ -235,7 +235,7 @@ def test_taxis_mask_is_used_and_announced_unless_it_is_turned_off(caplog):
     for masks in (True, False):
         caplog.clear()
         with canter.Trainer(toys.TAXI, masks=masks, num_envs=2, workers=0) as trainer:
-            assert trainer.policy.params["actor/0/w"].shape == (500, 64)
+            assert trainer.policy.needs_mask == masks
             assert ("action mask in the env's info" in caplog.text) == masks
             assert (trainer.evaluate(3, deterministic=False).mean >= -200) == masks  # Illegal pick-ups cost 10.
 

@@ -77,12 +77,20 @@ def test_the_ppo_loss_matches_hand_worked_numbers_and_ignores_padding():
     assert metrics["policy_loss"][:4].tolist() == pytest.approx([-1.2, 1.5, 0.8, -1.1])
 
 
+def test_annealing_and_exploration_follow_their_schedules():
+    assert canter.PPO(anneal=True).schedule(0.75) == pytest.approx({"learning_rate": 2.5e-4, "clip_range": 0.05})
+    dqn = canter.DQN(final_epsilon=0.2, exploration_fraction=0.5)
+    assert [dqn.exploration(progress) for progress in (0, 0.25, 0.5, 1)] == pytest.approx([1, 0.6, 0.2, 0.2])
+
+
 def test_gradients_are_clipped_by_their_norm_before_adam():
     optimizer = Optimizer("p", {"w": np.zeros(2, np.float32)})
     start = optimizer.init({"w": np.ones(2, np.float32)})
     state = optimizer.step(lambda params: (params["w"] @ jnp.array([30.0, -40]), {}), start, 0.1, 0.5).state
     assert state["p/0/mu"].tolist() == pytest.approx([0.03, -0.04])
     assert state["p"].tolist() == pytest.approx([0.9, 1.1])
+    short = optimizer.step(lambda params: (params["w"] @ jnp.array([0.03, -0.04]), {}), start, 0.1, 0.5).state
+    assert short["p/0/mu"].tolist() == pytest.approx([0.003, -0.004])
 
 
 def test_n_step_returns_keep_their_discount_at_a_time_limit_and_lose_it_at_termination():
@@ -108,6 +116,7 @@ def test_dqns_target_and_huber_loss_match_hand_worked_numbers(double, target, lo
     nets = SimpleNamespace(q=online.get, target=SimpleNamespace(q={"end": jnp.array([[2.0, 6, ILLEGAL]])}.get))
     dqn, batch = canter.DQN(double=double), transition(1)
     assert (dqn.target(nets, batch), dqn.loss(nets, batch)[0]) == (target, loss)
+    assert dqn.loss(nets, transition(1, normalized=True))[0] == (target - 1.5) ** 2 / 2
 
 
 def test_sacs_losses_match_hand_worked_numbers():
@@ -141,6 +150,37 @@ def test_td3s_target_takes_the_lesser_critic_at_an_action_whose_noise_and_range_
 
     nets = SimpleNamespace(target=SimpleNamespace(actor=lambda obs: jnp.array([[0.1, 0.9]]), critics=critics))
     assert canter.TD3().target(nets, transition([0.0, 0.0])) == pytest.approx(1 + 0.5 * (10 * 0.6 + 1))
+
+
+def test_td3s_losses_train_both_critics_and_follow_the_first():
+    nets = SimpleNamespace(
+        actor=lambda obs: jnp.array([[0.5]]),
+        critics=lambda obs, action: jnp.array([[2.0], [6.0]]) * action.sum(),
+        target=SimpleNamespace(actor=lambda obs: jnp.zeros((1, 1)), critics=lambda obs, action: jnp.full((2, 1), 4.0)),
+    )
+    assert canter.TD3().critic_loss(nets, transition([1.0]))[0] == (1**2 + 3**2) / 2
+    assert canter.TD3().actor_loss(nets, transition([1.0]))[0] == -1
+
+
+def test_dqns_target_network_is_a_copy_from_the_start_of_the_round_that_passes_its_interval():
+    dqn, rounds = canter.DQN(rollout_steps=8, warmup_steps=0, target_interval=24), []
+    with canter.Trainer(toys.Counter, dqn, network=canter.Network(hidden=(4,)), workers=0) as trainer:
+        trainer.train(32, lambda *_: rounds.append(trainer._policies.state("default").arrays))
+    is_copy = [np.array_equal(arrays["target"], rounds[1]["params"]) for arrays in rounds]
+    assert is_copy == [False, False, True, True]
+    assert np.array_equal(rounds[0]["target"], rounds[1]["target"])
+
+
+def test_replayed_rewards_are_over_their_root_mean_square_and_stop_at_the_end_of_their_episode():
+    class Logs(canter.DQN):
+        def loss(self, nets, batch):
+            return super().loss(nets, batch)[0], {"least": batch.reward.min(), "most": batch.reward.max()}
+
+    dqn, seen = Logs(gamma=0.5, n_steps=4, rollout_steps=30, warmup_steps=0, updates=1), []
+    with canter.Trainer(toys.Counter, dqn, network=canter.Network(hidden=(4,)), workers=0) as trainer:
+        trainer.train(30, lambda _, progress: seen.append(progress.metrics))
+    # Each episode pays 1, 2 and 3, so what is left of it adds up to 2.75, 3.5 or 3.
+    assert [seen[0]["least"], seen[0]["most"]] == pytest.approx(np.array([2.75, 3.5]) / math.sqrt(14 / 3))
 
 
 def arrays_after(algorithm, steps):

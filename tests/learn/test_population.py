@@ -117,7 +117,9 @@ def test_a_new_seating_waits_for_the_next_reset_and_a_removed_policy_finishes_it
         for name, bias in (("first", 99), ("second", -99)):
             trainer.add_policy(name, frozen=True)
             league = trainer._policies
-            league.populations[0].learner._optimizer.params(league.state(name).arrays)["actor/out/b"][1] = bias
+            league.populations[0].learner.optimizers["policy"].params(league.state(name).arrays)["actor/out/b"][1] = (
+                bias
+            )
         trainer.train(4)
         trainer.remove_policy("first")
         seated[0] = "second"

@@ -50,7 +50,7 @@ def test_a_padded_minibatch_in_jax_gives_what_each_row_gives_alone_in_numpy(spac
     [leaf] = model.obs.leaves
     table = model.features.shifted(policy.params, {"obs": leaf.pack(cells)})
     lines = Lines.of(table, rows[None])
-    lines = lines._replace(rooms=[np.zeros(len(room) + 7) for room in lines.rooms])
+    lines = lines._replace(capacities=[np.zeros(len(room) + 7) for room in lines.capacities])
     found = jax.jit(lambda table, lines: model.bind(JAX, policy.params)(lines.take(table, 0))[0])(table, lines)
     alone = [model.bind(NUMPY, policy.params)({"obs": leaf.pack(cells[[row]])})[0][0] for row in rows]
     np.testing.assert_allclose(found, alone, rtol=1e-4, atol=1e-4)

@@ -85,7 +85,8 @@ def outcomes(request, tmp_path_factory):
     for name, (space, action, kind, network, masked) in CASES.items():
         model = Model(space, action, canter.Network(**network), kind=kind, normalize=True, standardize=True)
         params = {key: a + 0.1 * rng.normal(size=a.shape).astype(np.float32) for key, a in model.init(rng).items()}
-        params |= {key: np.full(2, 1e9, np.float32) for key in params if key.endswith("/origin")}
+        params |= {key: np.full(2, 1e9, np.float32) for key in params if "time" in key and key.endswith("/origin")}
+        params |= {key: np.float32([2]) for key in params if key.endswith("/tail")}
         params |= {key: np.float32([0.01]) for key in params if key == "statistics/obs/scale"}
         policy = canter.Policy.of(model, params | model.head.init(), masked)
         space.seed(0)

@@ -313,7 +313,7 @@ def with_backward_hook():
     [
         (Around(lambda self, x: x - x.mean(0)), "mixes rows"),
         (
-            nn.Sequential(nn.Unflatten(1, (2, 2)), nn.TransformerEncoderLayer(2, 1, 4), nn.Flatten()).eval(),
+            nn.Sequential(nn.Unflatten(1, (1, 4)), nn.TransformerEncoderLayer(4, 1, 4), nn.Flatten()).eval(),
             "mixes rows",
         ),
         (Around(lambda self, x: StraightThrough.apply(x)), r"backward pass of its own \(StraightThrough\)"),

@@ -11,6 +11,7 @@ import canter
 from canter.data.layout import Layout
 from canter.learn.backend.jax_ops import JAX, Lines
 from canter.nets.actions.head import Head
+from canter.nets.layers import standardised
 from canter.nets.model import Model
 from canter.nets.ops import NUMPY
 from canter.nets.readers.images import image_axes
@@ -55,7 +56,7 @@ def test_numpy_and_jax_agree_also_through_a_padded_minibatch(space, network):
     model = Model(space, spaces.Discrete(3), canter.Network(**network), normalize=True)
     params, inputs, index = scrambled(model, rng), inputs_for(model, 7, rng), np.array([5, 0, 6, 2, ~5, ~0])
     lines = Lines.of(inputs, index[None])
-    lines = lines._replace(rooms=[np.zeros(len(room) + 9) for room in lines.rooms])
+    lines = lines._replace(capacities=[np.zeros(len(room) + 9) for room in lines.capacities])
     theirs = jax.jit(lambda params, inputs: model.bind(JAX, params)(lines.take(inputs, 0)))(params, inputs)
     for ours, other in zip(jax.tree.leaves(model.bind(NUMPY, params)(inputs)), jax.tree.leaves(theirs), strict=True):
         assert ours.dtype == np.float32
@@ -122,7 +123,7 @@ def test_the_lstm_matches_pytorchs():
 @pytest.mark.parametrize("xp", [np, jnp])
 def test_log_probabilities_and_entropies_match_hand_worked_numbers(xp):
     space = spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(1), spaces.Box(-1, 1, (1,))])
-    head = Head(Layout(space, "action"), "stochastic")
+    head = Head(Layout(space, "action"), "stochastic", {})
     # Probabilities of (1/4, 3/4), (1/3, 1/3, 1/3) and 4/5, and a Gaussian of mean 1 and deviation 2.
     out, constant = np.float32([[0, math.log(3), 5, 5, 5, math.log(4), 1]]), np.float32([math.log(2)])
     density = math.exp(-0.5) / (2 * math.sqrt(2 * math.pi))
@@ -134,7 +135,7 @@ def test_log_probabilities_and_entropies_match_hand_worked_numbers(xp):
 
 def test_samples_follow_their_probabilities_and_stay_inside_the_space():
     space = spaces.Tuple([spaces.Discrete(2, start=7), spaces.MultiBinary(1), spaces.Box(0, 10, (1,))])
-    head = Head(Layout(space, "action"), "stochastic")
+    head = Head(Layout(space, "action"), "stochastic", {})
     out, constant = np.float32([[0, math.log(3), math.log(4), 0.5]] * 40_000), np.float32([math.log(0.5)])
     noise = head.noise(np.random.default_rng(0), (40_000,))
     choice, bit, number = head.chooser()(out, constant, noise).values()
@@ -144,7 +145,7 @@ def test_samples_follow_their_probabilities_and_stay_inside_the_space():
 
 
 def test_the_squashed_log_probability_matches_hand_worked_numbers_and_stays_finite():
-    [squashed] = Head(Layout(spaces.Box(-2, 2, (1,)), "action"), "squashed").distributions
+    [squashed] = Head(Layout(spaces.Box(-2, 2, (1,)), "action"), "squashed", {}).distributions
     out, normal = np.float32([[0.5, math.log(0.5)], [50, 0]]), np.float32([[1], [0]])
     sample, log_prob = squashed.for_loss(np, out, normal)
     # u = 1: log N(1; 0.5, 0.5) = -0.725791, and log(1 - tanh(1)^2) = -0.867562.
@@ -165,3 +166,12 @@ def test_a_policy_takes_raw_observations_masks_and_explicit_memory():
 def test_a_field_that_no_network_can_read_is_named_with_the_way_out():
     with pytest.raises(canter.UsageError, match=r"obs\['note'\], which is a Text.*obs_keys=\['x'\]"):
         canter.Policy(spaces.Dict({"note": spaces.Text(5), "x": VECTOR}), spaces.Discrete(2))
+
+
+def test_layer_norm_matches_hand_worked_numbers():
+    assert standardised(NUMPY, np.float32([[1, 1, 1, 5]]))[0] == pytest.approx(np.array([-1, -1, -1, 3]) / 3**0.5, 1e-4)
+
+
+def test_a_sample_is_in_units_where_the_bounds_are_minus_one_and_one():
+    [box] = Head(Layout(spaces.Box(2, 10, (3,)), "action"), "stochastic", {}).distributions
+    assert box.action(np.float32([[-0.5, 1, 7]])).tolist() == [[4, 10, 10]]

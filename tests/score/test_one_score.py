@@ -84,7 +84,9 @@ def test_only_players_that_learn_count_in_training_in_any_lineup_and_in_the_comm
         trainer.add_policy("old", copy_of="default", frozen=True)
         summary = trainer.train(24)
         scores = [trainer.evaluate(1, lineup=one) for one in (None, lineup)]
-        nobody_learns = trainer.evaluate(1, lineup=dict.fromkeys(trainer.policies.usual, "random") | {"leaver": "old"})
+        nobody_learns = trainer.evaluate(
+            1, lineup=dict.fromkeys(trainer.policies.default_lineup, "random") | {"leaver": "old"}
+        )
         trainer.save("run")
     assert [summary.mean_return, *(score.mean for score in scores), evaluate(f"--env {env}")["mean"]] == [21] * 4
     assert (summary.info["worth"], scores[1].score("worth"), nobody_learns.mean) == (21, 21, 3)

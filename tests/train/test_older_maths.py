@@ -63,3 +63,14 @@ def test_a_stored_policy_acts_as_it_did_and_trains_on(name, tmp_path):
         trainer.train(16)
         assert trainer.steps == 48
         assert not np.allclose([trainer.policy.act(obs)[0] for obs in observations], expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_stored_league_keeps_its_script_and_its_policy_from_another_run(tmp_path):
+    file = shutil.copy(STORED / "league.safetensors", tmp_path)
+    expected = json.loads((STORED / "actions.json").read_text())["league"]
+    with canter.load(file, scripts={"first": lambda obs, mask: mask.argmax()}, workers=0) as trainer:
+        trainer.train(16)
+        for player, outcome in expected.items():
+            played = trainer.evaluate(1, lineup={"player_1": "guest", "player_2": player}).episodes[0]
+            assert [played.length, played.returns["player_1"]] == outcome
+        assert canter.load_policy(trainer.save(tmp_path / "again"), "guest").needs_mask

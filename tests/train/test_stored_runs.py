@@ -61,6 +61,7 @@ def test_runs_stored_in_each_format_open_whole_and_carry_on(run, tmp_path):
     with canter.load(tmp_path, workers=0) as trainer:
         copied = contents(trainer.save(tmp_path / "copy.safetensors"))[1]
         for name, tensor in contents(run / "checkpoint.safetensors")[1].items():
+            name = name.replace("outsiders", "fixed_players")
             if name.endswith("/acting") and len(tensor) < len(copied[name]):  # It has gained statistics that are 0.
                 assert_same(copied[name][copied[name] != 0], tensor[tensor != 0])
             else:

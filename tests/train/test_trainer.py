@@ -119,7 +119,7 @@ def test_evaluation_stops_endless_episodes_and_counts_them():
     endless = toys.toy(-1, pay=lambda self, action: 1.0)
     with canter.Trainer([toys.Counter, endless], workers=1) as trainer:
         mixed, other = trainer.evaluate(3, max_steps=300), trainer.evaluate(1, env=endless)
-    assert (mixed.returns, mixed.unfinished) == ([6, 300, 6], 1)
+    assert (mixed.returns, mixed.unfinished) == ([6, 300, 6, 300], 2)
     assert (other.returns, other.unfinished) == ([100_000], 1)
 
 

@@ -140,7 +140,7 @@ class Display(logging.Handler):
 def _policies(progress: Progress) -> dict[str, str]:
     """The best and the worst few, however many there are."""
     returns = {
-        name: own["mean_return"] for name, own in progress.by_policy.items() if not math.isnan(own["mean_return"])
+        name: row["mean_return"] for name, row in progress.by_policy.items() if not math.isnan(row["mean_return"])
     }
     if len(returns) < 2:
         return {}

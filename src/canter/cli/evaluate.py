@@ -133,7 +133,7 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
         print(f"Where one agent's gain is another's loss, self-play returns 0. Try canter eval with --lineup {pair}")
     result = {"mean": evaluation.mean, "returns": returns, "by_policy": by_policy, "unfinished": evaluation.unfinished}
     info = {
-        key: [own if isinstance(own, float) else str(own) for own in values] for key, values in evaluation.info.items()
+        key: [one if isinstance(one, float) else str(one) for one in values] for key, values in evaluation.info.items()
     }
     return result | ({"info": info} if info else {})
 

@@ -194,7 +194,11 @@ def _latest(env: str | None, env_kwargs: Mapping[str, Any]) -> Checkpoint:
             return Checkpoint(file)
         stored = read_header(file).get("env")
         is_same = stored and stored["short_name"] and same_source(stored, wanted)
-        if stored and is_same and all(stored["kwargs"].get(key, own) == own for key, own in wanted["kwargs"].items()):
+        if (
+            stored
+            and is_same
+            and all(stored["kwargs"].get(key, text) == text for key, text in wanted["kwargs"].items())
+        ):
             return Checkpoint(file)
     which = f" of {env}{' with those arguments' if env_kwargs else ''}" if env else ""
     raise UsageError(f"There is no run{which} under {_RUNS}/ to resume. Name its folder with --out.")

@@ -79,10 +79,10 @@ def given_settings(
         stored_algo: Given the first few settings, gives the algorithm of a run that they name, if they name one.
     """
     argv = [re.sub(r"^--total[-_]steps\b", "--steps", word) for word in argv]
-    own, of_run = flags_of(kind), flags_of(Run)
-    own = {"env": of_run["env"]._replace(positional=True, default=None)} | own
-    of_run = {name: flag for name, flag in of_run.items() if name not in (*own, "total_steps")}
-    early = peek({name: flag for name, flag in (own | of_run).items() if name in _PEEKED_AT}, argv)
+    of_command, of_run = flags_of(kind), flags_of(Run)
+    of_command = {"env": of_run["env"]._replace(positional=True, default=None)} | of_command
+    of_run = {name: flag for name, flag in of_run.items() if name not in (*of_command, "total_steps")}
+    early = peek({name: flag for name, flag in (of_command | of_run).items() if name in _PEEKED_AT}, argv)
     if argv and not argv[0].startswith("-"):
         early["env"] = argv[0]
     path = early.get("config")
@@ -97,9 +97,9 @@ def given_settings(
     if len(tables) > 1 or not all(issubclass(algorithm, ALGORITHMS[table]) for table in tables):
         raise UsageError(f"{path} has settings for {' and '.join(tables)}, but the algorithm is {algo}.")
 
-    sections = {"options": own, "algorithm": flags_of(algorithm), "network": flags_of(algorithm.default_network)}
+    sections = {"options": of_command, "algorithm": flags_of(algorithm), "network": flags_of(algorithm.default_network)}
     sections["run"] = of_run
-    for name in sections["algorithm"].keys() & (own | sections["network"] | of_run).keys():
+    for name in sections["algorithm"].keys() & (of_command | sections["network"] | of_run).keys():
         raise UsageError(f"{algorithm.__name__} cannot have a setting called {name}, since canter {command} has one.")
     flags = {name: flag for section in sections.values() for name, flag in section.items()}
     given = parse_flags(sections, argv, command, kind.__doc__, partial(_refuse_others_name, flags, algo))
@@ -124,7 +124,7 @@ def _from_file(path: str, flag: Flag, value: Any) -> Any:
     if flag.kind is dict:
         if not isinstance(value, dict):
             raise UsageError(f"{path}: {flag.name} must be a table, as in [{flag.name}], not {value!r}.")
-        return {key: from_toml(own) for key, own in value.items()}
+        return {key: from_toml(entry) for key, entry in value.items()}
     if flag.optional and value == "None":
         return None
     if flag.several:

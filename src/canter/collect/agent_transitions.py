@@ -159,9 +159,9 @@ def _join(parts: Sequence[Moves]) -> Moves:
     """A field that only some parts have, as when a function gives an extra now and then, is blank in the others."""
     fields = []
     for each in ([part.inputs for part in parts], [part.outputs for part in parts]):
-        every = {name: field for own in each for name, field in own.items()}
-        alike = [_like(every, own, len(part.column)) for own, part in zip(each, parts, strict=True)]
-        fields.append({name: concatenate([own[name] for own in alike]) for name in every})
+        every = {name: field for arrays in each for name, field in arrays.items()}
+        alike = [_like(every, arrays, len(part.column)) for arrays, part in zip(each, parts, strict=True)]
+        fields.append({name: concatenate([arrays[name] for arrays in alike]) for name in every})
     return Moves(np.concatenate([part.column for part in parts]), *fields)
 
 
@@ -169,9 +169,9 @@ def _like(model: Mapping[str, Field], fields: Mapping[str, Field], rows: int) ->
     """`fields`, with just the names and shapes of `model`. What another kind of policy did not record is blank."""
     return {
         name: fields[name]
-        if name in fields and fields[name].shape[1:] == own.shape[1:]
-        else blank_row(own)[np.zeros(rows, int)]
-        for name, own in model.items()
+        if name in fields and fields[name].shape[1:] == field.shape[1:]
+        else blank_row(field)[np.zeros(rows, int)]
+        for name, field in model.items()
     }
 
 

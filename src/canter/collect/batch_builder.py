@@ -99,13 +99,13 @@ class BatchBuilder:
     def start_again(self, report: bool) -> None:
         """All envs have been reset. Their open episodes come with the next batch, as truncated, or not at all."""
         self._pieces, self._steps = [], 0
-        self._unreported = self._unreported + self.episodes.cut(self._envs)
-        self._unreported *= report
+        cut = self.episodes.cut(self._envs)
+        self._unreported = self._unreported + cut if report else []
         self._transitions = [TransitionBuilder(group, len(self._envs)) for group in self._groups if group.multi_agent]
 
     def _joined(self) -> list[Trajectory]:
         pieces, self._pieces = self._pieces, []
-        return [join_steps(own) for own in zip(*pieces, strict=True)]
+        return [join_steps(parts) for parts in zip(*pieces, strict=True)]
 
     def _close(self, trajectories: Sequence[Trajectory], envs: range) -> Iterable[Episode]:
         for builder, trajectory in zip(self._transitions, trajectories, strict=False):

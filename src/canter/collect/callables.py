@@ -48,7 +48,7 @@ class _ModuleCaller:
 
     def __init__(self, torch: Any, module: Any, call: Callable[[Tree, Any], Any]) -> None:
         self._torch, self._call = torch, call
-        self._like = next((own for own in module.parameters() if own.is_floating_point()), torch.zeros(0))
+        self._like = next((param for param in module.parameters() if param.is_floating_point()), torch.zeros(0))
         self._takes_tensors: bool | None = None
 
     def __call__(self, obs: Tree, mask: Array | None) -> Any:

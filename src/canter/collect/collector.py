@@ -113,13 +113,13 @@ class Collector:
         groups = self._sampler.groups
         if isinstance(policy, Mapping) and (unknown := set(policy) ^ {a for group in groups for a in group.agents}):
             raise UsageError(f"A dict of policies must name exactly the env's agents. These do not match: {unknown}.")
-        if isinstance(policy, Mapping) and not all(isinstance(own, Policy | None) for own in policy.values()):
+        if isinstance(policy, Mapping) and not all(isinstance(one, Policy | None) for one in policy.values()):
             raise UsageError("A dict's values must be a canter.Policy or None. A function must act for all agents.")
         if not (policy is None or callable(policy) or isinstance(policy, Policy | Mapping)):
             raise UsageError(f"A policy is None, a canter.Policy or a callable, not a {type(policy).__name__}.")
         chosen = [_for_group(policy, group) for group in groups]
-        acting = [own for own, _, _ in chosen]
-        weights = [{name: own.model.packing.pack(own.params) for name, own in named.items()} for _, named, _ in chosen]
+        acting = [actor for actor, _, _ in chosen]
+        weights = [{name: one.model.packing.pack(one.params) for name, one in named.items()} for _, named, _ in chosen]
         if callable(policy) and (self._act_in == "workers" or not self._pool.shares_memory):
             advice = "Open files, locks and connections on its first call, or let it act in the caller."
             acting = [sent_as_weights] * len(groups)
@@ -132,7 +132,7 @@ class Collector:
         if any(weights):
             self._sampler.set_weights(weights)
             self._sampler.set_lineups(
-                [{agent: name for *_, own in chosen for agent, name in own.items()}] * self.num_envs
+                [{agent: name for *_, lineup in chosen for agent, name in lineup.items()}] * self.num_envs
             )
 
     def _checked(self, steps: Any) -> int:
@@ -194,7 +194,7 @@ def _for_group(policy: PolicyLike, group: Group) -> tuple[Acting, dict[str, Poli
     first = next(iter(policies.values())).model
     for own in policies.values():
         own.require_fit(group)
-    if not all(first.same_as(own.model) for own in policies.values()):
+    if not all(first.same_as(policy.model) for policy in policies.values()):
         raise UsageError("The policies of agents with the same spaces must have the same network.")
     return first.for_actions(group.action.space), policies, lineup
 

@@ -45,7 +45,7 @@ class EpisodeTracker:
 
     def add(self, trajectories: Sequence[Trajectory], envs: range) -> Iterable[Episode]:
         """The episodes that end in these steps of `envs`, in the order in which they end."""
-        first, own = trajectories[0], slice(envs.start, envs.stop)
+        first, span = trajectories[0], slice(envs.start, envs.stop)
 
         def by_env(array: Array) -> Array:
             return array.reshape(len(array), len(envs), -1)
@@ -72,25 +72,25 @@ class EpisodeTracker:
         ends = np.full(last[-1] + 1, len(over))
         ends[ended] = steps + 1
         spans = np.diff(ends, prepend=0)
-        spans[numbers[0]] = ends[numbers[0]] + self._lengths[own]
+        spans[numbers[0]] = ends[numbers[0]] + self._lengths[span]
         if RESETTING in first.inputs:
             spans -= np.bincount(
                 numbers[1:].ravel()[np.flatnonzero(first.inputs[RESETTING][:-1])], minlength=len(spans)
             )
-        self._lengths[own], lengths = spans[last], spans[ended]
+        self._lengths[span], lengths = spans[last], spans[ended]
         truncated = np.zeros(len(ended), bool)
         tables = []
         for trajectory, returns, moves, policies in zip(
             trajectories, self._returns, self._moves, self._policies, strict=True
         ):
             policy_ids = by_env(trajectory.outputs.get(POLICY, np.broadcast_to(0, trajectory.outputs[REWARD].shape)))
-            policies[own] = policy_ids[-1]
+            policies[span] = policy_ids[-1]
             made = (
-                totals(moves[own], by_env(trajectory.inputs[STATUS][:-1] & READY))
+                totals(moves[span], by_env(trajectory.inputs[STATUS][:-1] & READY))
                 if self._multi_agent
                 else policy_ids[:0]
             )
-            tables.append((totals(returns[own], by_env(trajectory.outputs[REWARD])), made, policy_ids[steps, places]))
+            tables.append((totals(returns[span], by_env(trajectory.outputs[REWARD])), made, policy_ids[steps, places]))
             truncated |= by_env(trajectory.outputs[TRUNCATED] & ~trajectory.outputs[TERMINATED])[steps, places].any(-1)
         return _Unbuilt(
             partial(_episodes, self._groups, list(self._names), places + envs.start, lengths, truncated, tables)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from canter.collect.actors import Actor, Extras, RandomActor
-from canter.collect.outsiders import Player, player_of
+from canter.collect.fixed_players import Player, player_of
 from canter.collect.weights import RANDOM, WeightStack, WeightUpdate
 from canter.data.group import LOG_PROB, MASK, MEMORY, POLICY, SAMPLE, STATUS
 from canter.data.ragged import Array
@@ -62,13 +62,15 @@ class PolicyActor(Actor):
             self.inputs[MEMORY] = np.zeros((self.columns, model.memory_size), np.float32)
         self._masked, self._multi_agent = MASK in buffers.inputs, buffers.group.multi_agent
         self._all_act = not self._multi_agent and binder is bind_numpy
-        names = [leaf.name for leaf in model.obs.leaves] + [MASK] * self._masked
+        names = [leaf.name for leaf in model.obs.leaves]
+        if self._masked:
+            names.append(MASK)
         self._cells = {name: buffers.inputs[name] for name in names} | self.inputs
         self._model, self._fits_kernel = model, binder is bind_numpy and not self._masked and kernel.serves(model)
         self._action_name = model.action.leaves[0].name
         self._policy_ids = self._next_policy_ids = np.zeros(0, np.int32)
         self._removed: set[int] = set()
-        self._outsiders: dict[int, Player] = {}
+        self._fixed_players: dict[int, Player] = {}
         self._was_ready: Array = np.zeros(self.columns, bool)
         self._rng = np.random.default_rng([*entropy, self.buffers.envs.start])
         self._entropy = [*entropy, 1]
@@ -79,7 +81,7 @@ class PolicyActor(Actor):
         for policy_id, flat in update.weights.items():
             if flat.dtype == np.uint8:
                 entropy = [*self._entropy, self.buffers.envs.start, policy_id]
-                self._outsiders[policy_id] = player_of(flat, self.buffers, entropy, self._deterministic)
+                self._fixed_players[policy_id] = player_of(flat, self.buffers, entropy, self._deterministic)
             else:
                 self._stack.put(policy_id, flat)
         self._removed.update(update.removed)
@@ -90,13 +92,13 @@ class PolicyActor(Actor):
             self._policy_ids = update.policy_ids.copy()
         for policy_id in self._removed - set(self._policy_ids.tolist()):  # The others finish their open episodes.
             self._stack.drop(policy_id)
-            self._outsiders.pop(policy_id, None)
+            self._fixed_players.pop(policy_id, None)
             self._removed.remove(policy_id)
         self._bind_policies()
 
     def restart(self, columns: slice) -> None:
         super().restart(columns)
-        for player in self._outsiders.values():
+        for player in self._fixed_players.values():
             player.restart(columns)
         if len(self._policy_ids):
             self._policy_ids[columns] = self._next_policy_ids[columns]
@@ -124,7 +126,7 @@ class PolicyActor(Actor):
         if self._random:
             self._random.begin(steps)
         self._choices = (
-            self._chosen[self._action_name] if head.is_argmax and not (self._random or self._outsiders) else None
+            self._chosen[self._action_name] if head.is_argmax and not (self._random or self._fixed_players) else None
         )
         self._native = None
         return self._chosen | {POLICY: self._policies}, partial(_extras, head, self._outs, self._constants, self._noise)
@@ -162,7 +164,7 @@ class PolicyActor(Actor):
         if self._random:
             for name, action in self._random.act(t).items():
                 actions[name][self._policy_ids == RANDOM] = action[self._policy_ids == RANDOM]
-        for policy_id, player in self._outsiders.items():
+        for policy_id, player in self._fixed_players.items():
             player.act((self.buffers.ready() & (self._policy_ids == policy_id)).nonzero()[0], actions)
         for name, action in actions.items():
             self._chosen[name][t] = action
@@ -214,7 +216,7 @@ class PolicyActor(Actor):
         self._constant = self._stack.constants(self._policy_ids)
         self._awaits_resets = bool((self._policy_ids != self._next_policy_ids).any())
         self._kernel = self._native = None
-        if self._fits_kernel and not np.isin(self._policy_ids, [RANDOM, *self._outsiders]).all():
+        if self._fits_kernel and not np.isin(self._policy_ids, [RANDOM, *self._fixed_players]).all():
             in_use, self._places = self._stack.in_use(self._policy_ids)
             self._kernel, self._kernel_rows = kernel.Kernel(self._model, in_use), self._places.copy()
             return

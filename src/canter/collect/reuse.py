@@ -15,7 +15,7 @@ T = TypeVar("T")
 _MOST_IDLE_POOLS, _MOST_KEPT = 2, 16
 
 
-class Spares:
+class Reusable:
     """Things are found by what they were made from, which is compared with `==`. Outside `reusing`, none is kept."""
 
     def __init__(self, keeps: bool = False) -> None:
@@ -65,19 +65,19 @@ class Spares:
             self._end(self._idle.pop())
 
 
-_spares: ContextVar[Spares | None] = ContextVar("spares", default=None)
+_reusable: ContextVar[Reusable | None] = ContextVar("reusable", default=None)
 
 
-def spares() -> Spares:
-    return _spares.get() or Spares()
+def reusable() -> Reusable:
+    return _reusable.get() or Reusable()
 
 
 @contextmanager
 def reusing() -> Iterator[None]:
     """Has the trainers that are built in the block share workers and compiled updates, where their settings allow."""
-    token = _spares.set(own := Spares(keeps=True))
+    token = _reusable.set(kept := Reusable(keeps=True))
     try:
         yield
     finally:
-        _spares.reset(token)
-        own.close()
+        _reusable.reset(token)
+        kept.close()

@@ -176,7 +176,7 @@ class LockstepRunner(_PoolRunner):
         for worker, (queue, span) in enumerate(zip(self.queues, self._pool.spans, strict=True)):
             if taken := trajectories[0].steps - (worker in self._pool.restarted):
                 parts = zip(trajectories, self._pool.layout.groups, strict=True)
-                queue.add([own.part(0, taken, group.columns(span)) for own, group in parts], self._policies.version)
+                queue.add([whole.part(0, taken, group.columns(span)) for whole, group in parts], self._policies.version)
 
     def take_timings(self) -> dict[str, float]:
         return self._local.take_timings()

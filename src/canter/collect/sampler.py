@@ -63,9 +63,9 @@ class RolloutSampler:
         if self.place == "workers":
             prepare_for(self.pool, acting)
         self._policies.clear()
-        for group, own in enumerate(acting):  # New lists, since earlier batches hold the old.
+        for group, actor in enumerate(acting):  # New lists, since earlier batches hold the old.
             self._policies.names[group] = [
-                DEFAULT_POLICY if callable(own) else RANDOM_POLICY,
+                DEFAULT_POLICY if callable(actor) else RANDOM_POLICY,
                 *self._policies.names[group][1:],
             ]
         self._spec = ActorSpec(acting, (), binder=caller_binder if self.place == "caller" else bind_numpy)
@@ -198,7 +198,7 @@ class RolloutSampler:
             raise UsageError("These envs have been closed.")
         if self._unfinished:
             requests = self.pool.by_worker(dict.fromkeys(range(self.pool.num_envs), (None, None)))
-            self.pool.ask({worker: (Worker.reset, own) for worker, own in requests.items()})
+            self.pool.ask({worker: (Worker.reset, request) for worker, request in requests.items()})
             self._builder.start_again(self._report_open_episodes)
             self._report_open_episodes = True
             self._start_runner()
@@ -222,7 +222,7 @@ def prepare_for(pool: WorkerPool, acting: Sequence[Acting]) -> None:
 
 
 def _needs_jax(acting: Sequence[Acting]) -> bool:
-    return any(isinstance(own, Model) and getattr(own.network.encoder, "needs_jax", False) for own in acting)
+    return any(isinstance(actor, Model) and getattr(actor.network.encoder, "needs_jax", False) for actor in acting)
 
 
 def open_pool(
@@ -292,6 +292,6 @@ def _choose_place(acting: Sequence[Acting], act_in: Place | None, pool: WorkerPo
         if act_in == "caller":
             raise UsageError("Workers on Ray must act by themselves, so they cannot go with act_in='caller'.")
         return "workers"
-    models = [own for own in acting if isinstance(own, Model)]
+    models = [actor for actor in acting if isinstance(actor, Model)]
     is_heavy = any(model.multiplications > _HEAVY_MULTIPLICATIONS for model in models)
     return act_in or ("caller" if any(map(callable, acting)) or is_heavy or _needs_jax(acting) else "workers")

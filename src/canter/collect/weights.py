@@ -26,7 +26,7 @@ class WeightUpdate(NamedTuple):
     """What one group's actor lacks."""
 
     weights: dict[int, Array]
-    """Flat, by id, of the policies that have changed. An array of bytes is a pickled callable or outsider."""
+    """Flat, by id, of the policies that have changed. An array of bytes is a pickled callable or fixed player."""
     removed: list[int]
     policy_ids: Array | None
     """`[N]`: the policy for each column, from its env's next reset. None before the first lineups."""
@@ -59,8 +59,8 @@ class PolicySet:
                 self.version += 1
                 del self._weights[group][policy_id]
                 self._removed[group][policy_id] = self.version
-        for own, names, ids, kept in zip(weights, self.names, self.ids, self._weights, strict=True):
-            for name, flat in own.items():
+        for changed, names, ids, kept in zip(weights, self.names, self.ids, self._weights, strict=True):
+            for name, flat in changed.items():
                 if name not in ids:
                     ids[name] = len(names)
                     names.append(name)
@@ -72,7 +72,8 @@ class PolicySet:
         self.version += 1
         self._policy_ids = [
             np.array(
-                [RANDOM if (name := own[a]) is None else ids[name] for own in lineups for a in group.agents], np.int32
+                [RANDOM if (name := lineup[a]) is None else ids[name] for lineup in lineups for a in group.agents],
+                np.int32,
             )
             for group, ids in zip(self._groups, self.ids, strict=True)
         ]
@@ -149,9 +150,9 @@ class WeightStack:
             by_size.setdefault((len(columns) - 1).bit_length(), []).append(policy_id)
         passes = []
         for ids in by_size.values():
-            own = [columns_of[policy_id] for policy_id in ids]
-            most = max(map(len, own))
+            played = [columns_of[policy_id] for policy_id in ids]
+            most = max(map(len, played))
             params = self._packing.unpack_stack(self._rows[[self._row_of[policy_id] for policy_id in ids]])
-            grid = np.array([columns + columns[:1] * (most - len(columns)) for columns in own])
+            grid = np.array([columns + columns[:1] * (most - len(columns)) for columns in played])
             passes.append((grid, self._model.bind(NUMPY, params)))
         return passes

@@ -32,8 +32,8 @@ def from_flax(module: Any, frozen: bool = False, *, variables: Any = None) -> Mo
         UsageError: When a `Trainer` is built, if the module cannot be served. The message names the layer.
     """
     if isinstance(module, import_extra("flax.linen", "from_flax").Module):
-        module, own = module.unbind() if module.scope else (module, None)
-        return FlaxEncoder(partial(_Linen, module, own if variables is None else variables), frozen)
+        module, bound = module.unbind() if module.scope else (module, None)
+        return FlaxEncoder(partial(_Linen, module, bound if variables is None else variables), frozen)
     nnx = import_extra("flax.nnx", "from_flax")
     if not isinstance(module, nnx.Module) or variables is not None:
         raise UsageError(f"from_flax takes an NNX module, or a Linen module and its variables, not {module!r}.")

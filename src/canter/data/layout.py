@@ -186,10 +186,10 @@ class Graphs(Leaf):
 
     def __init__(self, name: str, path: tuple[Any, ...], space: Any) -> None:
         super().__init__(name, path, space)
-        own = space.node_space, space.edge_space, spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32)
+        parts = space.node_space, space.edge_space, spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32)
         self.parts: dict[str, Any] = {
             part: _leaf(f"{name}.{part}", (), spaces.Sequence(element, stack=True))
-            for part, element in zip(spaces.GraphInstance._fields, own, strict=True)
+            for part, element in zip(spaces.GraphInstance._fields, parts, strict=True)
             if element is not None
         }
 
@@ -197,13 +197,13 @@ class Graphs(Leaf):
         """Cells `[B]` as networks take them: one `GraphInstance` of `Ragged`s. Links count within their own graph."""
         packed = {}
         for part, leaf in self.parts.items():
-            own = np.empty(len(cells), object)
+            column = np.empty(len(cells), object)
             for row, graph in enumerate(cells):
                 if graph is not None and not isinstance(graph, spaces.GraphInstance):
                     raise ContractError(f"{self.name}: expected a GraphInstance, got {reprlib.repr(graph)}")
                 if (values := getattr(graph, part, None)) is not None:
-                    own[row] = leaf.convert(values)
-            packed[part] = leaf.pack(own)
+                    column[row] = leaf.convert(values)
+            packed[part] = leaf.pack(column)
             if not all(np.isfinite(array).all() for array in tree_leaves(packed[part].values)):
                 raise ContractError(f"{leaf.name} holds NaN or infinity.")
         nodes, links = packed["nodes"], packed["edge_links"]

@@ -21,7 +21,8 @@ def to_json(space: Space, *, bounds: bool = True, stored: bool = False) -> dict[
     if isinstance(space, spaces.Dict):
         items = [[plain_key(key, stored), inner(part)] for key, part in space.spaces.items()]
         for item, key in zip(items, space.spaces, strict=True):
-            item += [repr(key)] * (stored and repr(key) != repr(item[0]))
+            if stored and repr(key) != repr(item[0]):
+                item.append(repr(key))
         return {"type": "Dict", "spaces": items}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "spaces": list(map(inner, space.spaces))}

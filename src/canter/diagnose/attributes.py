@@ -46,9 +46,9 @@ def _sizes(env: Any) -> Iterator[tuple[str, int]]:
         yield from _walk("", namespace, 0)
     yield from _walk(f"{kind.__name__}.", vars(kind), 0)
     while env is not None:
-        own = dict(getattr(env, "__dict__", {}))
-        env = own.pop("env", None)
-        yield from _walk("self.", own, _DEPTH)
+        attributes = dict(getattr(env, "__dict__", {}))
+        env = attributes.pop("env", None)
+        yield from _walk("self.", attributes, _DEPTH)
 
 
 def _walk(prefix: str, namespace: Any, depth: int) -> Iterator[tuple[str, int]]:

@@ -112,7 +112,7 @@ def doctor(
         about_learning.append(Finding("actions_ignored", message, "Have step use its action, and show its effect."))
     if not any(finding.kind == "contract" for finding in findings):  # What an env breaks, it may seem not to vary.
         findings += about_learning
-    return _diagnosis([own[-1] for own in monitor.history], reset_seconds, findings, notes, batch_size)
+    return _diagnosis([stats[-1] for stats in monitor.history], reset_seconds, findings, notes, batch_size)
 
 
 def _drive(sampler: RolloutSampler, monitor: Monitor, seconds: float, findings: list[Finding]) -> list[Finding]:

@@ -85,7 +85,7 @@ def slow_reset(history: History) -> Iterator[Suspicion]:
 
 
 def straggler(history: History) -> Iterator[Suspicion]:
-    latest = [own[-1] for own in history]
+    latest = [stats[-1] for stats in history]
     times = [
         (seconds, env, w) for w, now in enumerate(latest) for env, seconds in zip(now.envs, now.by_env, strict=False)
     ]
@@ -121,7 +121,7 @@ def heavy_info(history: History) -> Iterator[Suspicion]:
 
 
 def too_many_threads(history: History) -> Iterator[Suspicion]:
-    for first, *_, now in (own for own in history if len(own) > 1):
+    for first, *_, now in (stats for stats in history if len(stats) > 1):
         used, by_others = now.cpu_seconds - first.cpu_seconds, sum(now.other_threads) - sum(first.other_threads)
         threads = 1 + sum(seconds > 0.02 for seconds in now.other_threads)
         if used > 1 and by_others > used / 4 and threads * len(history) > (cores := usable_cores()):
@@ -138,7 +138,7 @@ def workers_to_fill_cores(asleep: float) -> int:
 
 
 def waits_on_io(history: History) -> Iterator[Suspicion]:
-    latest = [own[-1] for own in history]
+    latest = [stats[-1] for stats in history]
     asleep = statistics.median_low(now.asleep for now in latest)
     step = statistics.median_low(seconds for now in latest for seconds in now.by_env)
     workers = workers_to_fill_cores(asleep)

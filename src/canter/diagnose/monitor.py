@@ -65,12 +65,12 @@ class Monitor:
         """What is new about the envs. The workers must be idle."""
         start = monotonic()
         replies = self._pool.ask(dict.fromkeys(range(len(self.history)), (read_stats,)))
-        for own, now in zip(self.history, replies.values(), strict=True):
-            if own and now.steps < own[-1].steps:  # It has been restarted.
-                own.clear()
-            if len(own) == _MOST_HISTORY:  # Thinned, so that it spans the whole run and a slow leak shows.
-                del own[1::2]
-            own.append(now)
+        for stats, now in zip(self.history, replies.values(), strict=True):
+            if stats and now.steps < stats[-1].steps:  # It has been restarted.
+                stats.clear()
+            if len(stats) == _MOST_HISTORY:  # Thinned, so that it spans the whole run and a slow leak shows.
+                del stats[1::2]
+            stats.append(now)
         suspected, self._suspected = self._suspected, {}
         found, self.awaiting_line = [], []
         for suspicion in (one for check in self._checks for one in check(self.history)):

@@ -146,12 +146,12 @@ def wrapper_findings(worker: Worker) -> list[Finding]:
     waiting = list(worker.env_batch.envs)
     while waiting:
         env = waiting.pop()
-        name, own = type(env).__name__, getattr(env, "__dict__", {})
-        if any(key in own for key in _STATISTICS):
+        name, attributes = type(env).__name__, getattr(env, "__dict__", {})
+        if any(key in attributes for key in _STATISTICS):
             message = (
                 f"{name} keeps statistics in each env. They start afresh in evaluation and are not stored, "
                 "so the policy will not work without them."
-                if "obs_rms" in own
+                if "obs_rms" in attributes
                 else f"{name} scales rewards by statistics in each env, so the returns shown are not the env's own."
             )
             found[type(env)] = Finding("stateful_wrapper", message, "Remove it: canter normalises by itself.")
@@ -159,8 +159,8 @@ def wrapper_findings(worker: Worker) -> list[Finding]:
             message = f"{name} changes the rewards, so the returns shown are not the env's own."
             advice = "If it only rescales or clips them, remove it: canter scales rewards by itself."
             found[type(env)] = Finding("reward_wrapper", message, advice)
-        if own.get("env") is not None:
-            waiting.append(own["env"])
+        if attributes.get("env") is not None:
+            waiting.append(attributes["env"])
         elif isinstance(env, gymnasium.vector.SyncVectorEnv):
             waiting += env.envs
     return list(found.values())

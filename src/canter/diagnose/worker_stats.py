@@ -106,7 +106,9 @@ def thread_pools(worker: Worker) -> list[str]:
 
 
 def _medians(bins: Mapping[int, Iterable[float]]) -> dict[int, float]:
-    return {2**bits: statistics.median(own) for bits in sorted(bins) if len(own := list(bins[bits])) >= _LEAST_SAMPLES}
+    return {
+        2**bits: statistics.median(times) for bits in sorted(bins) if len(times := list(bins[bits])) >= _LEAST_SAMPLES
+    }
 
 
 def _asleep(timer: StepTimer, me: psutil.Process, step_seconds: float) -> float:

@@ -113,13 +113,13 @@ class BatchedEnv(EnvBatch):
     def _write_obs(self, cells: dict[str, Array], obs: Any, columns: Array | slice) -> None:
         size = len(self.indices)
         for leaf in self._buffers.group.obs.leaves:
-            values, own = leaf.pick(obs) if leaf.path else obs, cells[leaf.name]
+            values, cell = leaf.pick(obs) if leaf.path else obs, cells[leaf.name]
             if isinstance(leaf, Dense):
-                fits = type(values) is np.ndarray and values.shape == own.shape and values.dtype == own.dtype
-                own[columns] = (values if fits else leaf.convert(values, (size,)))[columns]
+                fits = type(values) is np.ndarray and values.shape == cell.shape and values.dtype == cell.dtype
+                cell[columns] = (values if fits else leaf.convert(values, (size,)))[columns]
             else:  # Gymnasium batches any other space as a tuple.
                 for column in np.arange(size)[columns].tolist():
-                    own[column] = leaf.convert(values[column])
+                    cell[column] = leaf.convert(values[column])
 
     def _write_extras(self, cells: dict[str, Array], obs: Any, info: Any, columns: Array | slice) -> None:
         """The mask and the kept infos. `obs` is None for a final observation, which is in `cells` already."""
@@ -203,10 +203,10 @@ def _column(name: str, values: Any, size: int) -> Array:
 
 def _own_info(info: Mapping[str, Any], keys: Sequence[str], column: int) -> dict[str, Any]:
     """One env's part of a vector env's info."""
-    own = {}
+    picked = {}
     for key in keys:
         if key in info and (f"_{key}" not in info or info[f"_{key}"][column]):
             values = info[key]
             inner = [name for name in values if not str(name).startswith("_")] if isinstance(values, dict) else None
-            own[key] = copy.deepcopy(values[column]) if inner is None else _own_info(values, inner, column)
-    return own
+            picked[key] = copy.deepcopy(values[column]) if inner is None else _own_info(values, inner, column)
+    return picked

@@ -151,9 +151,9 @@ class EnvBatch(ABC):
     def visit(self, function: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]], doing: str) -> list[Any]:
         """`function(env, *arguments[place])` for each place named."""
         results = []
-        for at, own in arguments.items():
+        for at, args in arguments.items():
             with self.visiting(at, doing):
-                results.append(function(self.envs[at], *(map(_own_copy, own) if len(arguments) > 1 else own)))
+                results.append(function(self.envs[at], *(map(_own_copy, args) if len(arguments) > 1 else args)))
         return results
 
     @contextmanager

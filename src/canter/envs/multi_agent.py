@@ -32,9 +32,12 @@ class _MultiAgentBatch(EnvBatch):
         descriptions = super().describe(seeds)
         if self.config.state:
             with self.visiting(0, "state"):
-                own, groups = own_state_space(self.envs[0]), descriptions[0].groups
+                state_space, groups = own_state_space(self.envs[0]), descriptions[0].groups
             for group in groups:
-                group.state_space, group.has_own_state = joint_space(groups) if own is None else own, own is not None
+                group.state_space, group.has_own_state = (
+                    joint_space(groups) if state_space is None else state_space,
+                    state_space is not None,
+                )
         return descriptions
 
     def _step(self, steps: list[Step], actions: Any) -> None:

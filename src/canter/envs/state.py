@@ -88,7 +88,7 @@ class StateWriter:
         self._places: dict[Agent, tuple[int, list[Any], Array]] = {}
         for group in () if groups[0].has_own_state else groups:
             cells = [np.zeros((len(group.agents), *leaf.shape), leaf.dtype) for leaf in group.obs.dense]
-            writers = [(leaf.pick, leaf.writer(own)) for leaf, own in zip(group.obs.dense, cells, strict=True)]
+            writers = [(leaf.pick, leaf.writer(cell)) for leaf, cell in zip(group.obs.dense, cells, strict=True)]
             self._arrays += [*cells, is_present := np.zeros(len(group.agents), np.int8)]
             self._places |= {agent: (place, writers, is_present) for place, agent in enumerate(group.agents)}
 

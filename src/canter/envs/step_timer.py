@@ -100,14 +100,14 @@ class StepTimer:
         slept, total = Idleness.so_far().sleeps > self._idleness.sleeps, 0.0
         self._first_shares = self._first_shares or shares
         for at, age, wall, cpu in self._timed:
-            own = max(wall, cpu) if slept else cpu
+            seconds = max(wall, cpu) if slept else cpu
             # Agents that learn to stay alive make steps dearer, so only steps of about as many are compared.
             if 1 / _ALIKE <= shares[at] / self._first_shares[at] <= _ALIKE:
-                self.by_age[age.bit_length()].append(own)
-                self.by_life[self.steps.bit_length()].append(own)
-                self.by_env[at].append(own)
+                self.by_age[age.bit_length()].append(seconds)
+                self.by_life[self.steps.bit_length()].append(seconds)
+                self.by_env[at].append(seconds)
             self.sampled_cpu_seconds += cpu
-            total += own
+            total += seconds
         self.sampled_seconds += total
         # It falls at once and rises slowly, so stalls do not become the usual.
         self._usual, self._warming = min(total, 1.1 * self._usual or total), 0

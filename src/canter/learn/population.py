@@ -96,13 +96,8 @@ class Population:
         critic_fields: Space | None = None,
         hindsight: Hindsight | None = None,
     ) -> None:
-        self.model, self._algorithm, self._seed, self._hindsight, self._device = (
-            model,
-            algorithm,
-            seed,
-            hindsight,
-            device,
-        )
+        self.model, self._algorithm, self._seed = model, algorithm, seed
+        self._hindsight, self._device = hindsight, device
         self._columns, self._is_on_policy = num_envs * len(group.agents), isinstance(algorithm, OnPolicyAlgorithm)
         self._critic = CriticInputs(model, critic_fields, group.state_space)
         read = {
@@ -213,7 +208,7 @@ class Population:
         reports = self._run(queues)
         for name, moments in new_moments.items():
             self._set_moments(self.states[name], moments)
-        return {name: self._metrics(own) for name, own in reports.items()}
+        return {name: self._metrics(of_policy) for name, of_policy in reports.items()}
 
     def _jobs(self, state: TrainState, experience: Experience, reward_scale: float, progress: float) -> Iterator[Job]:
         """Adds a round's experience to the policy's source, and draws the data for each call of the update."""

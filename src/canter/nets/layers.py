@@ -63,7 +63,9 @@ class MLP:
 
     def layers(self, params: Params) -> list[tuple[Tensor, Tensor]]:
         """The weights and bias of each layer, the linear one included."""
-        depths = [*range(len(self._network.hidden)), *["out"] * (self._outputs is not None)]
+        depths: list[int | str] = list(range(len(self._network.hidden)))
+        if self._outputs is not None:
+            depths.append("out")
         return [(params[f"{self._name}/{depth}/w"], params[f"{self._name}/{depth}/b"]) for depth in depths]
 
     def bind(self, ops: Ops, params: Params) -> Function:

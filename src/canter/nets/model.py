@@ -74,7 +74,7 @@ class Model:
         self.memory_size = 2 * network.memory * len(self.lstms)
         self.core_size = network.memory or self.features.size
         outputs = self.head.outputs if network.pointer is None else QUERY_SIZE
-        weights = sum(own.count_weights(self.features.size, outputs) for own in (network, network.for_critic()))
+        weights = sum(net.count_weights(self.features.size, outputs) for net in (network, network.for_critic()))
         # An actor and a critic, each with its gradient, Adam's two averages and the copies that an update makes.
         require_memory(32 * weights, f"A network of {weights:,} weights", "Lower the sizes in hidden, or memory.")
         # A near-uniform first policy explores best (Andrychowicz et al., 2020).

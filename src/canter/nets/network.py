@@ -55,7 +55,7 @@ class Network:
     """By default vectors are flattened, choices made one-hot, images convolved and sequences pooled."""
 
     def __post_init__(self) -> None:
-        for name in ["hidden", *["critic_hidden"] * (self.critic_hidden is not None)]:
+        for name in ["hidden"] if self.critic_hidden is None else ["hidden", "critic_hidden"]:
             if isinstance(widths := getattr(self, name), str) or not isinstance(widths, Sequence):
                 raise UsageError(f"{name} must list the layers' widths, as in (64, 64), not be {widths!r}.")
             for width in widths:

@@ -64,9 +64,9 @@ def bands(series: Mapping[str, tuple[Array, Array] | None], axis: str) -> str:
 def shares(steps: Array, seconds: Mapping[str, Array]) -> str:
     """Each phase's part of the time, as the run went on."""
     with _chart(wide=True) as (axes, svg):
-        parts = np.array([thinned(own, 100) for own in seconds.values()])
-        total = sum(own.sum() for own in seconds.values())
-        labels = [f"{phase} {own.sum() / total:.0%}" for phase, own in seconds.items()]
+        parts = np.array([thinned(times, 100) for times in seconds.values()])
+        total = sum(times.sum() for times in seconds.values())
+        labels = [f"{phase} {times.sum() / total:.0%}" for phase, times in seconds.items()]
         # Each round's band reaches back to where the round began.
         edges = np.concatenate([[0], [chunk[-1] for chunk in np.array_split(steps, parts.shape[1])]])
         parts = np.column_stack([parts[:, 0], parts])

@@ -31,9 +31,9 @@ def write_comparison(folders: Sequence[Path], page: Path | None, shown: Collecti
     for folder in folders:
         run = read_run(folder)
         with reading(folder):
-            own = _Run(run["settings"]["seed"], _settings(run, stand_ins), read_columns(folder))
+            member = _Run(run["settings"]["seed"], _settings(run, stand_ins), read_columns(folder))
             titles.add(title_of(run, folder))
-        groups.setdefault(json.dumps(own.settings, sort_keys=True), []).append(own)
+        groups.setdefault(json.dumps(member.settings, sort_keys=True), []).append(member)
     page = page or Path(os.path.commonpath([folder.resolve() for folder in folders])) / "report.html"
     title = f"{len(folders)} runs" + (f" of {titles.pop()}" if len(titles) == 1 else "")
     return write_page(page, title, "\n".join(_sections(list(groups.values()))))
@@ -68,7 +68,9 @@ def _settings(run: Mapping[str, Any], stand_ins: _StandIns) -> dict[str, Any]:
         settings |= {"eval env": held_out["short_name"], "which eval env": stand_ins.env(held_out)}
     settings |= {f"eval env {key}": stand_ins.argument(key, text) for key, text in run["eval_env_kwargs"].items()}
     changes = [
-        f"{name}={new['to']} at {own['steps']:,}" for own in run["changes"] for name, new in own["settings"].items()
+        f"{name}={new['to']} at {change['steps']:,}"
+        for change in run["changes"]
+        for name, new in change["settings"].items()
     ]
     settings |= {"start_from": run["start_from"], "eval_lineup": run["eval_lineup"], "changes": changes or None}
     return {key: value for key, value in settings.items() if key not in _OF_NO_BEARING and value is not None}
@@ -99,14 +101,14 @@ def _band(curves: Sequence[tuple[Array, Array]], axis: str) -> tuple[Array, Arra
 
 def _sections(groups: Sequence[Sequence[_Run]]) -> Iterator[str]:
     settings = [group[0].settings for group in groups]
-    every = dict.fromkeys(key for own in settings for key in own)
-    differing = [key for key in every if any(own.get(key) != settings[0].get(key) for own in settings)]
+    every = dict.fromkeys(key for one in settings for key in one)
+    differing = [key for key in every if any(one.get(key) != settings[0].get(key) for one in settings)]
     for name in ("env", "eval env"):  # Its number is needed only if its name and arguments do not tell it apart.
-        described = [{key: own.get(key) for key in differing if key.startswith(name)} for own in settings]
-        numbered = [(str(one), own.get(f"which {name}")) for one, own in zip(described, settings, strict=True)]
+        described = [{key: one.get(key) for key in differing if key.startswith(name)} for one in settings]
+        numbered = [(str(one), values.get(f"which {name}")) for one, values in zip(described, settings, strict=True)]
         if len(set(numbered)) == len(set(map(str, described))):
             differing = [key for key in differing if key != f"which {name}"]
-    labels = [", ".join(f"{key}={own.get(key)}" for key in differing) or "all runs" for own in settings]
+    labels = [", ".join(f"{key}={one.get(key)}" for key in differing) or "all runs" for one in settings]
     is_numbered = max(map(len, labels)) > _LONGEST_LABEL or len(set(labels)) < len(labels)
     labels = [f"group {number + 1}" for number in range(len(groups))] if is_numbered else labels
     titles = score_titles(name for group in groups for run in group for name in run.columns)
@@ -115,9 +117,9 @@ def _sections(groups: Sequence[Sequence[_Run]]) -> Iterator[str]:
     yield '<p class="lead">A line is the mean over seeds, and a band or a range its 95% bootstrap interval. '
     yield "With fewer than five seeds, the true uncertainty is larger.</p>"
     rows = [("seeds", [", ".join(str(run.seed) for run in group) for group in groups])]
-    rows += [(key, [str(own.get(key, "")) for own in settings]) for key in differing]
+    rows += [(key, [str(one.get(key, "")) for one in settings]) for key in differing]
     rows += [(f"{title}, at the end", [_last(group, name) for group in groups]) for name, title in titles.items()]
-    yield '<div class="scroll"><table><tr><th></th>' + "".join(f"<th>{escape(own)}</th>" for own in labels) + "</tr>"
+    yield '<div class="scroll"><table><tr><th></th>' + "".join(f"<th>{escape(text)}</th>" for text in labels) + "</tr>"
     for heading, cells in rows:
         yield "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in (heading, *cells)) + "</tr>"
     yield "</table></div>"
@@ -130,7 +132,7 @@ def _sections(groups: Sequence[Sequence[_Run]]) -> Iterator[str]:
 
 
 def _last(group: Sequence[_Run], name: str) -> str:
-    if not (values := [own[-1] for _, own in _curves(group, "steps", name)]):
+    if not (values := [curve[-1] for _, curve in _curves(group, "steps", name)]):
         return ""
     mean, low, high = interval(np.array(values))
-    return f"{mean:.4g}" + f" ({low:.4g} to {high:.4g})" * (len(values) > 1)
+    return f"{mean:.4g} ({low:.4g} to {high:.4g})" if len(values) > 1 else f"{mean:.4g}"

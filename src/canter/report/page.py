@@ -95,9 +95,9 @@ def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
         "Versions": run["versions"],
         "History": {"started from": run["start_from"] or "new weights"}
         | {
-            f"{name}, at {change['steps']:,} steps": f"from {own['from']} to {own['to']}"
+            f"{name}, at {change['steps']:,} steps": f"from {values['from']} to {values['to']}"
             for change in run["changes"]
-            for name, own in change["settings"].items()
+            for name, values in change["settings"].items()
         },
     }
     yield '<h2>Settings</h2><div class="grid">'
@@ -125,7 +125,7 @@ def _charts(columns: Mapping[str, Array], policy_rows: list[dict[str, str]]) -> 
         {"": (steps, columns["steps_per_second"])}, wide=True, from_zero=True
     )
     phases = {
-        name[5:].replace("_", " "): own for name, own in columns.items() if name.startswith("time/") and own.sum()
+        name[5:].replace("_", " "): times for name, times in columns.items() if name.startswith("time/") and times.sum()
     }
     yield "<h2>Where the time went</h2>" + charts.shares(steps, phases)
     yield '<h2>Learning</h2><div class="grid">'
@@ -170,4 +170,4 @@ def _policy_returns(rows: list[dict[str, str]]) -> dict[str, tuple[Array, Array]
     for row in rows:
         if row["mean_return"]:
             points.setdefault(from_text(row["policy"]), []).append((float(row["steps"]), float(row["mean_return"])))
-    return {name: (np.array(own)[:, 0], np.array(own)[:, 1]) for name, own in points.items()}
+    return {name: (np.array(xy)[:, 0], np.array(xy)[:, 1]) for name, xy in points.items()}

@@ -79,7 +79,7 @@ def _play_wave(worker: Worker, rules: Rules, updates: Sequence[WeightUpdate], wa
     for episode in tracker.cut(places):
         if (env := episode.env) in waiting:
             cells = [(b.group, b.inputs[INFO]) for b in envs.group_buffers if INFO in b.inputs]
-            latest = {a: own[env * len(g.agents) + at] for g, own in cells for at, a in enumerate(g.agents)}
+            latest = {a: cell[env * len(g.agents) + at] for g, cell in cells for at, a in enumerate(g.agents)}
             yield Played(waiting[env], episode, False, latest | infos[env], rows[env])
 
 

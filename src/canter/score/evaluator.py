@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from canter.collect.outsiders import Outsider, as_weights
-from canter.collect.reuse import Spares
+from canter.collect.fixed_players import FixedPlayer, as_weights
+from canter.collect.reuse import Reusable
 from canter.collect.rollout_loop import ActorSpec
 from canter.collect.sampler import prepare_for
 from canter.collect.weights import Lineup, PolicySet
@@ -33,27 +33,29 @@ class Players(NamedTuple):
 
     Attributes:
         named: Gives a policy or a script by its name.
-        usual: The name of each agent's own policy, by the agent as text.
+        default_lineup: The name of each agent's own policy, by the agent as text.
         learners: The names of those that learn.
         models: Of each group of agents.
     """
 
-    named: Callable[[str], Outsider]
-    usual: Mapping[str, str]
+    named: Callable[[str], FixedPlayer]
+    default_lineup: Mapping[str, str]
     learners: Collection[str]
     models: Sequence[Model]
 
     @classmethod
     def stored(cls, checkpoint: Checkpoint, lineup: Lineup) -> "Players":
-        """The usual ones and those of `lineup`, read now. On Windows, a file that stays open cannot be replaced."""
+        """The default ones and those of `lineup`, read now. On Windows, a file that stays open cannot be replaced."""
         with checkpoint.reading():
             groups = checkpoint.header["groups"]
-            usual = {agent: name for own in groups for agent, name in zip(own["agents"], own["table"], strict=True)}
+            default_lineup = {
+                agent: name for one in groups for agent, name in zip(one["agents"], one["table"], strict=True)
+            }
             models = [read_model(checkpoint, number, None) for number in range(len(groups))]
-            names = {name for name in {**usual, **lineup}.values() if name not in (None, RANDOM_POLICY)}
+            names = {name for name in {**default_lineup, **lineup}.values() if name not in (None, RANDOM_POLICY)}
             policies = {name: read_player(checkpoint, name, models.__getitem__) for name in names}
-            learners = [own["name"] for own in checkpoint.header["policies"] if own["frozen_at"] is None]
-        return cls(policies.__getitem__, usual, learners, models)
+            learners = [entry["name"] for entry in checkpoint.header["policies"] if entry["frozen_at"] is None]
+        return cls(policies.__getitem__, default_lineup, learners, models)
 
 
 class Evaluator:
@@ -66,9 +68,9 @@ class Evaluator:
     """
 
     def __init__(
-        self, run: Run, workers: int, spares: Spares | None = None, make_room: Callable[[], None] = lambda: None
+        self, run: Run, workers: int, reusable: Reusable | None = None, make_room: Callable[[], None] = lambda: None
     ) -> None:
-        self._run, self._workers, self._spares, self._make_room = run, workers, spares or Spares(), make_room
+        self._run, self._workers, self._reusable, self._make_room = run, workers, reusable or Reusable(), make_room
         self._pool: WorkerPool | None = None
         self._takes_turns, self._different_envs = False, 1
         self.key_watch = KeyWatch(run.info_keys)
@@ -98,14 +100,14 @@ class Evaluator:
             prepare_for(pool, acting)
             played = _play_all(pool, rules, weights, seeds)
         if file:
-            write_trace(file, [own.rows for own in played])
+            write_trace(file, [play.rows for play in played])
         opponents = {name for name in chosen.values() if name is not None and name not in players.learners}
-        infos = [[own.infos.get(agent) or {} for agent in counted_agents(own.episode, opponents)] for own in played]
-        self.key_watch.add(info for own in played for info in own.infos.values() if info is not None)
+        infos = [[play.infos.get(agent) or {} for agent in counted_agents(play.episode, opponents)] for play in played]
+        self.key_watch.add(info for play in played for info in play.infos.values() if info is not None)
         return Evaluation(
-            [own.episode._replace(env=k % pool.num_envs) for k, own in enumerate(played)],
-            sum(not own.has_ended for own in played),
-            {key: [_value(key, own) for own in infos] for key in self._run.info_keys},
+            [play.episode._replace(env=k % pool.num_envs) for k, play in enumerate(played)],
+            sum(not play.has_ended for play in played),
+            {key: [_value(key, of_agents) for of_agents in infos] for key in self._run.info_keys},
             opponents,
         )
 
@@ -117,7 +119,7 @@ class Evaluator:
     def close(self) -> None:
         pool, self._pool = self._pool, None
         if pool:
-            self._spares.release(pool)
+            self._reusable.release(pool)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[WorkerPool]:
@@ -144,7 +146,7 @@ class Evaluator:
         if self._workers:
             options |= {"timeout": run.timeout, "restarts": run.restarts}
         try:
-            return self._spares.pool(made, partial(run.seeds, Purpose.EVALUATION, steps=1), **options)
+            return self._reusable.pool(made, partial(run.seeds, Purpose.EVALUATION, steps=1), **options)
         except Exception as error:
             if self._takes_turns or isinstance(error, UsageError | ContractError):
                 raise
@@ -159,9 +161,9 @@ class Evaluator:
 def _lineup(groups: Sequence[Group], players: Players, chosen: Lineup) -> dict[Agent, str | None]:
     """The name of each agent's player, or None for random play."""
     agents = {str(agent): agent for group in groups for agent in group.agents}
-    if odd := agents.keys() ^ players.usual.keys():
+    if odd := agents.keys() ^ players.default_lineup.keys():
         raise UsageError(f"The policies and the env to evaluate on differ in their agents: {sorted(odd)}.")
-    names = {**players.usual, **{str(agent): name for agent, name in chosen.items()}}
+    names = {**players.default_lineup, **{str(agent): name for agent, name in chosen.items()}}
     for agent in names.keys() - agents.keys():
         raise UsageError(f"The env has no agent {agent!r}. Its agents are {list(agents)[:8]}.")
     return {agents[agent]: None if name == RANDOM_POLICY else name for agent, name in names.items()}
@@ -201,7 +203,7 @@ def _play_all(pool: WorkerPool, rules: Rules, weights: PolicySet, seeds: Sequenc
             worker: (play, rules, weights.updates(-1, pool.spans[worker]), [w[worker] for w in part if worker in w])
             for worker in part[0]
         }
-        played |= {own.seed: own for reply in pool.ask(requests).values() for own in reply}
+        played |= {play.seed: play for reply in pool.ask(requests).values() for play in reply}
     return [played[seed] for seed in seeds]
 
 

@@ -185,7 +185,7 @@ def _outline(value: Any, depth: int = 4) -> Any:
     if isinstance(value, int | float | np.number | None) or not depth:
         return _literal(value)
     if isinstance(value, Mapping):
-        return sorted((str(key), repr(inner(own))) for key, own in value.items())
+        return sorted((str(key), repr(inner(entry))) for key, entry in value.items())
     if isinstance(value, list | tuple):
         return list(map(inner, value[:1000]))
     if isinstance(value, partial):
@@ -194,9 +194,9 @@ def _outline(value: Any, depth: int = 4) -> Any:
         if isinstance(value, FunctionType) and "<" in value.__qualname__:  # A lambda or closure has no name to go by.
             seen, code = inspect.getclosurevars(value), value.__code__
             named = {
-                key: own
-                for key, own in (dict(seen.globals) | dict(seen.nonlocals)).items()
-                if not isinstance(own, list | dict)
+                key: entry
+                for key, entry in (dict(seen.globals) | dict(seen.nonlocals)).items()
+                if not isinstance(entry, list | dict)
             }
             return inner(code.co_consts), code.co_names, inner(value.__defaults__), inner(named)
         if hasattr(value, "__array__") and not isinstance(value, type):

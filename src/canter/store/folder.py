@@ -161,7 +161,8 @@ class RunFolder:
         On Windows, a spreadsheet locks a file that it shows. The rows then wait until it has let go.
         """
         start, waiting = self._last_added.get(name, (None, []))
-        earlier = waiting[: -len(rows)] if again else waiting * (start is None)
+        unwritten = waiting if start is None else []
+        earlier = waiting[: -len(rows)] if again else unwritten
         try:
             self._last_added[name] = self._append(name, [*earlier, *rows], start if again else None), [*earlier, *rows]
         except PermissionError:

@@ -98,7 +98,7 @@ def _checkpoint_from_3(header: Header, read: Reader) -> Reader:
     counters, converted = header["counters"], dict[str, Callable[[], Array]]()
     header["lineage"] = {header["run_id"]: counters["steps"]} if counters["steps"] else {}
     total = counters.pop("total_steps")
-    counters["stopped_by"] = None
+    counters |= {"stopped_by": None, "evaluated_at": counters["steps"]}
     has_unknown_state = header["algorithm"]["settings"].get("central_critic")
     if has_unknown_state or any(_has_many_values(group["model"]["observation_space"]) for group in header["groups"]):
         header["network"]["one_hot_up_to"] = _ALWAYS_ONE_HOT
@@ -115,13 +115,14 @@ def _checkpoint_from_3(header: Header, read: Reader) -> Reader:
         is_off_policy = group["model"]["options"]["kind"] != "stochastic"
         if is_off_policy and not was_scale_free[policy["group"]]:
             converted[prefix + "moments/returns"] = partial(_centred, read, prefix + "moments/returns")
-    for number, outsider in enumerate(header["outsiders"]):
-        outsider["masked"] = header["groups"][outsider["group"]]["masked"]
-        if "model" in outsider:
-            is_large = _has_many_values(outsider["model"]["observation_space"])
-            outsider["network"]["one_hot_up_to"] = _ALWAYS_ONE_HOT if is_large else _ONE_HOT_UP_TO
-            name = f"outsiders/{number}/acting"
-            converted[name] = partial(_repacked, read, name, *_model_from_3(outsider["model"], outsider["network"]))
+    header["fixed_players"] = header.pop("outsiders")
+    for number, player in enumerate(header["fixed_players"]):
+        player["masked"] = header["groups"][player["group"]]["masked"]
+        if "model" in player:
+            is_large = _has_many_values(player["model"]["observation_space"])
+            player["network"]["one_hot_up_to"] = _ALWAYS_ONE_HOT if is_large else _ONE_HOT_UP_TO
+            packings, name = _model_from_3(player["model"], player["network"]), f"outsiders/{number}/acting"
+            converted[f"fixed_players/{number}/acting"] = partial(_repacked, read, name, *packings)
     return partial(_read_from_3, read, converted)
 
 

@@ -30,10 +30,13 @@ def load_policy(path: PathLike, name: str | None = None, encoder: Encoder | None
 
 def read_player(checkpoint: Checkpoint, name: str | None, model_of: Callable[[int], Model]) -> Policy:
     """One of the run's policies, or one that it has from another run. `model_of` gives a group's model."""
-    if name in outsider_names(checkpoint):
-        return read_outsider(checkpoint, str(name))
+    if name in fixed_player_names(checkpoint):
+        return read_fixed_player(checkpoint, str(name))
     entries = checkpoint.header["policies"]
-    names, learning = [own["name"] for own in entries], (own["name"] for own in entries if own["frozen_at"] is None)
+    names, learning = (
+        [entry["name"] for entry in entries],
+        (entry["name"] for entry in entries if entry["frozen_at"] is None),
+    )
     number = names.index(choose_policy(name, names, learning))
     group, model = checkpoint.header["groups"][entries[number]["group"]], model_of(entries[number]["group"])
     return _policy(checkpoint, f"policies/{number}/acting", group["model"], model, group["masked"])
@@ -104,17 +107,17 @@ def _model(checkpoint: Checkpoint, stored: Any, network: Network) -> Model:
     return Model(observation_space, action_space, network, **stored["options"])
 
 
-def outsider_names(checkpoint: Checkpoint) -> list[str]:
+def fixed_player_names(checkpoint: Checkpoint) -> list[str]:
     """Of the run's scripts, and its policies from other runs."""
-    return [entry["name"] for entry in checkpoint.header["outsiders"]]
+    return [entry["name"] for entry in checkpoint.header["fixed_players"]]
 
 
-def read_outsider(checkpoint: Checkpoint, name: str) -> Policy:
-    entry = checkpoint.header["outsiders"][number := outsider_names(checkpoint).index(name)]
+def read_fixed_player(checkpoint: Checkpoint, name: str) -> Policy:
+    entry = checkpoint.header["fixed_players"][number := fixed_player_names(checkpoint).index(name)]
     if "model" not in entry:
         raise UsageError(f"Player {name!r} is code, which is not stored. Pass it to canter.load, in scripts.")
     model = _model(checkpoint, entry["model"], read_network(checkpoint, None, entry["network"]))
-    return _policy(checkpoint, f"outsiders/{number}/acting", entry["model"], model, entry["masked"])
+    return _policy(checkpoint, f"fixed_players/{number}/acting", entry["model"], model, entry["masked"])
 
 
 def _policy(checkpoint: Checkpoint, tensor: str, stored: Any, model: Model, masked: bool) -> Policy:

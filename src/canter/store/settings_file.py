@@ -22,7 +22,7 @@ def to_toml(value: Any) -> Any:
 
 def _is_toml(value: Any) -> bool:
     if type(value) is dict:
-        return _LITERAL not in value and all(type(key) is str and _is_toml(own) for key, own in value.items())
+        return _LITERAL not in value and all(type(key) is str and _is_toml(entry) for key, entry in value.items())
     return all(map(_is_toml, value)) if type(value) is list else type(value) in (str, int, float, bool)
 
 
@@ -53,12 +53,12 @@ def read_config(path: PathLike, tables: Collection[str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, value in data.items():
         is_table = key.lower() in tables and isinstance(value, dict)
-        for name, own in value.items() if is_table else [(key, value)]:
+        for name, entry in value.items() if is_table else [(key, value)]:
             if (name := name.replace("-", "_")) in settings:
                 raise UsageError(f"{file} sets {name} twice.")
-            if is_table and name in tables and isinstance(own, dict):
+            if is_table and name in tables and isinstance(entry, dict):
                 raise UsageError(f"{file}: [{key}.{name}] must be a table of its own, [{name}].")
-            settings[name] = own
+            settings[name] = entry
         if is_table:
             settings[f"[{key.lower()}]"] = True
     return settings

@@ -49,7 +49,9 @@ def default_space(algorithm: Algorithm, fixed: Any = ()) -> Space:
     space = next((_DEFAULT_SPACES[name] for name, kind in ALGORITHMS.items() if isinstance(algorithm, kind)), _COMMON)
     defaults = {field.name: field.default for field in dataclasses.fields(algorithm)}
     return {
-        name: own for name, own in space.items() if getattr(algorithm, name) == defaults[name] and name not in fixed
+        name: values
+        for name, values in space.items()
+        if getattr(algorithm, name) == defaults[name] and name not in fixed
     }
 
 
@@ -57,23 +59,23 @@ def read_space(space: Mapping[str, Any] | PathLike, algorithm: Algorithm, networ
     """The user's space, with the ends of each range and every choice checked."""
     if isinstance(space, str | os.PathLike):
         in_file = read_config(space, (*ALGORITHMS, "algorithm", "network", "trainer"))
-        space = {name: own for name, own in in_file.items() if not name.startswith("[")}
+        space = {name: values for name, values in in_file.items() if not name.startswith("[")}
     known = {field.name for one in (algorithm, network) for field in dataclasses.fields(one)} - {"encoder"}
-    for name, own in space.items():
+    for name, values in space.items():
         if name not in known and name not in _OF_THE_RUN:
             hint = suggest(OTHER_NAMES.get(name, name), [*known, *_OF_THE_RUN])
             raise UsageError(f"The search space has {name!r}, which is not a setting that can be tuned.{hint}")
-        is_range = isinstance(own, Mapping) and {"low", "high"} <= own.keys() <= {"low", "high", "log"}
-        if not (is_range or (isinstance(own, list) and own)):
+        is_range = isinstance(values, Mapping) and {"low", "high"} <= values.keys() <= {"low", "high", "log"}
+        if not (is_range or (isinstance(values, list) and values)):
             raise UsageError(
                 f"In the search space, {name} must be a list of choices, or a range as in "
-                f"{{low = 1e-4, high = 1e-2, log = true}}, not {own!r}."
+                f"{{low = 1e-4, high = 1e-2, log = true}}, not {values!r}."
             )
-        for value in (own["low"], own["high"]) if is_range else own:
+        for value in (values["low"], values["high"]) if is_range else values:
             applied({name: value}, algorithm, network)
-        if is_range and not (isinstance(own["low"], int | float) and isinstance(own["high"], int | float)):
+        if is_range and not (isinstance(values["low"], int | float) and isinstance(values["high"], int | float)):
             raise UsageError(f"In the search space, the range of {name} must be between two numbers.")
-        if is_range and (own["low"] > own["high"] or (own.get("log") and own["low"] <= 0)):
+        if is_range and (values["low"] > values["high"] or (values.get("log") and values["low"] <= 0)):
             raise UsageError(f"In the search space, {name} must have low no more than high, and above 0 with log.")
     if not space:
         raise UsageError("The search space is empty.")
@@ -82,7 +84,9 @@ def read_space(space: Mapping[str, Any] | PathLike, algorithm: Algorithm, networ
 
 def applied(settings: Mapping[str, Any], algorithm: Algorithm, network: Network) -> tuple[Any, Network, dict[str, Any]]:
     """The algorithm and the network with a trial's settings, and those settings that are `Trainer`'s."""
-    plain: dict[str, Any] = {name: tuple(own) if isinstance(own, list) else own for name, own in settings.items()}
+    plain: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()
+    }
     of_run = {name: plain.pop(name) for name in _OF_THE_RUN if name in plain}
     of_network = {name: plain.pop(name) for name in Network.__dataclass_fields__ if name in plain}
     Run(env="", **of_run)
@@ -92,25 +96,27 @@ def applied(settings: Mapping[str, Any], algorithm: Algorithm, network: Network)
 def present_values(space: Space, algorithm: Algorithm, network: Network) -> dict[str, Any]:
     """As Optuna's parameters, the values that the study starts from, where the space has them."""
     params = {}
-    for name, own in space.items():
+    for name, values in space.items():
         value = to_plain(getattr(algorithm, name, getattr(network, name, None)))
-        if isinstance(own, list) and value in own:
-            params[name] = _choice(own[own.index(value)])
-        elif isinstance(own, dict) and isinstance(value, int | float) and own["low"] <= value <= own["high"]:
+        if isinstance(values, list) and value in values:
+            params[name] = _choice(values[values.index(value)])
+        elif isinstance(values, dict) and isinstance(value, int | float) and values["low"] <= value <= values["high"]:
             params[name] = value
     return params
 
 
 def suggested(trial: Any, space: Space, algorithm: Algorithm) -> dict[str, Any]:
     settings, fields = {}, SETTINGS | Network.__dataclass_fields__ | algorithm.__dataclass_fields__
-    for name, own in space.items():
-        if isinstance(own, list):
-            choices = list(map(_choice, own))
-            settings[name] = own[choices.index(trial.suggest_categorical(name, choices))]
+    for name, values in space.items():
+        if isinstance(values, list):
+            choices = list(map(_choice, values))
+            settings[name] = values[choices.index(trial.suggest_categorical(name, choices))]
         elif fields[name].type in (int, int | None, "int", "int | None"):
-            settings[name] = trial.suggest_int(name, int(own["low"]), int(own["high"]), log=own.get("log", False))
+            settings[name] = trial.suggest_int(
+                name, int(values["low"]), int(values["high"]), log=values.get("log", False)
+            )
         else:
-            settings[name] = trial.suggest_float(name, **own)
+            settings[name] = trial.suggest_float(name, **values)
     return settings
 
 

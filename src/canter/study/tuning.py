@@ -172,7 +172,7 @@ class _Runs:
             return scores[max(scores)] if summary.stopped_by == "callback" else _score(trainer), seconds
 
     def identity(self) -> dict[str, Any]:
-        options = {name: own for name, own in self._options.items() if name not in _OF_THE_MACHINE}
+        options = {name: value for name, value in self._options.items() if name not in _OF_THE_MACHINE}
         env = describe_env(self._env, as_kwargs(options.pop("env_kwargs", None)))
         return {
             "env": env,
@@ -197,7 +197,7 @@ class _Runs:
             if value is None or name in ("workers", "device", "loggers"):
                 continue
             if name in ("env_kwargs", "eval_env_kwargs", "eval_lineup"):
-                literals = describe_kwargs({str(key): own for key, own in dict(value).items()})
+                literals = describe_kwargs({str(key): entry for key, entry in dict(value).items()})
                 config[name] = {key: to_toml(ast.literal_eval(text)) for key, text in literals.items() if text}
                 lacks += [f"{name}.{key}" for key, text in literals.items() if not text]
             elif name == "policy_for" and value is str:
@@ -213,7 +213,7 @@ class _Runs:
             warn(f"{BEST_SETTINGS} cannot hold {', '.join(lacks)}. To train with it, give that again.")
         tables = {"algorithm": described["settings"], "network": layers}
         tables = {
-            title: {name: "None" if own is None else own for name, own in table.items()}
+            title: {name: "None" if value is None else value for name, value in table.items()}
             for title, table in tables.items()
         }
         return ({LACKS: lacks} if lacks else {}) | config | tables
@@ -268,13 +268,13 @@ def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Fi
     chosen: dict[Any, Any] = {None: {}} | {one.number: one.user_attrs["settings"] for one in complete[:count]}
     for number, settings in chosen.items():
         key = f"scores of {json.dumps(settings)}"
-        scores = [-math.inf if own is None else own for own in shared.study.user_attrs.get(key, [])]
+        scores = [-math.inf if score is None else score for score in shared.study.user_attrs.get(key, [])]
         while len(scores) < seeds:
             try:
                 scores.append(runs.score(settings, runs.seed + 1 + len(scores))[0])
             except _DIVERGED:
                 scores.append(-math.inf)
-            shared.study.set_user_attr(key, [own if math.isfinite(own) else None for own in scores])
+            shared.study.set_user_attr(key, [score if math.isfinite(score) else None for score in scores])
         finalists.append(Finalist(number, settings, scores[:seeds]))
         who = "The untuned settings" if number is None else f"Trial {number}"
         log.info("%s scored %s on fresh seeds", who, ", ".join(f"{score:.5g}" for score in scores[:seeds]))
@@ -283,7 +283,7 @@ def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Fi
 
 def described(settings: Mapping[str, Any]) -> str:
     return ", ".join(
-        f"{name}={own:.3g}" if isinstance(own, float) else f"{name}={own}" for name, own in settings.items()
+        f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}" for name, value in settings.items()
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from canter.collect.reuse import Spares
+from canter.collect.reuse import Reusable
 from canter.data.group import MASK_KEY, Group
 from canter.data.timings import Timings
 from canter.errors import UsageError
@@ -79,7 +79,7 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
 
 
 def build_policies(
-    run: Run, groups: Sequence[Group], source: Checkpoint | None, goal_env: Any, timings: Timings, spares: Spares
+    run: Run, groups: Sequence[Group], source: Checkpoint | None, goal_env: Any, timings: Timings, reusable: Reusable
 ) -> PolicyMap:
     """A population for each group, and its policies: new, stored, or new with the weights of another run."""
     if getattr(run.algorithm, "central_critic", False) and not (groups[0].multi_agent or run.critic_keys):
@@ -100,12 +100,12 @@ def build_policies(
             critic_fields=select(group.obs.space, run.critic_keys, "critic_keys") if run.critic_keys else None,
             hindsight=None if goal_env is None else Hindsight(goal_env, group.obs, run.algorithm.her),
         )
-        population.compiled = spares.shared(population.recipe, population.compiled)
+        population.compiled = reusable.shared(population.recipe, population.compiled)
         population.compiled.timings = timings
         populations.append(population)
     policies = PolicyMap(groups, populations, default_lineup(groups, run.policy_for))
     if source is None:
-        policies.add_usual()
+        policies.add_defaults()
     else:
         with source.reading():
             (state.restore if run._history.checkpoint else state.start_from)(policies, source)
@@ -118,7 +118,7 @@ def _stored_scaling(source: Checkpoint | None) -> list[dict[str, Any]]:
         return []
     with source.reading():
         options = [group["model"]["options"] for group in source.header["groups"]]
-        return [{name: own[name] for name in ("normalize", "standardize", "action_units")} for own in options]
+        return [{name: stored[name] for name in ("normalize", "standardize", "action_units")} for stored in options]
 
 
 def _model(run: Run, group: Group, scaling: Mapping[str, Any] | None) -> Model:

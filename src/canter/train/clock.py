@@ -29,10 +29,12 @@ class Clock:
     rounds: int = 0
     episodes: int = 0
     seconds: float = 0.0
+    evaluated_at: int = 0
+    """The step count at the run's last evaluation of its own."""
 
     def __post_init__(self) -> None:
         """Checks them, since they may come from a damaged file."""
-        if min(map(operator.index, (self.steps, self.agent_steps, self.rounds, self.episodes))) < 0:
+        if min(map(operator.index, (self.steps, self.agent_steps, self.rounds, self.episodes, self.evaluated_at))) < 0:
             raise ValueError("a counter is negative")
         self.seconds = float(self.seconds)
 
@@ -66,14 +68,14 @@ class Scores:
 
     def __post_init__(self) -> None:
         self.recent = deque(((float(value), int(length)) for value, length in self.recent), _RECENT)
-        self.recent_info = {key: deque(map(float, own), _RECENT) for key, own in self.recent_info.items()}
+        self.recent_info = {key: deque(map(float, values), _RECENT) for key, values in self.recent_info.items()}
         self.best_return = None if self.best_return is None else float(self.best_return)
         self.evaluations_since_best = operator.index(self.evaluations_since_best)
 
     def add_episodes(self, episodes: Sequence[Episode], learners: Collection[str]) -> None:
         """A game between players that do not learn says nothing of those that do."""
         if learners:
-            episodes = [own for own in episodes if any(name in learners for name in own.policies.values())]
+            episodes = [episode for episode in episodes if any(name in learners for name in episode.policies.values())]
         for episode in episodes[-_RECENT:]:
             opponents = [name for name in episode.policies.values() if name not in learners and name != RANDOM_POLICY]
             self.recent.append((mean_return(episode, opponents), episode.length))
@@ -107,7 +109,7 @@ def recall_counters(run: Run) -> tuple[Clock, Scores]:
     assert checkpoint is not None
     with checkpoint.reading():
         header = checkpoint.header
-        of_clock = {own.name: header["counters"][own.name] for own in dataclasses.fields(Clock)}
+        of_clock = {field.name: header["counters"][field.name] for field in dataclasses.fields(Clock)}
         scores = Scores(**{name: value for name, value in header["counters"].items() if name not in of_clock})
         if not same_env(header["env"], now["env"]):
             scores.recent.clear()
@@ -124,5 +126,5 @@ def mean(values: Iterable[float]) -> float:
 
 
 def mean_over_policies(metrics: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
-    reported = [own for own in metrics.values() if own]
-    return {name: mean(own[name] for own in reported) for name in (reported[0] if reported else ())}
+    reported = [values for values in metrics.values() if values]
+    return {name: mean(values[name] for values in reported) for name in (reported[0] if reported else ())}

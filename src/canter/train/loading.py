@@ -13,7 +13,7 @@ from canter.nets.network import Encoder, Network
 from canter.store.checkpoint import LATEST, RUN, Checkpoint, PathLike, to_plain
 from canter.store.env_record import same_env
 from canter.store.folder import read_header, read_run
-from canter.store.policies import outsider_names
+from canter.store.policies import fixed_player_names
 from canter.store.recall import recall_run
 from canter.store.run import SETTINGS, History, Run
 from canter.train.trainer import Trainer
@@ -53,7 +53,7 @@ def load(
     """
     checkpoint = Checkpoint(path)
     with checkpoint.reading():
-        for name in (scripts or {}).keys() - set(known := outsider_names(checkpoint)):
+        for name in (scripts or {}).keys() - set(known := fixed_player_names(checkpoint)):
             raise UsageError(f"This run has no script {name!r}. It has {known}. Add a new one with add_policy.")
     trainer = Trainer(resumed(checkpoint, algorithm, encoder, env=env, matchmaker=matchmaker, **changes))
     try:

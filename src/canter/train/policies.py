@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from canter.collect.outsiders import Outsider, Script, as_weights, require_script
+from canter.collect.fixed_players import FixedPlayer, Script, as_weights, require_script
 from canter.collect.weights import Lineup
 from canter.data.batch import Batch, Episode
 from canter.data.group import DEFAULT_POLICY, INFO, POLICY, RANDOM_POLICY, Agent, Group
@@ -40,23 +40,25 @@ class PolicyMap(Mapping[str, Policy]):
         populations: For each group of agents, the policies that they can play.
         fixed_players: Each script and each policy from another run, after its group. None for one that is code, and
             that `load` has not been given.
-        usual: Each agent's policy, where no matchmaker or lineup says otherwise.
+        default_lineup: Each agent's policy, where no matchmaker or lineup says otherwise.
         progress: How far the schedules have run, from 0 to 1.
     """
 
-    def __init__(self, groups: Sequence[Group], populations: Sequence[Population], usual: dict[Agent, str]) -> None:
-        self.groups, self.populations, self.usual = groups, populations, usual
+    def __init__(
+        self, groups: Sequence[Group], populations: Sequence[Population], default_lineup: dict[Agent, str]
+    ) -> None:
+        self.groups, self.populations, self.default_lineup = groups, populations, default_lineup
         self.models = [population.model for population in populations]
         self.group_of: dict[str, int] = {}
-        self.fixed_players: dict[str, tuple[int, Outsider | None]] = {}
+        self.fixed_players: dict[str, tuple[int, FixedPlayer | None]] = {}
         self.recent_returns: dict[str, deque[float]] = {}
         self.progress = 0.0
         self._group_of_agent = {agent: number for number, group in enumerate(groups) for agent in group.agents}
         self._changed: dict[str, None] = {}
         self._removed: list[tuple[int, str]] = []
 
-    def add_usual(self) -> None:
-        for agent, name in self.usual.items():
+    def add_defaults(self) -> None:
+        for agent, name in self.default_lineup.items():
             if not isinstance(name, str) or name not in self.group_of:
                 self.add(name, agent=agent)
             self._require_fit(agent, name)
@@ -103,12 +105,12 @@ class PolicyMap(Mapping[str, Policy]):
 
     @property
     def learners(self) -> set[str]:
-        return {name for own in self.populations for name, state in own.states.items() if not state.frozen}
+        return {name for group in self.populations for name, state in group.states.items() if not state.frozen}
 
     def players(self) -> Players:
         """As they now are, for an evaluation."""
-        usual = {str(agent): name for agent, name in self.usual.items()}
-        return Players(self.__getitem__, usual, self.learners, self.models)
+        default_lineup = {str(agent): name for agent, name in self.default_lineup.items()}
+        return Players(self.__getitem__, default_lineup, self.learners, self.models)
 
     def freeze(self, name: str, frozen: bool) -> None:
         state = self.state(name)
@@ -150,23 +152,26 @@ class PolicyMap(Mapping[str, Policy]):
         for name in self if everything else self._changed:
             if name in self.group_of:
                 weights[self.group_of[name]][name] = self.weights(name)
-            elif (outsider := self.fixed_players[name])[1] is not None:
-                weights[outsider[0]][name] = as_weights(name, outsider[1])
+            elif (player := self.fixed_players[name])[1] is not None:
+                weights[player[0]][name] = as_weights(name, player[1])
         removed, self._changed, self._removed = self._removed, {}, []
         return weights, removed
 
     def named(self, lineup: Mapping[str, str | None]) -> dict[Agent, str | None]:
         """A lineup whose agents are given as text, as a `Run` has them."""
-        agents = {str(agent): agent for agent in self.usual}
+        agents = {str(agent): agent for agent in self.default_lineup}
         for text in lineup.keys() - agents.keys():
             self._group(text)
         return {agents[text]: name for text, name in lineup.items()}
 
     def lineup(self, chosen: Lineup) -> Lineup:
-        """A policy for every agent: the one chosen, or else its usual one."""
+        """A policy for every agent: the one chosen, or else its default one."""
         if not isinstance(chosen, Mapping):
             raise UsageError(f"A lineup is a dict from agents to policy names, not {chosen!r}.")
-        lineup = {**self.usual, **{agent: None if name == RANDOM_POLICY else name for agent, name in chosen.items()}}
+        lineup = {
+            **self.default_lineup,
+            **{agent: None if name == RANDOM_POLICY else name for agent, name in chosen.items()},
+        }
         for agent, name in lineup.items():
             self._require_fit(agent, name)
         return lineup
@@ -175,8 +180,8 @@ class PolicyMap(Mapping[str, Policy]):
         """The metrics of each policy that had something to learn from."""
         metrics: dict[str, Metrics] = {}
         try:
-            for population, batch, own in zip(self.populations, batches, ids, strict=True):
-                metrics |= population.learn(batch, own, self.progress)
+            for population, batch, group_ids in zip(self.populations, batches, ids, strict=True):
+                metrics |= population.learn(batch, group_ids, self.progress)
         except BaseException:
             self._changed |= dict.fromkeys(self.group_of)  # Some may have learnt before the error.
             raise
@@ -207,7 +212,7 @@ class PolicyMap(Mapping[str, Policy]):
 
     def _group(self, agent: Agent) -> int:
         if agent not in self._group_of_agent:
-            raise UsageError(f"The env has no agent {agent!r}. Its agents are {list(self.usual)[:8]}.")
+            raise UsageError(f"The env has no agent {agent!r}. Its agents are {list(self.default_lineup)[:8]}.")
         return self._group_of_agent[agent]
 
     def _require_fit(self, agent: Agent, name: str | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from canter.collect.reuse import spares
+from canter.collect.reuse import reusable
 from canter.collect.sampler import RolloutSampler
 from canter.data.batch import Batch
 from canter.data.timings import Timings
@@ -34,7 +34,7 @@ class TrainingEnvs:
     """
 
     def __init__(self, run: Run, steps: int, timings: Timings) -> None:
-        self._run, self._timings, self.spares, self.is_closed = run, timings, spares(), False
+        self._run, self._timings, self.reusable, self.is_closed = run, timings, reusable(), False
         self._device, self._factories = find_device(run.device), run.factories(run.algorithm.default_num_envs)
         self._matchmaking = np.random.default_rng(run.seeds(Purpose.MATCHMAKING, 1, steps))
         self._attributes: dict[str, Any] = {}
@@ -47,7 +47,7 @@ class TrainingEnvs:
 
     def _open(self, steps: int) -> None:
         run = self._run
-        self.pool = self.spares.pool(
+        self.pool = self.reusable.pool(
             self._factories,
             partial(run.seeds, Purpose.ENVS, steps=steps),
             num_envs=asked_for(run.env, run.num_envs),
@@ -119,7 +119,7 @@ class TrainingEnvs:
         with self._timings.measure("acting"):
             self.sampler.set_weights(*policies.take_changes(everything=self._are_new))
             if matchmaker:
-                chosen = [matchmaker(list(policies.usual), self._matchmaking) for _ in envs]
+                chosen = [matchmaker(list(policies.default_lineup), self._matchmaking) for _ in envs]
                 self.sampler.set_lineups(list(map(policies.lineup, chosen)))
             elif self._are_new:
                 self.sampler.set_lineups([policies.lineup({})] * len(envs))
@@ -141,7 +141,7 @@ class TrainingEnvs:
         """Closes the envs until they are next needed."""
         if not self._is_released:
             self._is_released = True
-            self.spares.release(self.pool)
+            self.reusable.release(self.pool)
 
     def close(self) -> None:
         self.is_closed = True

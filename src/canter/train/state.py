@@ -15,8 +15,8 @@ from canter.store.policies import (
     describe_model,
     describe_network,
     describe_packing,
+    read_fixed_player,
     read_model,
-    read_outsider,
     require_packing,
 )
 from canter.train.policies import PolicyMap
@@ -26,10 +26,10 @@ def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
     groups = [
         {
             "agents": [str(agent) for agent in group.agents],
-            "table": [policies.usual[agent] for agent in group.agents],
+            "table": [policies.default_lineup[agent] for agent in group.agents],
             "masked": group.mask_source is not None,
             "model": describe_model(population.model),
-            "trained": {own.name: describe_packing(own.packing) for own in population.learner.optimizers.values()},
+            "trained": {one.name: describe_packing(one.packing) for one in population.learner.optimizers.values()},
         }
         for group, population in zip(policies.groups, policies.populations, strict=True)
     ]
@@ -54,24 +54,24 @@ def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
         parts = {"state": arrays, "statistics": state.statistics, "moments": state.moments, "replay": replay}
         tensors[f"policies/{number}/acting"] = policies.weights(name)
         tensors |= {
-            f"policies/{number}/{part}/{key}": array for part, own in parts.items() for key, array in own.items()
+            f"policies/{number}/{part}/{key}": array for part, table in parts.items() for key, array in table.items()
         }
-    outsiders = []
+    fixed = []
     for number, (name, (group, player)) in enumerate(policies.fixed_players.items()):
-        outsiders.append({"name": name, "group": group, "recent_returns": list(policies.recent_returns[name])})
+        fixed.append({"name": name, "group": group, "recent_returns": list(policies.recent_returns[name])})
         if isinstance(player, Policy) and player.model.network.encoder is None:
             model = player.model
-            outsiders[-1] |= {"model": describe_model(model), "network": describe_network(model.network)}
-            outsiders[-1]["masked"] = player.needs_mask
-            tensors[f"outsiders/{number}/acting"] = model.packing.pack(player.params)
-    write_checkpoint(file, header | {"groups": groups, "policies": entries, "outsiders": outsiders}, tensors)
+            fixed[-1] |= {"model": describe_model(model), "network": describe_network(model.network)}
+            fixed[-1]["masked"] = player.needs_mask
+            tensors[f"fixed_players/{number}/acting"] = model.packing.pack(player.params)
+    write_checkpoint(file, header | {"groups": groups, "policies": entries, "fixed_players": fixed}, tensors)
 
 
 def _require_same_networks(policies: PolicyMap, checkpoint: Checkpoint) -> None:
     """Raises unless the checkpoint's weights fit each of the populations."""
     for number, (group, population) in enumerate(zip(policies.groups, policies.populations, strict=True)):
         stored, model = checkpoint.header["groups"][number], population.model
-        optimizers = {own.name: own for own in population.learner.optimizers.values()}
+        optimizers = {one.name: one for one in population.learner.optimizers.values()}
         theirs = read_model(checkpoint, number, model.network.encoder)
         theirs.for_actions(group.action.space).require_fit(group, str(checkpoint.path))
         if theirs.options["kind"] != model.options["kind"] or stored["trained"].keys() != optimizers.keys():
@@ -95,11 +95,11 @@ def start_from(policies: PolicyMap, source: Checkpoint) -> None:
     if len(source.header["groups"]) != len(policies.groups):
         raise UsageError(f"{source.path} is for agents with other groups of spaces than this env has.")
     _require_same_networks(policies, source)
-    policies.add_usual()
+    policies.add_defaults()
     for name, group in policies.group_of.items():
-        entries = {at: own for at, own in enumerate(source.header["policies"]) if own["group"] == group}
-        named = [at for at, own in entries.items() if own["name"] == name]
-        found = named or [at for at, own in entries.items() if own["frozen_at"] is None]
+        entries = {at: entry for at, entry in enumerate(source.header["policies"]) if entry["group"] == group}
+        named = [at for at, entry in entries.items() if entry["name"] == name]
+        found = named or [at for at, entry in entries.items() if entry["frozen_at"] is None]
         if len(found) != 1:
             raise UsageError(f"{source.path} has no policy {name!r} to start from, and several others.")
         state = policies.state(name)
@@ -116,7 +116,7 @@ def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
     for group, stored in zip(policies.groups, header["groups"], strict=True):
         if stored["masked"] != (group.mask_source is not None):
             raise UsageError(f"{checkpoint.path} and this env differ in whether there is an action mask.")
-        policies.usual |= dict(zip(group.agents, map(str, stored["table"]), strict=True))
+        policies.default_lineup |= dict(zip(group.agents, map(str, stored["table"]), strict=True))
     for number, stored in enumerate(header["policies"]):
         name, prefix = stored["name"], f"policies/{number}/"
         policies.add(name, agent=policies.groups[stored["group"]].agents[0])
@@ -129,8 +129,8 @@ def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
             (population := policies.populations[stored["group"]]).require_room()
             state.source = population.new_source()
             state.source.restore(checkpoint.under(prefix + "replay/"))
-    for stored in header["outsiders"]:
-        player = read_outsider(checkpoint, stored["name"]) if "model" in stored else None
+    for stored in header["fixed_players"]:
+        player = read_fixed_player(checkpoint, stored["name"]) if "model" in stored else None
         policies.add_fixed_player(stored["name"], player, policies.groups[stored["group"]].agents[0])
         policies.recent_returns[stored["name"]].extend(map(float, stored["recent_returns"]))
     policies.require_room()

@@ -71,7 +71,7 @@ class Trainer:
             self._envs = envs = closing.enter_context(contextlib.closing(TrainingEnvs(run, self.steps, self._timings)))
             run = dataclasses.replace(run, num_envs=envs.pool.num_envs)
             groups, self._round_steps = envs.pool.layout.groups, envs.pool.num_envs * run.algorithm.rollout_steps
-            self._policies = policies = build_policies(run, groups, source, envs.goal_env, self._timings, envs.spares)
+            self._policies = policies = build_policies(run, groups, source, envs.goal_env, self._timings, envs.reusable)
             policies.progress = self._clock.progress(run.total_steps)
             policies.named(run.eval_lineup)  # A wrong name shows now.
             self._run = run = dataclasses.replace(run, _history=dataclasses.replace(history, checkpoint=None))
@@ -87,7 +87,7 @@ class Trainer:
             )
             self._evaluator = closing.enter_context(contextlib.closing(self._new_evaluator(run)))
             if (run.eval_env is not None or run.eval_env_kwargs) and not isinstance(run.eval_env, MissingEnv):
-                gone = {agent: None for agent, name in policies.usual.items() if name not in policies}
+                gone = {agent: None for agent, name in policies.default_lineup.items() if name not in policies}
                 self._evaluator.require_fit(policies.players(), gone)  # Before any time is spent on training.
             self._closing = closing.pop_all()
 
@@ -140,13 +140,16 @@ class Trainer:
         """Takes rounds, and after each evaluates, saves, calls back and logs. Says what stopped it early."""
         run, clock, scores = self._run, self._clock, self._scores
         scores_last_weights = bool(run.eval_every and self._folder)  # They are always a candidate for the best.
+        was_cut_short = clock.evaluated_at < clock.steps and clock.is_due(run.eval_every, self._round_steps)
+        if was_cut_short and (stop := self._checkpoints.after_round(self._score(), is_periodic=True, is_due=False)):
+            return stop
         first = before = self._envs.timings()
         began = perf_counter()
         while clock.steps < target:
             is_last = clock.steps + self._round_steps >= target
             batches, metrics = self._envs.round(self._learn, self._diagnosis.not_finite, clock.steps, is_last)
             is_periodic = clock.is_due(run.eval_every, self._round_steps)
-            evaluation = self.evaluate(run.eval_episodes) if is_periodic or (is_last and scores_last_weights) else None
+            evaluation = self._score() if is_periodic or (is_last and scores_last_weights) else None
             with self._timings.measure("logging"):
                 now, timings = perf_counter(), self._envs.timings()
                 clock.seconds += now - began
@@ -175,10 +178,17 @@ class Trainer:
                 with self._log.recording(progress, clock, in_round, len(self._policies) > 1):
                     is_stopped = self._call_back(callbacks, progress)
             if is_stopped and scores_last_weights and not evaluation:
-                self._checkpoints.after_round(self.evaluate(run.eval_episodes), is_periodic=False, is_due=False)
+                self._checkpoints.after_round(self._score(), is_periodic=False, is_due=False)
             if is_stopped or stop:
                 return "callback" if is_stopped else stop
         return None
+
+    def _score(self) -> Evaluation:
+        """One of the run's own evaluations."""
+        evaluation = self.evaluate(self._run.eval_episodes)
+        self._envs.require_open(self.steps)  # They may have made room for it.
+        self._clock.evaluated_at = self.steps
+        return evaluation
 
     def _call_back(self, callbacks: Sequence[Callback], progress: Progress) -> bool:
         """Says whether any of them stops the run."""
@@ -230,7 +240,7 @@ class Trainer:
 
     def _new_evaluator(self, run: Run) -> Evaluator:
         workers = self._envs.workers if self._envs.pool.shares_memory else 1
-        return Evaluator(run, workers, self._envs.spares, self._envs.release)
+        return Evaluator(run, workers, self._envs.reusable, self._envs.release)
 
     def evaluate(
         self,
@@ -273,13 +283,13 @@ class Trainer:
             episodes: For each pair and seat.
             deterministic: Take the likeliest actions. Two such players would repeat one game in most envs.
         """
-        names, seats = list(self._policies) if names is None else names, list(self._policies.usual)
+        names, seats = list(self._policies) if names is None else names, list(self._policies.default_lineup)
         if isinstance(names, str) or not 2 <= len(set(names)) == len(names):
             raise UsageError(f"A tournament needs a list of two or more different names, not {names!r}.")
         for name in names:
             self._policies.lineup(dict.fromkeys(seats, name))
         return play_tournament(
-            names, seats, lambda own: self.evaluate(episodes, lineup=own, deterministic=deterministic)
+            names, seats, lambda seated: self.evaluate(episodes, lineup=seated, deterministic=deterministic)
         )
 
     def log(self, values: Mapping[str, float]) -> None:
@@ -361,7 +371,7 @@ class Trainer:
 
     def remove_policy(self, name: str) -> None:
         """Removes a policy or a script. It finishes the episodes that it has open, and learns no more."""
-        if name in self._policies.usual.values() and not self._run.matchmaker:
+        if name in self._policies.default_lineup.values() and not self._run.matchmaker:
             raise UsageError(f"Policy {name!r} cannot be removed: agents play it, and no matchmaker chooses others.")
         self._policies.remove(name)
 

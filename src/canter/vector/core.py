@@ -78,7 +78,7 @@ class VectorCore:
         if seeds:
             self.pool.seed_restarts(seeds)
         self._reset_envs = list(requests)
-        self._resetting = {worker: (Worker.reset, own) for worker, own in self.pool.by_worker(requests).items()}
+        self._resetting = {worker: (Worker.reset, request) for worker, request in self.pool.by_worker(requests).items()}
         self._lockstep.begin(self._resetting)
 
     def reset_wait(self, deadline: float | None = None) -> None:

@@ -104,9 +104,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             if not (
                 _equal(space, ours) if self.observation_mode == "same" else is_space_dtype_shape_equiv(space, ours)
             ):
-                hint = " If only their bounds differ, pass observation_mode='different'." * (
-                    self.observation_mode == "same"
-                )
+                is_strict = self.observation_mode == "same"
+                hint = " If only their bounds differ, pass observation_mode='different'." if is_strict else ""
                 raise RuntimeError(f"The observation space of env {index} is {space}, not {ours}.{hint}")
             if not _equal(actions, self.single_action_space):
                 raise RuntimeError(f"The action space of env {index} is {actions}, not {self.single_action_space}.")

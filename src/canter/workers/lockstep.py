@@ -81,8 +81,8 @@ class Lockstep:
 
     def _absorb(self, replies: Mapping[int, list[Any] | None]) -> None:
         for worker, exported in replies.items():
-            for buffers, own in zip(self.group_buffers, exported, strict=True) if exported else ():
-                buffers.absorb(own, self.pool.spans[worker])
+            for buffers, arrays in zip(self.group_buffers, exported, strict=True) if exported else ():
+                buffers.absorb(arrays, self.pool.spans[worker])
 
     def env_seconds(self) -> tuple[float, float]:
         """The mean over workers of the time spent so far in the envs' `step`, and in their `reset`."""

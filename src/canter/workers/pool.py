@@ -241,7 +241,7 @@ class WorkerPool:
 
     def visits(self, function: Callable[..., Any], arguments: Mapping[int, Request], doing: str) -> dict[int, Request]:
         """The requests that run `function(env, *arguments[index])` for each index named."""
-        return {worker: (Worker.visit, function, own, doing) for worker, own in self.by_worker(arguments).items()}
+        return {worker: (Worker.visit, function, args, doing) for worker, args in self.by_worker(arguments).items()}
 
     def visit(self, function: Callable[..., Any], arguments: Mapping[int, Request], doing: str) -> list[Any]:
         """The results of `visits`, by rising index."""
@@ -274,7 +274,8 @@ class WorkerPool:
             except WorkerLost as lost:
                 self._count_loss(lost)
                 # The worker being built is left half done, so it starts again too, but is not charged for.
-                unbuilt += [lost.worker] * (lost.worker not in unbuilt)
+                if lost.worker not in unbuilt:
+                    unbuilt.append(lost.worker)
                 self.backend.start(lost.worker)
             except BaseException:
                 self.close()

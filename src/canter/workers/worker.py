@@ -104,10 +104,10 @@ class Worker:
         """Steps with the actions that the caller has put in the buffers."""
         actions: list[dict[str, Array]] = []
         for buffers in self.env_batch.group_buffers:  # Before Python 3.12, each comprehension costs a call.
-            own: dict[str, Array] = {}
-            actions.append(own)
+            group_actions: dict[str, Array] = {}
+            actions.append(group_actions)
             for name, cells in buffers.action.items():
-                own[name] = cells.copy()  # An env may keep its action, and the caller will overwrite these.
+                group_actions[name] = cells.copy()  # An env may keep its action, and the caller will overwrite these.
         self.env_batch.step(actions)
         return self.export()
 
@@ -136,7 +136,7 @@ class Worker:
     def export(self) -> list[Any] | None:
         for buffers in self.env_batch.group_buffers:
             if buffers.has_unshared():
-                return [own.export() for own in self.env_batch.group_buffers]
+                return [buffers.export() for buffers in self.env_batch.group_buffers]
         return None
 
     def export_all(self) -> list[Any] | None:

@@ -80,7 +80,11 @@ def _record(model: Model, params: Params, masked: bool, rows: int) -> _Recording
     inputs: dict[str, Field] = model.features.made_up_inputs(rows, rows + 3)
     names = {leaf.name: leaf.field_name for leaf in model.action.leaves}
     names = {key: name if key == name else f"action.{name}" for key, name in names.items()}
-    taken = [*names.values(), *["mask"] * masked, *["state", "next_state"] * bool(model.memory_size)]
+    taken = list(names.values())
+    if masked:
+        taken.append("mask")
+    if model.memory_size:
+        taken += ["state", "next_state"]
     for leaf in model.obs.leaves:
         name, field = f"obs.{leaf.field_name}" if leaf.field_name in taken else leaf.field_name, inputs[leaf.name]
         if isinstance(leaf, Graphs):

@@ -72,7 +72,7 @@ def conv2d(
     if groups == 1:
         y = linear(ops, ops.xp.concatenate(windows, -1), weight.reshape(outputs, size))
     else:
-        patches = ops.xp.concatenate([own.reshape(-1, groups, weight.shape[3]) for own in windows], -1)
+        patches = ops.xp.concatenate([part.reshape(-1, groups, weight.shape[3]) for part in windows], -1)
         y = patches.transpose(1, 0, 2) @ weight.reshape(groups, -1, size).transpose(0, 2, 1)
         y = y.transpose(1, 0, 2).reshape(-1, *sides, outputs)
     return (y if bias is None else y + bias).transpose(0, 3, 1, 2)

@@ -69,7 +69,7 @@ def _extreme(method: str, ops: Ops, x: Tensor, dim: Any = None, keepdim: bool = 
         return getattr(ops.xp, f"{method}imum")(x, dim)
     index = _reduce(f"arg{method}", ops, x, dim, True)
     both = ops.xp.take_along_axis(x, index, dim), index
-    return both if keepdim else [_squeeze(ops, own, dim) for own in both]
+    return both if keepdim else [_squeeze(ops, part, dim) for part in both]
 
 
 def _variance(
@@ -120,7 +120,7 @@ def _split(ops: Ops, x: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
 
 def _expand(ops: Ops, x: Tensor, sizes: Sequence[int], implicit: bool = False) -> Tensor:
     known = (1,) * (len(sizes) - x.ndim) + x.shape
-    return ops.xp.broadcast_to(x, tuple(own if size == -1 else size for size, own in zip(sizes, known, strict=True)))
+    return ops.xp.broadcast_to(x, tuple(old if size == -1 else size for size, old in zip(sizes, known, strict=True)))
 
 
 def _pad(ops: Ops, x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
@@ -237,7 +237,7 @@ OPERATIONS: dict[str, Operation] = {
     "select": lambda ops, x, dim, index: _along(x, dim, index),
     "slice": _slice,
     "narrow": lambda ops, x, dim, start, length: _slice(ops, x, dim, start, start + length or None),
-    "index": lambda ops, x, parts: ops.xp.asarray(x)[tuple(slice(None) if own is None else own for own in parts)],
+    "index": lambda ops, x, parts: ops.xp.asarray(x)[tuple(slice(None) if at is None else at for at in parts)],
     "index_select": lambda ops, x, dim, index: ops.xp.take(x, index, dim),
     "gather": lambda ops, x, dim, index: ops.xp.take_along_axis(x, index, dim),
     "one_hot": lambda ops, x, num_classes: x[..., None] == np.arange(num_classes, dtype=np.int32),

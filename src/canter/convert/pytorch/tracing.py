@@ -48,7 +48,7 @@ def _as_in_stable_baselines(obs: Any, space: Any) -> Any:
     from stable_baselines3.common.preprocessing import preprocess_obs
 
     if isinstance(space, spaces.Dict):
-        return {key: _as_in_stable_baselines(own, space[key]) for key, own in obs.items()}
+        return {key: _as_in_stable_baselines(field, space[key]) for key, field in obs.items()}
     if obs.ndim == 4 and tuple(obs.shape[1:]) != space.shape:
         obs = obs.permute(0, 3, 1, 2)
     # Stable-Baselines3's buffers give a Discrete an axis of its own.
@@ -67,7 +67,9 @@ def trace(module: torch.nn.Module, layout: Layout, is_frozen: bool) -> Program:
         _require_plain_gradients(wrapper, tensors)
     try:
         rows = [{0: torch.export.Dim.DYNAMIC}] * len(tensors)
-        exported = torch.export.export(wrapper, ([own[:_ROWS_TRACED] for own in tensors],), dynamic_shapes=(rows,))
+        exported = torch.export.export(
+            wrapper, ([tensor[:_ROWS_TRACED] for tensor in tensors],), dynamic_shapes=(rows,)
+        )
     except Exception as error:
         raise UsageError(
             f"torch.export cannot make a graph of {name} for any number of rows. Most often its forward branches on a "
@@ -156,17 +158,17 @@ def _add_inputs(program: Program, exported: Any, module: torch.nn.Module, is_fro
     names = {
         id(tensor): name for name, tensor in reversed(module.state_dict(keep_vars=True).items())
     }  # Ties share one.
-    own, frozen = module.state_dict(keep_vars=True), set()
+    state, frozen = module.state_dict(keep_vars=True), set()
     for spec in exported.graph_signature.input_specs:
         if spec.target is None:
             program.inputs.append(spec.arg.name)
             continue
         tensor, path = tensors[spec.target], spec.target.removeprefix("module.")
         array = tensor.detach().numpy().astype(_dtype(tensor.dtype))
-        if path in own and array.dtype.kind == "f" and np.isfinite(array).all():  # A mask may hold infinities.
-            program.sources[spec.arg.name] = name = names[id(own[path])]
+        if path in state and array.dtype.kind == "f" and np.isfinite(array).all():  # A mask may hold infinities.
+            program.sources[spec.arg.name] = name = names[id(state[path])]
             program.weights[name] = array
-            frozen |= {name} if is_frozen or not own[path].requires_grad else set()
+            frozen |= {name} if is_frozen or not state[path].requires_grad else set()
         else:
             program.constants[spec.arg.name] = array
     program.frozen = frozen
@@ -190,10 +192,10 @@ def _nodes(graph: Any, module: str, given: Mapping[str, Any] = {}, prefix: str =
         if name == _NO_GRAD:
             is_enabled, inner, *args = node.args
             inner, within = getattr(graph, inner.target), f"{prefix}{node.name}."
-            inputs = [own.name for own in inner.graph.nodes if own.op == "placeholder"]
+            inputs = [part.name for part in inner.graph.nodes if part.op == "placeholder"]
             values = dict(zip(inputs, plain(args), strict=True))
             yield from _nodes(inner, module, values, within)
-            results = [values.get(own.name) or Value(within + own.name) for own in inner.graph.output_node().args[0]]
+            results = [values.get(part.name) or Value(within + part.name) for part in inner.graph.output_node().args[0]]
             yield Node(prefix + node.name, "alias" if is_enabled else "detach", [results], {}, None, layer)
             continue
         if name.endswith("__"):
@@ -211,7 +213,7 @@ def _require_servable(node: Any, name: str, layer: str) -> None:
     if name not in OPERATIONS:
         raise UsageError(f"{layer[0].upper()}{layer[1:]} uses the operation {name}, which from_torch does not support.")
     if name in _TRAINING_ONLY:
-        arguments = dict(zip((own.name for own in node.target._schema.arguments), node.args, strict=False))
+        arguments = dict(zip((argument.name for argument in node.target._schema.arguments), node.args, strict=False))
         if all((arguments | node.kwargs).get(flag) for flag in _TRAINING_ONLY[name]):
             _refuse_training_mode(layer)
 
@@ -246,7 +248,7 @@ def _multiplications(graph: Any) -> int:
         return [side if isinstance(side, int) else side.node.hint for side in node.meta["val"].shape]
 
     total = 0
-    for node in (node for own in graph.modules() if hasattr(own, "graph") for node in own.graph.nodes):
+    for node in (node for inner in graph.modules() if hasattr(inner, "graph") for node in inner.graph.nodes):
         name = getattr(node.target, "__name__", "").partition(".")[0]
         if name in ("linear", "conv1d", "conv2d"):
             total += math.prod(shape(node)) * math.prod(shape(node.args[1])[1:])

@@ -66,7 +66,9 @@ class Compiled:
                 [],
             ).append(at)
         chunk = min(self._chunk, 1 << (len(jobs) - 1).bit_length())
-        calls = [(sizes, own[k : k + chunk]) for sizes, own in by_sizes.items() for k in range(0, len(own), chunk)]
+        calls = [
+            (sizes, alike[k : k + chunk]) for sizes, alike in by_sizes.items() for k in range(0, len(alike), chunk)
+        ]
 
         def arguments(sizes: Sizes, places: list[int]) -> Any:
             # A chunk that is not full repeats its last pair, and the extra results are dropped.
@@ -89,8 +91,8 @@ class Compiled:
             outcomes = list(map(run, calls))
         results = {
             at: one
-            for (_, places), own in zip(calls, outcomes, strict=True)
-            for at, one in zip(places, own, strict=True)
+            for (_, places), results in zip(calls, outcomes, strict=True)
+            for at, one in zip(places, results, strict=True)
         }
         return [results[at] for at in range(len(jobs))]
 

@@ -106,30 +106,30 @@ class Lines(NamedTuple):
     Attributes:
         places: `[K, ...]`. A row that only fills out a line is the complement of a real one, and so is negative.
         number: K, since `places` may be padded.
-        rooms: For each `Ragged` field, an array as long as the most elements in any line. Shapes are fixed when an
+        capacities: For each `Ragged` field, an array as long as the most elements in any line. Shapes are fixed when an
             update is compiled, so this is how `take` learns how much room to make.
     """
 
     places: Tensor
     number: Tensor
-    rooms: Iterable[Tensor]
+    capacities: Iterable[Tensor]
 
     @classmethod
     def of(cls, table: Mapping[str, Field], index: Array) -> "Lines":
         rows = np.maximum(index, ~index).reshape(len(index), -1)
         totals = [sets.lengths[rows].sum(1) for sets in jax.tree.leaves(table, is_ragged) if is_ragged(sets)]
-        return cls(index, np.int32(len(index)), [np.zeros(max(own.max(), 1), bool) for own in totals])
+        return cls(index, np.int32(len(index)), [np.zeros(max(total.max(), 1), bool) for total in totals])
 
     def rows(self, line: Tensor) -> Tensor:
         index = self.places[line].ravel()
         return jnp.maximum(index, ~index)
 
     def take(self, table: Mapping[str, Field], line: Tensor) -> dict[str, Field]:
-        return _take_rows(table, self.rows(line), self.rooms) if self.places.size else {}
+        return _take_rows(table, self.rows(line), self.capacities) if self.places.size else {}
 
 
-def _take_rows(table: Mapping[str, Field], rows: Tensor, rooms: Iterable[Tensor]) -> dict[str, Field]:
-    sizes = map(len, rooms)
+def _take_rows(table: Mapping[str, Field], rows: Tensor, capacities: Iterable[Tensor]) -> dict[str, Field]:
+    sizes = map(len, capacities)
 
     def take(field: Field) -> Field:
         if not is_ragged(field):

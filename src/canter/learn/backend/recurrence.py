@@ -16,10 +16,10 @@ def unroll(lstm: LSTM, params: Params, features: Tensor, recorded: Tensor, start
 
     At the first step, and where `starts` `[L, S]` is set, the state is taken from `recorded` `[L * S, 2 * units]`.
     """
-    own = {name: array for name, array in params.items() if name.startswith(lstm.prefix)}
-    projected = lstm.bind(JAX, own)[0](features).reshape(*starts.shape, -1)
+    weights = {name: array for name, array in params.items() if name.startswith(lstm.prefix)}
+    projected = lstm.bind(JAX, weights)[0](features).reshape(*starts.shape, -1)
     states = jnp.split(recorded.reshape(*starts.shape, -1), 2, -1)
-    return _outputs(lstm, own, projected, starts.at[0].set(True)[..., None], states).reshape(-1, lstm.units)
+    return _outputs(lstm, weights, projected, starts.at[0].set(True)[..., None], states).reshape(-1, lstm.units)
 
 
 def _scan(lstm: LSTM, params: Params, projected: Tensor, starts: Tensor, recorded: list[Tensor]) -> Tensor:
@@ -36,7 +36,7 @@ def _scan(lstm: LSTM, params: Params, projected: Tensor, starts: Tensor, recorde
 
 def _forward(lstm: LSTM, params: Params, projected: Tensor, starts: Tensor, recorded: list[Tensor]) -> Any:
     fixed = {lstm.recurrent: params[lstm.recurrent]}
-    outputs, backward = jax.vjp(lambda own, x: _scan(lstm, own | fixed, x, starts, recorded), params, projected)
+    outputs, backward = jax.vjp(lambda weights, x: _scan(lstm, weights | fixed, x, starts, recorded), params, projected)
     return outputs, (backward, jnp.where(starts, recorded[0], jnp.roll(outputs, 1, 0)))
 
 

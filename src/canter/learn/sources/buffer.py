@@ -83,7 +83,7 @@ class ReplayBuffer:
         first = max(experience.rows - self.capacity, 0)
         rows = np.arange(first, experience.rows)
         numbers = self.added + rows - first
-        slots, loose = numbers % self.capacity, ~experience.linked[rows]
+        slots, is_last = numbers % self.capacity, ~experience.linked[rows]
         evicted = self._next[slots[numbers >= self.capacity]]
         self._free += (~evicted[evicted < 0]).tolist()
         self.added += len(rows)
@@ -95,19 +95,19 @@ class ReplayBuffer:
                 self._next[tail % self.capacity] = slots[row - first]
         for column in np.unique(experience.column).tolist():
             self._tails.pop(column, None)
-        is_tail = loose & ~(experience.outputs[TERMINATED] | experience.outputs[TRUNCATED])[rows]
+        is_tail = is_last & ~(experience.outputs[TERMINATED] | experience.outputs[TRUNCATED])[rows]
         self._tails.update(zip(experience.column[rows][is_tail].tolist(), numbers[is_tail].tolist(), strict=True))
 
-        spares = self._claim(int(loose.sum()))
+        spares = self._claim(int(is_last.sum()))
         self._next[slots] = (slots + 1) % self.capacity
-        self._next[slots[loose]] = ~spares
-        self._run_left[slots] = _distance_to_next(loose)
+        self._next[slots[is_last]] = ~spares
+        self._run_left[slots] = _distance_to_next(is_last)
         for name, array in self._rows.items():
             array[slots] = experience.outputs[name][rows]
         for leaf in self._leaves:
             cells = leaf.unpack(experience.inputs[leaf.name])
             self._inputs[leaf.name][slots] = cells[first : experience.rows]
-            self._spares[leaf.name][spares] = cells[experience.next[rows][loose]]
+            self._spares[leaf.name][spares] = cells[experience.next[rows][is_last]]
         for name, table in self._on_device.items():
             table.write(slots, self._inputs[name][slots])
 

@@ -52,22 +52,22 @@ def divide(
     column, step = column[order], step[order]
     place = step * width + column
     following = trajectory.next_index()[step, column]
-    loose = trajectory.done[step, column] | (step == active.sum(0)[column] - 1)
+    is_last = trajectory.done[step, column] | (step == active.sum(0)[column] - 1)
     continues = (step == 0) & batch.continues[column]
     tables = {name: trajectory.table(name) for name in trajectory.inputs if name in inputs}
     outputs = {name: flatten_steps(array) for name, array in (trajectory.outputs | dict(more_outputs)).items()}
     present, starts, counts = np.unique(numbers[order], return_index=True, return_counts=True)
     for number, start, rows in zip(present.tolist(), starts.tolist(), counts.tolist(), strict=True):
         if number in wanted:
-            own = slice(start, start + rows)
-            sources = np.concatenate([place[own], following[own][loose[own]]])
+            span = slice(start, start + rows)
+            sources = np.concatenate([place[span], following[span][is_last[span]]])
             yield (
                 number,
                 Experience(
                     {name: table[sources] for name, table in tables.items()},
-                    np.where(loose[own], rows - 1 + loose[own].cumsum(), np.arange(1, rows + 1)),
-                    {name: array[place[own]] for name, array in outputs.items()},
-                    column[own],
-                    continues[own],
+                    np.where(is_last[span], rows - 1 + is_last[span].cumsum(), np.arange(1, rows + 1)),
+                    {name: array[place[span]] for name, array in outputs.items()},
+                    column[span],
+                    continues[span],
                 ),
             )

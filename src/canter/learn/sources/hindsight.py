@@ -36,7 +36,9 @@ class Hindsight:
         example = np.zeros(by_name[ACHIEVED].shape, by_name[ACHIEVED].dtype) if ACHIEVED in by_name else np.zeros(1)
         reward, terminated = _method(env, "compute_reward", example), _method(env, "compute_terminated", example)
         missing = [f"no array {name}" for name in (ACHIEVED, DESIRED) if name not in by_name]
-        if missing := missing + ["no method compute_reward(achieved_goal, desired_goal, info)"] * (reward is None):
+        if reward is None:
+            missing.append("no method compute_reward(achieved_goal, desired_goal, info)")
+        if missing:
             raise UsageError(
                 f"her needs a goal env, as Gymnasium-Robotics has them. This one has {', and '.join(missing)}."
             )

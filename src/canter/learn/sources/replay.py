@@ -84,7 +84,7 @@ class Replay(Source):
             columns = {name: column.reshape(count, size, *column.shape[1:]) for name, column in reduced.items()}
             rows = np.split(np.arange((2 + passed) * count * size, dtype=np.int32), [count * size, 2 * count * size])
             lines = zip(("obs", "next_obs", "between"), rows, strict=True)
-            yield Windows(np.int32(count), drawn.inputs, {name: own.reshape(count, -1) for name, own in lines}, columns)
+            yield Windows(np.int32(count), drawn.inputs, {name: at.reshape(count, -1) for name, at in lines}, columns)
 
     def _reduced(self, drawn: Drawn, gamma: float, reward_scale: float, passed: int) -> dict[str, Array]:
         """Each window as one transition."""

@@ -27,12 +27,14 @@ class CriticInputs:
     """
 
     def __init__(self, model: Model, fields: Space | None = None, state: Space | None = None) -> None:
-        own, self._state = (
+        private, self._state = (
             None if space is None else Layout(space, name) for space, name in ((fields, "obs"), (state, "state"))
         )
         network = Network(one_hot_up_to=model.network.one_hot_up_to)
-        self._features = [Features("critic/inputs", one, network, model.normalize) for one in (own, self._state) if one]
-        self.leaves = own.leaves if own else []
+        self._features = [
+            Features("critic/inputs", one, network, model.normalize) for one in (private, self._state) if one
+        ]
+        self.leaves = private.leaves if private else []
         self.state_names = [leaf.name for leaf in self._state.leaves] if self._state else []
         self.size = sum(features.size for features in self._features)
 

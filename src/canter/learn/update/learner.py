@@ -113,11 +113,11 @@ class Learner:
     def _new_params(self, rng: np.random.Generator) -> tuple[dict[str, Params], Params]:
         """Each network's parameters, and the statistics that they share."""
         parts = {name: split_statistics(network.init(rng)) for name, network in self._networks.items()}
-        statistics = {key: array for _, own in parts.values() for key, array in own.items()} | parts[self.actor][1]
+        statistics = {key: array for _, found in parts.values() for key, array in found.items()} | parts[self.actor][1]
         return {name: params for name, (params, _) in parts.items()}, statistics
 
     def _state(self, params: Mapping[str, Params]) -> State:
-        arrays = {key: array for name, own in self.optimizers.items() for key, array in own.init(params[name]).items()}
+        arrays = {key: array for name, one in self.optimizers.items() for key, array in one.init(params[name]).items()}
         if flat := [arrays[self.optimizers[name].name] for name in self._targets.shapes]:
             # One target shares its network's array, which matters with a thousand policies.
             arrays[TARGET] = flat[0] if len(flat) == 1 else np.concatenate(flat)
@@ -222,7 +222,7 @@ class Learner:
         """The networks by name, as a loss is given them."""
         online = {name: optimizer.params(arrays) for name, optimizer in self.optimizers.items()} | dict(changed)
         flat = self._targets.unpack(arrays[TARGET]) if TARGET in arrays else {}
-        targets = {name: self.optimizers[name].packing.unpack(own) for name, own in flat.items()}
+        targets = {name: self.optimizers[name].packing.unpack(vector) for name, vector in flat.items()}
         nets, nets.target = (
             SimpleNamespace(**{name: self._networks[name].bind(params | statistics) for name, params in each.items()})
             for each in (online, targets)

@@ -120,7 +120,7 @@ class ActorCritic:
         value = self._critic.bind(JAX, params)(jnp.concatenate([for_critic, *self._more(params, inputs)], -1))[:, 0]
         hidden = self._hidden.bind(JAX, params)(for_actor) if self._heads and model.network.hidden else for_actor
         heads = {
-            name: partial(own.apply, self._weights[name].tree(params), hidden) for name, own in self._heads.items()
+            name: partial(head.apply, self._weights[name].tree(params), hidden) for name, head in self._heads.items()
         }
         return Outputs(ActionDistribution(model.head, out, params), value, features, heads, split_statistics(params)[0])
 

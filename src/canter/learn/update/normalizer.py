@@ -47,8 +47,8 @@ class Normalizer:
         if RETURNS in experience.outputs:
             samples[RETURNS] = experience.outputs[RETURNS][:, None]
         new = {key: merged(moments.get(key), rows) for key, rows in samples.items() if len(rows)}
-        for key, own in new.items():
-            if not (abs(own[1]) + np.sqrt(own[2]) < _LARGEST).all():
+        for key, moment in new.items():
+            if not (abs(moment[1]) + np.sqrt(moment[2]) < _LARGEST).all():
                 raise FloatingPointError(f"The env's {key.partition('/')[2] or key} is too large for a 32-bit float.")
         return moments | new
 

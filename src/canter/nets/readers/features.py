@@ -88,13 +88,13 @@ class Features:
         params = {name: array for reader in self._readers for name, array in reader.init(rng).items()}
         if self._encoder is None:
             return params
-        own = self._encoder.init(rng, self.layout.space)
-        if not isinstance(own, Mapping) or any(isinstance(array, Mapping) for array in own.values()):
+        weights = self._encoder.init(rng, self.layout.space)
+        if not isinstance(weights, Mapping) or any(isinstance(array, Mapping) for array in weights.values()):
             raise UsageError("An encoder's init must return one flat dict of arrays.")
         _, statistics = split_statistics(params)
         return statistics | {
             (_FROZEN if name in self._frozen else self._prefix) + name: np.asarray(array, np.float32)
-            for name, array in own.items()
+            for name, array in weights.items()
         }
 
     def encoder_params(self, params: Params) -> Params:
@@ -138,11 +138,11 @@ class Features:
         return lambda inputs: (read_only(inputs[only]), None)
 
     def _bind_encoder(self, encoder: Encoder, ops: Ops, params: Params) -> Callable[[Inputs], tuple[Tensor, None]]:
-        own = self.encoder_params(params)
+        weights = self.encoder_params(params)
 
         def encode(inputs: Inputs) -> tuple[Tensor, None]:
             fields = {one.leaf.name: one.prepare(ops, params, inputs[one.leaf.name]) for one in self._readers}
-            return ops.xp.asarray(encoder.apply(ops, own, self.layout.join(fields)), np.float32), None
+            return ops.xp.asarray(encoder.apply(ops, weights, self.layout.join(fields)), np.float32), None
 
         return encode
 

@@ -126,9 +126,9 @@ class RunLog:
         }
         evaluated = evaluation.by_policy if evaluation else {}
         by_policy = {
-            name: {key: own.get(key, math.nan) for key in ("mean_return", *self._metrics)}
+            name: {key: values.get(key, math.nan) for key in ("mean_return", *self._metrics)}
             | {"eval_return": evaluated.get(name, math.nan)}
-            for name, own in progress.by_policy.items()
+            for name, values in progress.by_policy.items()
             if several_policies
         }
         if self._folder:
@@ -146,8 +146,8 @@ class RunLog:
         is_event = self._folder and (is_notable or time.monotonic() - self._last_event > _SECONDS_BETWEEN_EVENTS)
         if not (is_event or self._loggers):
             return
-        for name, own in list(by_policy.items())[:_MOST_POLICIES_IN_EVENTS]:
-            row |= {f"policy/{name}/{key}": value for key, value in own.items()}
+        for name, values in list(by_policy.items())[:_MOST_POLICIES_IN_EVENTS]:
+            row |= {f"policy/{name}/{key}": value for key, value in values.items()}
         known = {tag: value for tag, value in row.items() if not math.isnan(value)}
         if is_event:
             self._events.write(events.scalars(steps, known))
@@ -176,7 +176,7 @@ class RunLog:
 def _append(folder: RunFolder, row: Row, by_policy: Mapping[str, Row], progress: Progress) -> None:
     folder.append(METRICS, [_cells(row)])
     if by_policy:
-        rows = [_cells({"steps": progress.steps, "policy": as_text(name), **own}) for name, own in by_policy.items()]
+        rows = [_cells({"steps": progress.steps, "policy": as_text(name), **row}) for name, row in by_policy.items()]
         folder.append(POLICY_METRICS, rows)
     if progress.findings:
         path = folder.path / FINDINGS

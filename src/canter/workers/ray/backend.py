@@ -230,7 +230,7 @@ class RayBackend:
         try:
             if busy := [self._pending[worker] for worker in workers if worker in self._pending]:
                 _, stuck = ray.wait(busy, num_returns=len(busy), timeout=SECONDS_TO_STOP)
-                closing = {worker: own for worker, own in closing.items() if self._pending.get(worker) not in stuck}
+                closing = {worker: reply for worker, reply in closing.items() if self._pending.get(worker) not in stuck}
                 if stuck:
                     watch.give_up_on_busy()
             waiting = list(closing.values())

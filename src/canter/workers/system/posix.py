@@ -112,7 +112,8 @@ class Child:
         if status >= 0:
             return None
         name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
-        return f"was killed by {name}" + " (often the system running out of memory)" * (-status == signal.SIGKILL)
+        hint = " (often the system running out of memory)" if -status == signal.SIGKILL else ""
+        return f"was killed by {name}{hint}"
 
     def kill_all(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -196,6 +196,7 @@ def _serve_signals(signals: Any, stack_file: int) -> None:
             frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
             # As `faulthandler` writes them.
             lines = (
-                f'  File "{own.f_code.co_filename}", line {line} in {own.f_code.co_name}\n' for own, line in frames
+                f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n'
+                for frame, line in frames
             )
             os.write(stack_file, "".join(lines).encode(errors="replace")[:16_384])

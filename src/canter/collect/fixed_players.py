@@ -27,7 +27,7 @@ class Script(NamedTuple):
         return self.function(obs, mask), None
 
 
-Outsider = Script | Policy
+FixedPlayer = Script | Policy
 
 
 def require_script(name: str, function: Any) -> None:
@@ -37,20 +37,20 @@ def require_script(name: str, function: Any) -> None:
         raise UsageError(f"Script {name!r} must be a function of (obs, mask), not {function!r}.") from None
 
 
-def as_weights(name: str, outsider: Outsider) -> Array:
+def as_weights(name: str, player: FixedPlayer) -> Array:
     """It travels as weights do, in an array of bytes."""
-    return pickled(outsider, f"Player {name!r}", "Open files, locks and connections on its first call.")
+    return pickled(player, f"Player {name!r}", "Open files, locks and connections on its first call.")
 
 
 def player_of(weights: Array, buffers: StepBuffers, entropy: list[int], deterministic: bool) -> "Player":
-    outsider = pickle.loads(weights.data)
-    if isinstance(outsider, Script):
-        return _ScriptPlayer(outsider, buffers)
-    return _PolicyPlayer(outsider, buffers, np.random.default_rng(entropy), deterministic)
+    player = pickle.loads(weights.data)
+    if isinstance(player, Script):
+        return _ScriptPlayer(player, buffers)
+    return _PolicyPlayer(player, buffers, np.random.default_rng(entropy), deterministic)
 
 
 class Player:
-    """Acts for an outsider."""
+    """Acts for a fixed player."""
 
     def act(self, columns: Array, actions: dict[str, Array]) -> None:
         """Sets those columns of each action leaf. It is called on every step, even with no columns."""
@@ -104,8 +104,8 @@ class _PolicyPlayer(Player):
         mask = buffers.inputs[MASK][columns] if MASK in buffers.inputs else None
         chosen, memory = self._policy._act(cells, self._memory[columns], self._deterministic, mask)
         self._memory[columns] = 0 if memory is None else memory
-        for name, own in chosen.items():
-            actions[name][columns] = own
+        for name, values in chosen.items():
+            actions[name][columns] = values
 
     def restart(self, columns: slice) -> None:
         self._memory[columns] = 0
