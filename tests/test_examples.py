@@ -116,7 +116,7 @@ def test_the_table_of_settings_is_up_to_date():
 
 DOCS = ["CHANGELOG.md", *sorted(glob("docs/*.md", root_dir=ROOT))]
 PAGES = {page: (ROOT / page).read_text("utf-8") for page in ["README.md", *DOCS]}
-SLOW_PAGES = {"own-algorithm.md", "own-network.md", "vector-envs.md"}
+QUICK_PAGES = {"training.md", "export.md", "collector.md", "index.md"}
 
 
 def test_the_pages_links_lead_somewhere():
@@ -128,7 +128,7 @@ def test_the_pages_links_lead_somewhere():
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] * (Path(page).name in SLOW_PAGES))
+        pytest.param(page, marks=() if Path(page).name in QUICK_PAGES else pytest.mark.slow)
         for page, text in PAGES.items()
         if "```python" in text
     ],

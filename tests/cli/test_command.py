@@ -62,6 +62,7 @@ def test_train_resume_eval_film_and_report():
     assert Path(run("report", str(folder), "--json")["report"]).read_text().count("<svg") >= 4
 
 
+@pytest.mark.slow
 def test_json_stays_valid_when_the_env_prints_and_turns_warnings_into_errors():
     Path("noisy.py").write_text(NOISY)
     trained = run(
@@ -109,12 +110,14 @@ def test_self_play_that_breaks_even_says_how_to_measure_it():
     assert "--lineup" not in against_random
 
 
+@pytest.mark.slow
 def test_eval_repeats_the_atari_wrappers():
     with canter.Trainer("ALE/Pong-v5", atari=True, num_envs=1, workers=0) as trainer:
         trainer.save("pong")
     assert run("eval", "pong", "--episodes", "1", "--max-steps", "5", "--json")["unfinished"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 def test_a_terminal_gets_a_live_display_and_ctrl_c_saves():
     ours, theirs = os.openpty()

@@ -133,6 +133,7 @@ def test_misuse_is_named(use, message):
         use()
 
 
+@pytest.mark.slow
 def test_the_doctor_only_notes_that_envpool_ignores_a_seed():
     diagnosis = canter.doctor("envpool:make_gymnasium", env_kwargs={"task_id": "CartPole-v1", "num_envs": 4}, seconds=1)
     assert "contract" not in [finding.kind for finding in diagnosis.findings]

@@ -21,6 +21,7 @@ def line_at(where):
     return linecache.getline(file, int(number))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("patient", "kind", "said"),
     [
@@ -91,6 +92,7 @@ def test_a_planted_fault_is_found(patient, kind, said):
     assert any(finding.kind == kind and said in finding.message for finding in findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPole-v1", "LunarLander-v3", "classic/connect_four-v3", patients.OneHot])
 def test_a_healthy_env_gets_figures_and_no_finding(env):
     diagnosis = canter.doctor(env, seconds=2)

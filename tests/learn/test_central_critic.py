@@ -73,6 +73,7 @@ def explained_variance(env, central, **options):
     return np.mean(seen[-3:])
 
 
+@pytest.mark.slow
 def test_only_a_central_critic_explains_a_value_that_only_the_state_tells(tmp_path):
     assert explained_variance(Weather, True, policy_for=str, out=tmp_path) > 0.9
     assert canter.load_policy(tmp_path, "sailor").act([0.0])[0] in (0, 1)
@@ -102,10 +103,11 @@ def privileged():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "metric", "low", "high"),
     [
-        pytest.param(canter.PPO(rollout_steps=16), "explained_variance", 0.9, 1, marks=pytest.mark.slow),
+        (canter.PPO(rollout_steps=16), "explained_variance", 0.9, 1),
         (canter.TD3(warmup_steps=64, rollout_steps=256), "critic_loss", 0, 0.1),
     ],
 )

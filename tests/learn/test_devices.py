@@ -25,6 +25,7 @@ ALGORITHMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "algorithm"), ALGORITHMS, ids=["PPO", "DQN", "SAC"])
 def test_after_the_first_update_no_state_crosses_to_the_device(env, algorithm, monkeypatch):
     device, padded = jax.devices()[1], compiled._padded

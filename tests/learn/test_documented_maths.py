@@ -230,6 +230,7 @@ def test_her_does_without_a_compute_terminated_that_is_only_a_stub():
         assert trainer.policies.populations[0]._hindsight._terminated is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", [spaces.Discrete(5000, start=-7), spaces.MultiDiscrete([3, 5000], start=[1, -7])])
 def test_a_discrete_field_of_many_values_is_looked_up_and_learnt(space):
     def ask(rng):

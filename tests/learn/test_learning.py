@@ -157,6 +157,7 @@ def test_sac_reads_sets_and_pictures_and_keeps_to_its_bounds():
     assert trained(env, EAGER_SAC, 1000, network=SMALL) > -0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [canter.PPO(rollout_steps=8), EAGER_DQN])
 def test_one_legal_action_of_1400_gives_finite_losses(algorithm):
     metrics = []
@@ -191,6 +192,7 @@ def test_dqn_bootstraps_sanely_where_a_time_limit_leaves_no_legal_action():
     assert last_metrics(env, dqn, 2000, network=canter.Network(hidden=()))["q"] == pytest.approx(2, abs=0.02)
 
 
+@pytest.mark.slow
 def test_sacs_values_do_not_depend_on_the_length_of_its_returns():
     """Nothing is paid, so a value is just the discounted entropy to come."""
 
@@ -267,6 +269,7 @@ def test_sequence_length_divides_a_minibatch_into_more_and_shorter_sequences(seq
     assert (np.diff(places, axis=1) == 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("warmup_steps", "total_steps", "first"),
     [(None, 20_000, 1000), (None, 300_000, 3500), (None, 10**9, 10_000), (500, 10**9, 500)],

@@ -196,6 +196,7 @@ def test_td3s_actor_and_targets_wait_for_the_critics_and_sacs_temperature_starts
     assert (last["critics/0/count"], last["actor/0/count"]) == (3, 1)
     learnt = np.concatenate([last["critics"], last["actor"]])
     np.testing.assert_allclose(last["target"], 0.75 * first["target"] + 0.25 * learnt, atol=1e-7)
+    assert arrays_after(canter.TD3(updates=5, policy_delay=3, **options), 8)[1]["actor/0/count"] == 1
     # Adam's first step is as long as the learning rate, and a new policy has entropy to spare.
     assert arrays_after(canter.SAC(updates=1, **options), 8)[1]["temperature"] == pytest.approx(-1e-3, rel=1e-4)
 
@@ -243,6 +244,7 @@ def test_dqn_starts_its_values_below_what_costs_add_up_to(pay, ends, value):
         assert trainer.policy.params["actor/out/b"].tolist() == pytest.approx([1.25 * value] * 2)
 
 
+@pytest.mark.slow
 def test_atari_rewards_are_clipped_for_learning_alone():
     def make():  # The wrappers add up four frames.
         pays = iter(np.repeat([5.0, 0.125, -2.0], 4))

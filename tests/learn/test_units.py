@@ -41,6 +41,7 @@ def in_units(offset, spread, dtype, reward_scale, actions, as_set=False):
     return partial(toys.Quiz, spaces.Sequence(box, stack=True) if as_set else box, actions, ask, mark)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("offset", "spread", "dtype", "reward_scale", "low", "high"),
     [(1.7e12, 1.0, np.float64, 1e6, 2e6, 5e6), (0, 1e-7, np.float32, 1e-6, -1e-5, 0)],
@@ -62,6 +63,7 @@ def test_a_timestamp_keeps_its_detail_wherever_it_is_read_and_in_a_stored_policy
     assert all(policy.act(quiz.reset(seed=seed)[0])[0] == quiz.answer for seed in range(20))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "steps"), [(canter.PPO(), 40_000), (canter.DQN(), 12_000)], ids=["PPO", "DQN"])
 def test_a_rare_large_reward_counts_in_full(algorithm, steps):
     def mark(action, luck):

@@ -80,7 +80,7 @@ def feeds_of(policy, observations):
 @pytest.fixture(scope="module", params=[50, pytest.param(1000, marks=pytest.mark.slow)])
 def outcomes(request, tmp_path_factory):
     """For each case, what `act` gives and what ONNX Runtime gives: on all the rows at once, and on an empty first."""
-    folder, rng, jobs, expected = tmp_path_factory.mktemp("onnx"), np.random.default_rng(0), {}, {}
+    folder, rng, jobs, expected = tmp_path_factory.mktemp("onnx"), np.random.default_rng(1), {}, {}
     count = request.param
     for name, (space, action, kind, network, masked) in CASES.items():
         model = Model(space, action, canter.Network(**network), kind=kind, normalize=True, standardize=True)

@@ -359,6 +359,7 @@ def test_flax_modules_and_array_code_that_mix_rows_or_keep_state_are_refused_too
             canter.Trainer("CartPole-v1", network=canter.Network(encoder=encoder), workers=0)
 
 
+@pytest.mark.slow
 def test_workers_that_act_for_a_flax_module_keep_jax_on_the_cpu(monkeypatch):
     from flax import linen
 

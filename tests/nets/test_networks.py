@@ -175,3 +175,9 @@ def test_layer_norm_matches_hand_worked_numbers():
 def test_a_sample_is_in_units_where_the_bounds_are_minus_one_and_one():
     [box] = Head(Layout(spaces.Box(2, 10, (3,)), "action"), "stochastic", {}).distributions
     assert box.action(np.float32([[-0.5, 1, 7]])).tolist() == [[4, 10, 10]]
+
+
+def test_a_choice_among_unequal_chances_is_drawn_with_those_chances():
+    head, chances = Head(Layout(spaces.Discrete(4), "action"), "stochastic", {}), np.float32([0.05, 0.05, 0.1, 0.8])
+    drawn = head.sample(np.log(chances), np.zeros(0), head.noise(np.random.default_rng(0), (40_000,)))
+    assert np.bincount(drawn.ravel().astype(int)) / 40_000 == pytest.approx(chances, abs=0.006)

@@ -58,6 +58,7 @@ def test_a_study_compiles_once_survives_divergence_and_writes_settings_that_trai
         canter.tune("CartPole-v1", PPO, trials=10, **options | {"steps": 512})
 
 
+@pytest.mark.slow
 def test_a_trial_below_the_median_is_pruned(tmp_path):
     class Worse(Ledger):
         made = 0

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import toys
 from gymnasium import spaces
 from helpers import assert_same
 from toy_games import Comings
@@ -136,3 +137,17 @@ def test_the_command_makes_a_run_for_each_seed_changes_course_and_compares_them(
     assert "<tr><td>seeds</td><td>3, 4</td><td>0</td></tr>" in page
     assert ("<td>learning_rate</td>" in page, "<td>gamma</td>" in page) == (True, False)
     assert page.count("<svg") == 4  # The return and the profit, by steps and by seconds.
+
+
+def test_a_longer_run_and_new_arguments_are_recorded_without_their_secrets(tmp_path):
+    def make(length, token):
+        return toys.Counter(length)
+
+    options = {"num_envs": 1, "workers": 0, "out": tmp_path / "run", "env_kwargs": {"length": 3, "token": "old"}}
+    with canter.Trainer(make, canter.DQN(rollout_steps=4), **options) as trainer:
+        trainer.train(4)
+    with canter.load(tmp_path / "run", make, total_steps=12, env_kwargs={"length": 5}, workers=0) as trainer:
+        [change] = Checkpoint(trainer.save(tmp_path / "later")).header["changes"]
+    assert change["settings"]["total_steps"] == {"from": 4, "to": 12}
+    assert change["settings"]["env_kwargs"]["to"]["length"] == "5"
+    assert "old" not in json.dumps(change)

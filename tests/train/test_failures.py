@@ -47,6 +47,7 @@ class Fused(toys.Counter):
         return np.nan if how == "nan" else toys.fail(how)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize(
     ("how", "error"),
@@ -89,6 +90,7 @@ def test_a_crash_in_the_first_round_leaves_a_folder_that_can_be_resumed_or_used_
         canter.Trainer("CartPole-v1", out=tmp_path)
 
 
+@pytest.mark.slow
 @given(
     algorithm=st.sampled_from([QUICK, EAGER_DQN]),
     actions=st.lists(st.sampled_from(["train", "evaluate", "raise", "nan", "callback", "save", "load"]), max_size=8),
@@ -198,6 +200,7 @@ class Side(enum.IntEnum):
     NEAR, FAR = 1, 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys", [[(0, 0), (0, 1)], list(Part), list(Side), [(Part.LEFT, 1), (Part.LEFT, 2)], [np.int64(1), np.int64(2)]]
 )

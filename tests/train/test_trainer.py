@@ -35,6 +35,7 @@ def test_runs_with_neighbouring_seeds_share_no_env():
     assert len(seeds) == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env"),
     [
@@ -183,6 +184,7 @@ def test_ctrl_c_saves_and_exits(tmp_path):
         assert trainer.steps >= steps
 
 
+@pytest.mark.slow
 def test_a_heavy_network_acts_in_the_caller_and_says_so(caplog):
     caplog.set_level("INFO", "canter")
     make = partial(canter.Trainer, "ALE/Pong-v5", canter.PPO(rollout_steps=4), atari=True, num_envs=1, workers=0)

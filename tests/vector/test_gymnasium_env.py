@@ -60,6 +60,7 @@ def test_random_calls_give_what_sync_vector_env_gives(observation_space, action_
     drive_both(observation_space, action_space, mode, seed, workers=0)
 
 
+@pytest.mark.slow
 @given(any_spaces, action_spaces, modes, seeds)
 @settings(max_examples=6)
 def test_they_do_so_through_worker_processes_too(observation_space, action_space, mode, seed):

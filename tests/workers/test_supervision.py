@@ -131,6 +131,7 @@ def test_a_vector_env_restarts_a_worker_and_truncates_its_episodes(how, tmp_path
     assert steps[5][0].ravel().tolist() == [6, 6, 1, 1]
 
 
+@pytest.mark.slow
 def test_stable_baselines_and_training_carry_on_after_a_restart(tmp_path):
     with pytest.warns(RuntimeWarning, match="Restarting"):
         _, _, dones, infos = stable_baselines(with_env_2("kill", fuse=tmp_path / "one"), 5, workers=2, restarts=1)[-1]

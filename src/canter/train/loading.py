@@ -11,7 +11,7 @@ from canter.learn.catalogue import recall_algorithm
 from canter.learn.interface.algorithm import OTHER_NAMES, Algorithm, replaced
 from canter.nets.network import Encoder, Network
 from canter.store.checkpoint import LATEST, RUN, Checkpoint, PathLike, to_plain
-from canter.store.env_record import same_env
+from canter.store.env_record import same_env, shareable
 from canter.store.folder import read_header, read_run
 from canter.store.policies import fixed_player_names
 from canter.store.recall import recall_run
@@ -49,6 +49,7 @@ def load(
         scripts: The function of each scripted player, by its name.
         changes: New values for any settings of `Run` or of the algorithm that leave the stored shapes alone. They are
             recorded in the run. `env_kwargs` go over the stored ones, and `total_steps` stretches the schedules.
+            None leaves `eval_env`, `eval_lineup` and the envs' keywords as they were.
             `out` is by default the run's folder if its latest checkpoint is what was opened, and otherwise None.
     """
     checkpoint = Checkpoint(path)
@@ -87,8 +88,8 @@ def resumed(checkpoint: Checkpoint, algorithm: Algorithm | None, encoder: Encode
             record[name] = {"from": old, "to": new}
     history = run._history
     with checkpoint.reading():
-        if record:
-            change = {"steps": header["counters"]["steps"], "settings": record}
+        if settings := record | _task_changes(header, run.header()):
+            change = {"steps": header["counters"]["steps"], "settings": settings}
             history = dataclasses.replace(history, changes=[*history.changes, change])
         if _is_branch(run, checkpoint, is_changed=bool(record)):
             history = dataclasses.replace(history, run_id=History().run_id)
@@ -108,6 +109,18 @@ def _require_changeable(changes: Mapping[str, Any], stored: Mapping[str, Any], a
             raise UsageError(
                 f"This run has {has}, which its stored weights depend on. load and --resume cannot change that."
             )
+
+
+def _task_changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """Those to the run's length, its envs' arguments and its lineup. The record shows nothing that could be secret."""
+
+    def task(header: Mapping[str, Any]) -> dict[str, Any]:
+        names = ("total_steps", "eval_env_kwargs", "eval_lineup")
+        return {"env_kwargs": header["env"]["kwargs"]} | {name: header[name] for name in names}
+
+    stored = {**stored, "total_steps": stored["total_steps"] or now["total_steps"]}  # None until it first trains.
+    old, new, shown_old, shown_new = map(task, (stored, now, shareable(stored), shareable(now)))
+    return {name: {"from": shown_old[name], "to": shown_new[name]} for name in old if old[name] != new[name]}
 
 
 def _storable(value: Any) -> Any:
