@@ -48,7 +48,7 @@ class Cue(Walk):
 
 
 class Order(Walk):
-    action_space = spaces.Box(10, np.inf, (1,))
+    action_space = spaces.Box(10, 14, (1,))
 
     def step(self, action):
         return self.observe(), 10 - 5 * abs(float(action[0]) - 12), True, False, {}
@@ -91,6 +91,10 @@ def dqn(rate):
     }
 
 
+def td3(rate):
+    return {"algorithm": canter.TD3(learning_rate=rate, updates=8, n_steps=1), "network": canter.Network(hidden=(8,))}
+
+
 CASES = {  # The broken run, and what following the advice changes. Most are then worth 10.
     "constant_reward": ({"env": partial(Walk, far=50, shaped=False)}, {"env": partial(Walk, far=50)}),
     "constant_observation": ({"env": partial(Walk, blind=True)}, {"env": Walk}),
@@ -105,10 +109,10 @@ CASES = {  # The broken run, and what following the advice changes. Most are the
     "action_indexes_set": ({"env": Largest, "steps": 40_000}, {"env": partial(Largest, places=True)}),
     "updates_too_large": ({"env": "CartPole-v1", **ppo(learning_rate=0.3)}, {**ppo(learning_rate=0.03), "least": 100}),
     "updates_too_small": ({"env": Walk, **ppo(learning_rate=1e-7), "steps": 30_000}, ppo(learning_rate=1e-3)),
-    "policy_collapsed": ({"env": Order, "normalize": False, "steps": 30_000}, {"normalize": None}),
+    "policy_collapsed": ({"env": Order, **td3(1.0)}, td3(0.1)),
     # The bonus keeps the blind policy from settling on one side, which the first observation would then foretell.
     "critic_explains_nothing": (
-        {"env": Cue, "steps": 3e5, "seed": 2, **ppo(entropy_coef=0.1)},
+        {"env": Cue, "steps": 3e5, **ppo(entropy_coef=0.1)},
         {"network": canter.Network(memory=8), "steps": 25_000},
     ),
     "q_values_diverge": ({"env": Walk, **dqn(3.0)}, dqn(0.003)),
@@ -117,11 +121,10 @@ CASES = {  # The broken run, and what following the advice changes. Most are the
         {"env": [Walk, partial(Walk, obs_unit=-1)] * 8, "steps": 40_000, **ppo(epochs=8)},
     ),
 }
-LONG = ("action_indexes_set", "endless_episodes", "evaluation_below_training", "policy_collapsed")
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind in LONG)) for kind in CASES])
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", CASES)
 def test_a_broken_run_gets_its_finding_and_the_advice_mends_it(kind):
     broken, advice = CASES[kind]
     assert run(**broken, stop_at=kind)[0][-1:] == [kind]

@@ -66,7 +66,7 @@ class LearningMonitor:
         self._first_returns: Returns | None = None
         self._first_entropy = math.nan
         self._weights: Array | None = None
-        self._is_unscaled, self._largest_bonus = False, 0.0
+        self._is_unscaled, self._largest_bonus, self._furthest_q = False, 0.0, 0.0
 
     def add_round(
         self, batches: Sequence[Batch], steps: int, metrics: Mapping[str, float], returns: Sequence[float]
@@ -79,6 +79,8 @@ class LearningMonitor:
             self._first_entropy = metrics.get("entropy", math.nan)
         if "q" in metrics or not metrics:  # There are none in a warm-up.
             self._largest_reward = max(self._largest_reward, *(abs(batch.reward).max() for batch in batches))
+        # They may blow up for only a few rounds, and leave a network whose units are dead.
+        self._furthest_q = max(self._furthest_q, metrics.get("q", 0.0), key=abs)
         # Q-values still hold SAC's entropy bonus long after its temperature has fallen.
         bonus = metrics.get("temperature", 0.0) * abs(metrics.get("entropy", 0.0))
         self._largest_bonus = max(self._largest_bonus, bonus)
@@ -117,7 +119,7 @@ class LearningMonitor:
             if model.network.encoder is None and len(self.windows) == _FLAT_WINDOWS // 2 and is_flat:
                 unpointed = model.obs.leaves if model.network.pointer is None else []
                 yield from task_checks.indexes_a_set(batch, unpointed)
-        yield from self._values_diverge(metrics, 1.0 if self._clips_rewards else self._largest_reward * reward_scale)
+        yield from self._values_diverge(1.0 if self._clips_rewards else self._largest_reward * reward_scale)
         if cause := self._why_flat(returns):
             yield cause
 
@@ -138,14 +140,15 @@ class LearningMonitor:
                 "likeliest action gets stuck: act with deterministic=False.",
             )
 
-    def _values_diverge(self, metrics: Mapping[str, float], largest_reward: float) -> Iterator[Finding]:
-        if "q" not in metrics or self._gamma == 1:
+    def _values_diverge(self, largest_reward: float) -> Iterator[Finding]:
+        q, self._furthest_q = self._furthest_q, 0.0
+        if self._gamma == 1:
             return
         most = (largest_reward + self._largest_bonus) / (1 - self._gamma)
-        if abs(metrics["q"]) > max(3 * most, most + 10):
+        if abs(q) > max(3 * most, most + 10):
             yield Finding(
                 "q_values_diverge",
-                f"Q-values average {metrics['q']:.3g}, and with these rewards no return can pass {most:.3g}.",
+                f"Q-values have averaged {q:.3g}, and with these rewards no return can pass {most:.3g}.",
                 "Lower learning_rate tenfold.",
             )
 
