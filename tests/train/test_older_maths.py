@@ -1,4 +1,4 @@
-"""Runs whose maths today's defaults would not choose. The release that writes format 3 made them, and their actions."""
+"""Runs whose maths today's defaults would not choose, and a study. The release that writes format 3 made them."""
 
 import json
 import shutil
@@ -74,3 +74,12 @@ def test_a_stored_league_keeps_its_script_and_its_policy_from_another_run(tmp_pa
             played = trainer.evaluate(1, lineup={"player_1": "guest", "player_2": player}).episodes[0]
             assert [played.length, played.returns["player_1"]] == outcome
         assert canter.load_policy(trainer.save(tmp_path / "again"), "guest").needs_mask
+
+
+def test_a_stored_study_keeps_its_trials_and_takes_more(tmp_path):
+    shutil.copy(STORED / "study.db", tmp_path)
+    options = {"space": {"gamma": [0.5, 0.9]}, "final_seeds": 0, "workers": 0, "eval_episodes": 1, "out": tmp_path}
+    with pytest.raises(canter.UsageError, match="CartPole-v1"):
+        canter.tune("Acrobot-v1", canter.DQN(rollout_steps=8), trials=3, steps=16, **options)
+    trials = canter.tune("CartPole-v1", canter.DQN(rollout_steps=8), trials=3, steps=16, **options).study.trials
+    assert [trial.state.name for trial in trials] == ["COMPLETE"] * 3
