@@ -72,6 +72,7 @@ def test_no_line_is_blamed_for_stalls_that_the_profile_never_saw():
     assert ("steps stalled" in finding.message, finding.where) == (True, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("patient", "kind", "said"),
     [

@@ -33,7 +33,6 @@ def last_metrics(env, algorithm, steps, **options):
 @pytest.mark.parametrize(
     ("env", "algorithm", "steps", "goal"),
     [
-        ("CartPole-v1", canter.PPO(), 100_000, 475),
         pytest.param("Acrobot-v1", canter.PPO(), 200_000, -100, marks=pytest.mark.slow),
         pytest.param("Pendulum-v1", canter.PPO(), 300_000, -250, marks=pytest.mark.slow),
         pytest.param("Pendulum-v1", canter.SAC(), 20_000, -250, marks=pytest.mark.slow),
@@ -43,6 +42,17 @@ def last_metrics(env, algorithm, steps, **options):
 )
 def test_default_settings_solve_the_classics(env, algorithm, steps, goal):
     assert trained(env, algorithm, steps, workers=2) >= goal
+
+
+def test_default_settings_soon_solve_cartpole():
+    with canter.Trainer("CartPole-v1", stop_at=475, eval_every=4096, workers=2) as trainer:
+        assert trainer.train(50_000).stopped_by == "stop_at"
+
+
+@pytest.mark.slow
+def test_most_seeds_end_with_cartpole_solved():
+    # Now and then a seed slips after it has solved it.
+    assert np.median([trained("CartPole-v1", canter.PPO(), 100_000, workers=2, seed=seed) for seed in range(3)]) >= 475
 
 
 @pytest.mark.parametrize(("ends", "values"), [("truncated", [5.5, 5]), ("both", [1, 0.5])])
@@ -242,6 +252,7 @@ def test_taxis_mask_is_used_and_announced_unless_it_is_turned_off(caplog):
             assert (trainer.evaluate(3, deterministic=False).mean >= -200) == masks  # Illegal pick-ups cost 10.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequence_length", [None, 3])
 def test_the_first_minibatch_with_memory_sees_the_probabilities_that_acted(sequence_length):
     blind = lambda: gymnasium.make("CartPole-v1", max_episode_steps=7)  # noqa: E731

@@ -16,6 +16,7 @@ from canter.learn.population import Population
 QUICK = canter.PPO(rollout_steps=24, minibatch_size=16, epochs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk", [1, 3], ids=["one by one", "stacked"])
 def test_a_policy_gets_the_same_update_in_a_population_as_alone(chunk):
     with canter.Trainer(

@@ -182,6 +182,7 @@ def nnx_module(*more):
     return nnx.Sequential(nnx.Linear(4, 6, rngs=nnx.Rngs(0)), nnx.tanh, *more)
 
 
+@pytest.mark.slow
 def test_features_and_gradients_agree_with_flax():
     obs, module = batch(VECTOR, 5), nnx_module()
     variables = Linen().init(jax.random.key(3), obs)

@@ -39,6 +39,7 @@ def test_a_run_on_reused_workers_and_a_reused_update_is_the_same_as_one_by_itsel
     assert_same(second[0], run(**other)[0])
 
 
+@pytest.mark.slow
 def test_a_study_compiles_once_survives_divergence_and_writes_settings_that_train(tmp_path, monkeypatch):
     compiles, compile_once = [], Compiled._compile
     monkeypatch.setattr(Compiled, "_compile", lambda *args: compiles.append(1) or compile_once(*args))

@@ -22,6 +22,7 @@ import canter
 from canter import files
 from canter.cli.main import _run
 from canter.store.checkpoint import Checkpoint
+from canter.store.folder import read_table
 from canter.workers import backend
 
 IDLE = canter.DQN(rollout_steps=6, warmup_steps=10**6, buffer_size=1000)
@@ -266,7 +267,7 @@ def test_sigterm_saves_and_ends_a_run(how):
     words = ["-c", program + ".train(10**9)"] if how == "a script" else command
     shell = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", sys.executable]
     with subprocess.Popen([*shell, *words], stdout=subprocess.DEVNULL) as job:
-        eventually(Path("run/metrics.csv").exists, 90)
+        eventually(lambda: read_table(Path("run/metrics.csv")), 90)
         job.terminate()
         assert job.wait(30) == (143 if how == "a script" else 130)
     assert steps_in("run") >= int(Path("run/metrics.csv").read_text().splitlines()[-1].split(",")[0]) > 0

@@ -54,6 +54,7 @@ modes, seeds = st.sampled_from(AutoresetMode), st.integers(0, 1000)
 action_spaces = nested(st.one_of(dense_spaces, st.just(spaces.Text(4))))
 
 
+@pytest.mark.slow
 @given(any_spaces, action_spaces, modes, seeds)
 @settings(max_examples=40)
 def test_random_calls_give_what_sync_vector_env_gives(observation_space, action_space, mode, seed):

@@ -91,6 +91,7 @@ def test_a_death_is_seen_though_a_fork_of_the_worker_holds_its_pipes():
         collector([toys.toy(pay=fork_and_die)], 1, workers=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("face", "how"), [(vector, "hang"), (stable_baselines, "hang"), (collector, "hang_in_c"), (trainer, "hang")]
 )
