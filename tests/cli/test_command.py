@@ -49,6 +49,7 @@ def run(*words, status=0):
     return json.loads(done.stdout) if "--json" in words else done.stdout
 
 
+@pytest.mark.slow
 def test_train_resume_eval_film_and_report():
     lines = run("train", "CartPole-v1", "--steps", "128", *QUICK).splitlines()
     assert any(line.startswith("steps 128 / 128 | speed") and "compiling" in line for line in lines)

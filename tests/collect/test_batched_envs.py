@@ -162,6 +162,7 @@ def test_ales_own_vector_env_ends_its_episodes_where_it_says(mode):
     assert (batch.obs[batch.active][:, 1:] == batch.next_obs[batch.active][:, :-1]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "network"),
     [

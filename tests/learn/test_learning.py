@@ -219,6 +219,7 @@ def test_sacs_values_do_not_depend_on_the_length_of_its_returns():
         assert metrics["q"] == pytest.approx(0.8 / 0.2 * metrics["entropy"], rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Pendulum-v1", toys.Recall])
 def test_ppos_first_ratio_is_one_though_the_statistics_move(env):
     algorithm, divergences = canter.PPO(rollout_steps=16, epochs=1, minibatch_size=64, learning_rate=0.03), []

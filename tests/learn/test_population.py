@@ -149,6 +149,7 @@ def test_adding_200_policies_one_at_a_time_compiles_little_and_resends_only_what
         assert sum(member.transitions > 0 for member in population.states.values()) > 100
 
 
+@pytest.mark.slow
 def test_groups_of_spaces_get_policies_of_their_own_and_cannot_swap_them(tmp_path):
     env = partial(toy_games.Comings, spaces.Box(0, 9, (2,)))
     with canter.Trainer(env, QUICK, num_envs=1, workers=0, out=tmp_path) as trainer:

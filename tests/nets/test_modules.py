@@ -222,6 +222,7 @@ def test_a_flax_encoder_is_refused_by_export(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_module_starts_from_its_weights_trains_those_not_frozen_and_resumes_without_pytorch_in_workers(tmp_path):
     def make():
         module = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 8))

@@ -26,6 +26,7 @@ def test_the_bootstrap_interval_of_many_runs_is_about_two_standard_errors_wide()
     np.testing.assert_allclose([mean - low, high - mean], [1.96 * values.std(0) / 20] * 2, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_a_run_on_reused_workers_and_a_reused_update_is_the_same_as_one_by_itself(new_children):
     def run(**settings):
         with canter.Trainer("CartPole-v1", canter.PPO(rollout_steps=16, **settings), num_envs=2, workers=1) as trainer:

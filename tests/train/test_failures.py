@@ -305,6 +305,7 @@ def shorter(length):
     return lambda: toys.Counter(length)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("eval_every", [None, 8])
 @pytest.mark.parametrize(
     ("easy", "hard"),

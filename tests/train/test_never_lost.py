@@ -281,6 +281,7 @@ class Fragile(toys.Counter):
         return 1.0 if Fragile.steps_left != -1 else toys.throw(Fragile.error())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps_left", "error"), [(13, KeyboardInterrupt), (17, KeyboardInterrupt), (24, KeyboardInterrupt), (0, NameError)]
 )
@@ -312,6 +313,7 @@ class SlowToClose(toys.Counter):
         self.file.write_text("whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_an_env_is_given_as_long_as_it_needs_to_close_and_the_wait_is_explained(is_busy, tmp_path, monkeypatch):
     monkeypatch.setattr(backend, "_SECONDS_IN_SILENCE", 0.2)

@@ -29,6 +29,7 @@ def contents(path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "algorithm"),
     [

@@ -171,6 +171,7 @@ def test_without_out_nothing_is_written(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.posix
 def test_ctrl_c_saves_and_exits(tmp_path):
     source = (

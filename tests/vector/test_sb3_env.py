@@ -25,6 +25,7 @@ observation_spaces = st.one_of(
 )
 
 
+@pytest.mark.slow
 @given(observation_spaces, dense_spaces, st.integers(0, 1000), st.sampled_from([0, 0, 0, 2]))
 @settings(max_examples=30)
 def test_random_calls_give_what_dummy_vec_env_gives(observation_space, action_space, seed, workers):
