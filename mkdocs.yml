@@ -27,6 +27,7 @@ plugins:
 nav:
   - Tutorial: index.md
   - Training:
+      - untuned.md
       - training.md
       - studies.md
       - envs.md

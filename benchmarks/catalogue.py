@@ -13,6 +13,7 @@ from benchmarks import (
     starting,
     stepping,
     studies,
+    suite,
     teams,
     training,
     units,
@@ -33,6 +34,7 @@ MODULES = (
     scaling,
     footprint,
     learning,
+    suite,
     units,
 )
 WORKLOADS = {name: workload for module in MODULES for name, workload in module.WORKLOADS.items()}

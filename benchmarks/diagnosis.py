@@ -43,14 +43,14 @@ def cost_of_learning_checks(algorithm, steps):
     """Their share of a run on CartPole, whose rounds are about the cheapest there are. Compiling is left out."""
     with canter.Trainer("CartPole-v1", getattr(canter, algorithm)()) as trainer:
         trainer.train(4096)
-        check, seconds = trainer._diagnosis._check_learning, []
+        check, seconds = trainer._parts.diagnosis._check_learning, []
 
         def timed(*args):
             start, findings = time.perf_counter(), list(check(*args))
             seconds.append(time.perf_counter() - start)
             return findings
 
-        trainer._diagnosis._check_learning = timed
+        trainer._parts.diagnosis._check_learning = timed
         summary = trainer.train(steps)
     return {"value": 100 * sum(seconds) / summary.seconds}
 

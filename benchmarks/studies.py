@@ -42,7 +42,8 @@ def optuna_over_stable_baselines(trials=2):
     from stable_baselines3.common.evaluation import evaluate_policy
 
     torch.set_num_threads(1)
-    ours = canter.PPO()
+    with canter.Trainer("CartPole-v1", workers=0) as trainer:
+        ours = trainer.settings.algorithm
 
     def objective(trial):
         settings = {name: trial.suggest_float(name, **own) for name, own in SPACE.items()}

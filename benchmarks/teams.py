@@ -68,7 +68,7 @@ def succeeds(act):
 
 WORKLOADS = {
     name: Workload("steps/s", {"canter": partial(spread, True, gamma), "plain critic": partial(spread, False, gamma)})
-    for name, gamma in (("central-critic", canter.PPO.gamma), ("central-critic-0.9", 0.9))
+    for name, gamma in (("central-critic", 0.99), ("central-critic-0.9", 0.9))
 } | {
     "her-maze": Workload(
         "s", {"canter": in_canter, "Stable-Baselines3": in_stable_baselines}, frozenset(["Stable-Baselines3"]), seeds=3

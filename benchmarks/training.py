@@ -58,6 +58,7 @@ DQN = {
     "target_interval": 10,
     "final_epsilon": 0.04,
     "exploration_fraction": 0.16,
+    "gamma": 0.99,
     "n_steps": 1,
     "double": False,
 }
@@ -78,8 +79,9 @@ TASKS = {
 
 
 def ours(task, **options):
-    algorithm, network = getattr(canter, task.algorithm)(**task.settings), canter.Network(**task.network)
-    options = {"network": network, "num_envs": task.num_envs, "normalize": task.normalize} | options
+    algorithm = getattr(canter, task.algorithm)(**task.settings)
+    network = canter.Network(**{"memory": 0} | task.network)
+    options = {"network": network, "num_envs": task.num_envs, "normalize": task.normalize, "eval_every": 0} | options
     with canter.Trainer(FACTORIES[task.env], algorithm, seed=seed(), **options) as trainer:
         summary = trainer.train(task.steps)
         figures = {"value": summary.steps / summary.seconds, "seconds": summary.seconds}

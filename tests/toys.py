@@ -279,3 +279,57 @@ class Recall(gymnasium.Env):
 def throw(error):
     """`raise`, for a lambda."""
     raise error
+
+
+def without_velocity(name):
+    """CartPole or Pendulum, showing its positions alone."""
+    kept = {"CartPole-v1": [0, 2], "Pendulum-v1": [0, 1]}[name]
+    space = spaces.Box(-np.inf, np.inf, (2,))
+    return gymnasium.wrappers.TransformObservation(gymnasium.make(name), lambda obs: obs[kept], space)
+
+
+class Echo(gymnasium.Env):
+    """Shows a random card at each step, and pays for naming the one of `lag` steps ago or, given None, the first."""
+
+    observation_space = action_space = spaces.Discrete(3)
+
+    def __init__(self, lag=2, length=24):
+        self.lag, self.length = lag, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cards = [self.np_random.integers(3)]
+        return self.cards[0], {}
+
+    def step(self, action):
+        wanted = self.cards[0 if self.lag is None else max(len(self.cards) - 1 - self.lag, 0)]
+        self.cards.append(self.np_random.integers(3))
+        return self.cards[-1], float(action == wanted), len(self.cards) > self.length, False, {}
+
+
+class Slow(gymnasium.Wrapper):
+    """Sleeps in each step."""
+
+    def __init__(self, name, seconds=0.002):
+        super().__init__(gymnasium.make(name))
+        self.seconds = seconds
+
+    def step(self, action):
+        time.sleep(self.seconds)
+        return super().step(action)
+
+
+class Turnstile(gymnasium.Env):
+    """Ends, and pays, once both actions have been taken. All looks alike, so the likeliest action never ends it."""
+
+    observation_space, action_space = UNIT, spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.taken = []
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.taken.append(action)
+        is_through = len(set(self.taken)) == 2
+        return np.float32([0]), float(is_through), is_through, len(self.taken) == 30, {}

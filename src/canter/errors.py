@@ -4,10 +4,15 @@ import difflib
 import importlib
 import logging
 import math
+import re
 import warnings
 from collections.abc import Collection, Iterable
+from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any
+
+_UNITS = "d|days?", "h|hrs?|hours?", "m|mins?|minutes?", "s|secs?|seconds?"
+_DURATION = re.compile("".join(rf"(?:(\d{{1,9}}(?:\.\d{{1,9}})?) ?(?:{unit}) ?)?" for unit in _UNITS), re.IGNORECASE)
 
 
 class UsageError(ValueError):
@@ -52,6 +57,17 @@ def import_extra(module: str, feature: str, packages: str | None = None) -> Any:
 def whole(value: Any) -> Any:
     """An int for a float such as 1e6, which is how people write large counts. Anything else is left as it is."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def as_seconds(name: str, value: object) -> float:
+    """A length of time: seconds, a `timedelta`, or text such as "90", "5m", "2 min" or "1h30m"."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    # A bare number is seconds only by itself: "1h30" could mean minutes.
+    if isinstance(value, str) and (match := _DURATION.fullmatch(re.sub(r"^([\d.]+)$", r"\1s", value.strip()))):
+        seconds = sum(float(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
+    if not (_is_finite(seconds) and seconds > 0):  # type: ignore[operator]
+        raise UsageError(f"{name} must be a length of time, such as 90s, 5m or 1h30m, not {value!r}.")
+    return float(seconds)  # type: ignore[arg-type]
 
 
 def require_counts(settings: object, *names: str, least: int = 1, optional: bool = False) -> None:

@@ -28,6 +28,8 @@ class Policy:
     Attributes:
         params: A flat dict of arrays, the statistics that normalise observations among them.
         needs_mask: Whether it was trained with an action mask. It then refuses to act without one.
+        deterministic: Whether it takes its likeliest action unless told otherwise. It is False if its run found that
+            sampling scores better, as when the likeliest actions go round in a loop.
     """
 
     def __init__(
@@ -36,22 +38,24 @@ class Policy:
         self.model = Model(observation_space, action_space, network or Network())
         self._rng, self.needs_mask = np.random.default_rng(seed), self.model.mask_in_obs
         self.params: dict[str, Array] = self.model.init(self._rng)
+        self.deterministic = True
 
     @classmethod
-    def of(cls, model: Model, params: dict[str, Array], masked: bool = False) -> Self:
+    def of(cls, model: Model, params: dict[str, Array], masked: bool = False, deterministic: bool = True) -> Self:
         policy = cls.__new__(cls)
         policy.model, policy.params, policy._rng, policy.needs_mask = model, params, np.random.default_rng(), masked
+        policy.deterministic = deterministic
         return policy
 
     def act(
-        self, obs: Tree, state: Array | None = None, deterministic: bool = True, mask: Any = None
+        self, obs: Tree, state: Array | None = None, deterministic: bool | None = None, mask: Any = None
     ) -> tuple[Tree, Array | None]:
         """Chooses an action for one observation.
 
         Args:
             obs: As the env gave it.
-            state: What the last call returned. None at the start of an episode, and for a network without memory.
-            deterministic: Take the likeliest action, and do not sample.
+            state: What the last call returned. None at the start of an episode, and if it has no memory or frames.
+            deterministic: Take the likeliest action, and do not sample. By default as the attribute says.
             mask: The legal actions. One under the observation's `action_mask` key is found by itself.
 
         Returns:
@@ -70,7 +74,7 @@ class Policy:
         return next(model.action.rows(actions)), None if memory is None else memory[0]
 
     def act_batch(
-        self, obs: Tree, state: Array | None = None, deterministic: bool = True, mask: Any = None
+        self, obs: Tree, state: Array | None = None, deterministic: bool | None = None, mask: Any = None
     ) -> tuple[Tree, Array | None]:
         """Chooses actions for B observations at once.
 
@@ -79,7 +83,7 @@ class Policy:
                 `Ragged` or a list of B values, and a `Graph` field a list.
             state: `[B, size]`, what the last call returned, with zeros in the rows whose episodes start. None is all
                 zeros.
-            deterministic: Take the likeliest actions, and do not sample.
+            deterministic: Take the likeliest actions, and do not sample. By default as the attribute says.
             mask: `[B, choices]`, the legal actions. One under the `action_mask` key is found by itself.
 
         Returns:
@@ -102,7 +106,7 @@ class Policy:
         return model.action.join(actions), memory
 
     def _act(
-        self, inputs: dict[str, Field], state: Array | None, deterministic: bool, mask: Array | None
+        self, inputs: dict[str, Field], state: Array | None, deterministic: bool | None, mask: Array | None
     ) -> tuple[dict[str, Array], Array | None]:
         model, head = self.model, self.model.head
         for name, field in inputs.items():
@@ -127,6 +131,7 @@ class Policy:
         out, memory = model.bind(NUMPY, self.params)(inputs)
         if np.isnan(out).any():
             raise ContractError("The network gives NaN for this observation, which is too large or infinite.")
+        deterministic = self.deterministic if deterministic is None else deterministic
         noise = np.zeros((rows, head.noises), np.float32) if deterministic else head.noise(self._rng, (rows,))
         return head.chooser()(out, head.constant(np, self.params), noise), memory
 
@@ -144,7 +149,7 @@ class Policy:
         return mask
 
     def to_onnx(self, path: str | os.PathLike[str], *, mask: bool | None = None) -> Path:
-        """Writes the deterministic policy as one ONNX file, which takes any number of raw observations.
+        """Writes the policy as one ONNX file, which acts as `act_batch` does on any number of raw observations.
 
         Its inputs are `obs`, or one for each field, then `mask` and `state` if it has them. Its outputs are `action`
         and `next_state`.
@@ -164,7 +169,7 @@ class Policy:
 
         if mask and not self.model.head.choices:
             raise UsageError(f"Actions of {self.model.action.space} cannot be masked.")
-        exported = to_onnx(self.model, self.params, self.needs_mask if mask is None else mask)
+        exported = to_onnx(self.model, self.params, self.needs_mask if mask is None else mask, self.deterministic)
         file = Path(path).expanduser()
         with replacing(file) as partial:
             partial.write_bytes(exported.SerializeToString())

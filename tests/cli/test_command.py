@@ -26,7 +26,7 @@ from canter.store.run import Run
 CANTER = shutil.which("canter", path=sysconfig.get_path("scripts"))
 QUICK = ["--num-envs", "2", "--rollout-steps", "32", "--eval-episodes", "2"]
 MODULES = {"eval": "evaluate"}
-CODE = {"encoder", "algorithm", "network", "total_steps", "policy_for", "matchmaker", "_history"}
+CODE = {"encoder", "algorithm", "network", "total_steps", "total_time", "policy_for", "matchmaker", "_history"}
 NOISY = """
 import os, warnings, gymnasium
 warnings.simplefilter("error")
@@ -107,7 +107,11 @@ def test_self_play_that_breaks_even_says_how_to_measure_it():
     assert (flag, seat) == ("--lineup", "player_2=random")
     against_random = run("eval", "r", "--episodes", "1", flag, seat)
     assert "  random: " in against_random
-    assert against_random.split()[2] == against_random.partition("default: ")[2].split()[0] != "0"
+    assert (
+        against_random.partition("Mean return ")[2].split()[0]
+        == against_random.partition("default: ")[2].split()[0]
+        != "0"
+    )
     assert "--lineup" not in against_random
 
 
@@ -224,7 +228,7 @@ def test_a_settings_file_is_read_as_people_save_it_and_flags_override_it(text):
         (
             "E --normalize=None --target-kl None",
             'normalize = "None"\ntarget_kl = "None"',
-            {"normalize": None, "target_kl": None},
+            {"normalize": None, "target_kl": None, "algo": "ppo"},
         ),
         (
             "E --total-steps 1e6 --eval_every=1e4",
@@ -252,7 +256,7 @@ def test_a_setting_in_a_file_acts_as_its_flag_does(words, line, expected):
     )
     del from_file["config"]
     assert repr(sorted(from_file.items())) == repr(sorted(from_flags.items()))
-    assert from_flags == {"env": "E", "algo": "ppo", **expected}
+    assert from_flags == {"env": "E", **expected}
 
 
 def test_json_and_resume_work_from_a_file_and_resume_saves_without_a_run_json():

@@ -57,8 +57,8 @@ def test_one_slow_look_does_not_put_off_the_next_but_two_do(monkeypatch):
     with canter.Trainer("CartPole-v1", workers=0) as trainer:
         monkeypatch.setattr(monitor, "monotonic", lambda: next(clock))
         for due in (2, 110):
-            trainer._diagnosis.monitor.look([])
-            assert trainer._diagnosis.monitor._next_look == due
+            trainer._parts.monitor.look([])
+            assert trainer._parts.monitor._next_look == due
 
 
 @pytest.mark.slow

@@ -305,12 +305,11 @@ def test_a_kl_target_stops_a_rounds_learning_early():
         ("Pendulum-v1", canter.DQN(), {}, "DQN needs Discrete.*Use SAC or PPO"),
         ("CartPole-v1", canter.SAC(), {}, "SAC needs Box.*Use DQN or PPO"),
         (toys.toy(action_space=toys.UNIT), canter.SAC(), {}, "bounds on every action"),
-        ("CartPole-v1", canter.DQN(), {"network": canter.Network(memory=4)}, "memory. Use PPO"),
         (
             "CartPole-v1",
             canter.DQN(buffer_size=10**12),
             {},
-            r"would need 33,000.0 GB .* of 33 bytes.* GB of memory are free",
+            r"would need 37,000.0 GB .* of 37 bytes.* GB of memory are free",
         ),
         ("CartPole-v1", canter.PPO(rollout_steps=10**11), {}, "Lower .*rollout_steps"),
         ("CartPole-v1", canter.DQN(rollout_steps=10**11), {}, "Lower rollout_steps"),

@@ -56,7 +56,9 @@ def test_advantages_are_standardised_over_the_rollout_unless_they_are_only_noise
         _sweep=None,
         _weight=jnp.full(2, 0.5),
     )
-    assert canter.PPO().targets(rollout)["advantage"].tolist() == pytest.approx([expected, -expected], rel=1e-4)
+    assert canter.PPO(gamma=0.99, gae_lambda=0.98).targets(rollout)["advantage"].tolist() == pytest.approx(
+        [expected, -expected], rel=1e-4
+    )
 
 
 def test_the_ppo_loss_matches_hand_worked_numbers_and_ignores_padding():
@@ -78,7 +80,9 @@ def test_the_ppo_loss_matches_hand_worked_numbers_and_ignores_padding():
 
 
 def test_annealing_and_exploration_follow_their_schedules():
-    assert canter.PPO(anneal=True).schedule(0.75) == pytest.approx({"learning_rate": 2.5e-4, "clip_range": 0.05})
+    assert canter.PPO(learning_rate=1e-3, anneal=True).schedule(0.75) == pytest.approx(
+        {"learning_rate": 2.5e-4, "clip_range": 0.05}
+    )
     dqn = canter.DQN(final_epsilon=0.2, exploration_fraction=0.5)
     assert [dqn.exploration(progress) for progress in (0, 0.25, 0.5, 1)] == pytest.approx([1, 0.6, 0.2, 0.2])
 

@@ -140,16 +140,17 @@ def test_settings_come_back_in_their_own_types_or_with_a_warning(tmp_path):
     first = Odd(beta=1.0, window=(1, 2), way=mode.B, cap=math.inf)
     with canter.Trainer("CartPole-v1", first, workers=0) as trainer:
         trainer.save(tmp_path)
+        chosen = trainer.settings.algorithm
     with pytest.raises(canter.UsageError, match="has beta=1.0"):  # noqa: RUF043
         canter.load(tmp_path, algorithm=Odd(beta=5.0, way=mode.B, cap=math.inf))
     with pytest.warns(RuntimeWarning) as said, canter.load(tmp_path, algorithm=Odd(beta=1.0), workers=0) as loaded:
-        assert loaded.settings.algorithm == Odd(beta=1.0, window=(1, 2))
+        assert loaded.settings.algorithm == dataclasses.replace(chosen, way=mode.A, cap=1.0)
     assert [str(one.message).partition(",")[0] for one in said] == [
         "This run had way=<Mode.B: 2>",
         "This run had cap=inf",
     ]
     with warnings.catch_warnings(action="error"), canter.load(tmp_path, algorithm=first, workers=0) as loaded:
-        assert loaded.settings.algorithm == first
+        assert loaded.settings.algorithm == chosen
 
 
 def test_a_subclass_with_a_constructor_of_its_own_opens_again(tmp_path):
@@ -160,7 +161,8 @@ def test_a_subclass_with_a_constructor_of_its_own_opens_again(tmp_path):
     with canter.Trainer("CartPole-v1", Patient(epochs=2), workers=0) as trainer:
         trainer.save(tmp_path)
     with canter.load(tmp_path, algorithm=Patient(), workers=0) as loaded:
-        assert loaded.settings.algorithm == Patient(epochs=2)
+        assert loaded.settings.algorithm == trainer.settings.algorithm
+        assert (type(loaded.settings.algorithm), loaded.settings.algorithm.epochs) == (Patient, 2)
 
 
 def test_a_scheduled_discount_reaches_the_targets_of_a_replay():

@@ -22,11 +22,11 @@ def test_a_policy_gets_the_same_update_in_a_population_as_alone(chunk):
     with canter.Trainer(
         partial(toy_games.CartPoles, 5), QUICK, num_envs=2, workers=0, policy_for=str, normalize=True
     ) as trainer:
-        trainer._envs._send_weights()
+        trainer._parts.envs._send_weights()
         [batch], [crowd], [ids] = (
-            trainer._envs.sampler.sample(60),
+            trainer._parts.envs.sampler.sample(60),
             trainer._policies.populations,
-            trainer._envs.sampler.policy_ids,
+            trainer._parts.envs.sampler.policy_ids,
         )
         device = jax.devices()[0]
     assert len(set(batch.active.sum(0))) > 2  # They have played unevenly.
@@ -138,7 +138,7 @@ def test_adding_200_policies_one_at_a_time_compiles_little_and_resends_only_what
     with canter.Trainer(
         toy_games.Turns, QUICK, num_envs=2, matchmaker=matchmaker, network=canter.Network(hidden=(8,))
     ) as trainer:
-        sent, [population] = trainer._envs.sampler._policies, trainer._policies.populations
+        sent, [population] = trainer._parts.envs.sampler._policies, trainer._policies.populations
         for number in range(200):
             names.append(f"p{number}")
             trainer.add_policy(names[-1])

@@ -171,7 +171,7 @@ def test_what_cannot_be_kept_is_named(tmp_path):
     with canter.Trainer("toys:Counter", QUICK, out=tmp_path, **options, **ONE) as trainer:
         trainer.train(8)
     run = json.loads((tmp_path / "run.json").read_text())
-    run["algorithm"]["settings"]["learning_rate"] = 1e-5
+    run["algorithm"]["settings"]["clip_range"] = 1e-5
     (tmp_path / "run.json").write_text(json.dumps(run))
     with pytest.warns(RuntimeWarning) as warned:
         loaded = canter.load(tmp_path, toys.InPlace, workers=0)
@@ -180,7 +180,7 @@ def test_what_cannot_be_kept_is_named(tmp_path):
     said = " ".join(str(warning.message) for warning in warned)
     for part in (
         "InPlace is not given its length=5",
-        "learning_rate is 0.001, not 1e-05",
+        "clip_range is 0.2, not 1e-05",
     ):
         assert part in said
 

@@ -1,6 +1,7 @@
 """Info keys, `trainer.log`, loggers and traces."""
 
 import csv
+import dataclasses
 import json
 import math
 import warnings
@@ -143,7 +144,9 @@ def test_mlflow_has_every_number_under_a_name_of_its_own_as_soon_as_train_return
 
 def test_mlflow_is_told_of_a_crash_and_keeps_branches_apart(mlflow_uri, tmp_path):
     options = {"loggers": [canter.MLflowLogger("ends", mlflow_uri)], "workers": 0}
-    with canter.Trainer(Ledger, IDLE, out=tmp_path / "parent", **options) as trainer:
+    with canter.Trainer(
+        Ledger, dataclasses.replace(IDLE, learning_rate=0.001), out=tmp_path / "parent", **options
+    ) as trainer:
         trainer.train(6)
     for rate, error in ((0.1, ZeroDivisionError), (0.2, KeyboardInterrupt)):
         branch = canter.load(tmp_path / "parent", Ledger, out=tmp_path / str(rate), learning_rate=rate, **options)

@@ -31,7 +31,7 @@ def test_runs_with_neighbouring_seeds_share_no_env():
     seeds = set()
     for seed in (0, 1):
         with canter.Trainer(toys.Counter, num_envs=8, workers=0, seed=seed) as trainer:
-            seeds.update(env.np_random_seed for env in trainer._envs.pool.backend.worker.env_batch.envs)
+            seeds.update(env.np_random_seed for env in trainer._parts.envs.pool.backend.worker.env_batch.envs)
     assert len(seeds) == 16
 
 
@@ -158,7 +158,7 @@ def test_a_runs_folder_holds_its_settings_metrics_events_and_checkpoints(tmp_pat
         (32 * k, k % 2 == 0) for k in range(1, 9)
     ]
     with canter.load(tmp_path / "best.safetensors", workers=0) as best:
-        assert best.evaluate(2).mean == max(float(row["eval_return"] or 0) for row in rows)
+        assert best.steps == max((float(row["eval_return"] or 0), int(row["steps"])) for row in rows)[1]
     last = EventAccumulator(str(tmp_path)).Reload().Scalars("eval_return")[-1]
     assert (last.step, last.value) == (256, float(rows[-1]["eval_return"]))
     with pytest.raises(canter.UsageError, match="holds another run"):

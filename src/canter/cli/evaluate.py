@@ -16,9 +16,10 @@ from canter.errors import require_count
 from canter.machine import usable_cores
 from canter.score.evaluation import Evaluation, is_far_below
 from canter.score.evaluator import MAX_STEPS, Evaluator, Players
-from canter.store.checkpoint import Checkpoint
+from canter.store.checkpoint import BEST, Checkpoint
 from canter.store.env_record import describe_env, same_source
 from canter.store.folder import info_title
+from canter.store.policies import checkpoint_with
 from canter.store.recall import recall_run
 from canter.store.run import History, Run
 
@@ -30,7 +31,9 @@ class Command:
     """Evaluate a stored run, as its own evaluations do: on its held-out env and with its lineup, if it has them."""
 
     run: str = field(metadata=POSITIONAL)
-    """A run's folder, or a checkpoint file such as its best.safetensors."""
+    """A run's folder, which means its best policy, or a checkpoint file."""
+    latest: bool = False
+    """From a folder, take the last weights and not the best."""
     env: str | None = None
     """The env that the run was trained on, unless that was a registered id. Or any other to play."""
     eval_env: str | None = None
@@ -43,8 +46,8 @@ class Command:
     """How many to play."""
     max_steps: int = MAX_STEPS
     """An episode that lasts this long is stopped, and counted as unfinished."""
-    deterministic: bool = True
-    """Take the likeliest action, and do not sample."""
+    deterministic: bool | None = None
+    """Take the likeliest action, and do not sample. By default it does, unless the run found sampling better."""
     lineup: Mapping[str, str] = field(default_factory=dict)
     """AGENT=POLICY pairs, in place of the run's eval_lineup. The policy can be "random"."""
     seed: int | None = None
@@ -64,19 +67,22 @@ class Command:
 def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     command = parse(Command, argv, "eval")
     require_count("episodes", command.episodes)
-    checkpoint = Checkpoint(command.run)
-    stored = _to_play(command, checkpoint)
+    # The settings are the run's present ones, whichever weights play.
+    stored = _to_play(command, Checkpoint(command.run))
+    checkpoint = checkpoint_with(command.run, stored.eval_lineup.values(), command.latest)
+    introduce(checkpoint, "best" if checkpoint.path.name == BEST else "stored")
     players, training = Players.stored(checkpoint, stored.eval_lineup), training_returns(checkpoint)
     del checkpoint  # On Windows, a file that stays open cannot be replaced by its run.
     if command.video:
         video.require_filmable(command.video, stored)
     workers = min(usable_cores(), command.episodes) if command.workers is None else command.workers
     rules: dict[str, Any] = {"deterministic": command.deterministic, "max_steps": command.max_steps}
+    is_likeliest = players.deterministic if command.deterministic is None else command.deterministic
     with contextlib.closing(Evaluator(stored, workers)) as evaluator:
         play = partial(evaluator.score, players, command.episodes, **rules)
         result = report(evaluation := play(trace=command.trace))
         evaluator.key_watch.warn()
-        explain_gap(stored, evaluation, training, play if command.deterministic else None)
+        explain_gap(stored, evaluation, training, play if is_likeliest else None)
     if command.trace:
         print(f"Wrote {command.trace}")
     if command.video:
@@ -106,6 +112,13 @@ def _to_play(command: Command, checkpoint: Checkpoint) -> Run:
         eval_env_kwargs={**(stored.eval_env_kwargs if held_out else {}), **command.env_kwargs},
         _history=History(),
     )
+
+
+def introduce(checkpoint: Checkpoint, which: str) -> None:
+    """Says which weights are about to be used."""
+    with checkpoint.reading():
+        samples = "" if checkpoint.header["deterministic"] else " It samples its actions: the likeliest get stuck."
+        print(f"The {which} policy is that of step {checkpoint.header['counters']['steps']:,}.{samples}")
 
 
 def training_returns(checkpoint: Checkpoint) -> list[float]:

@@ -14,11 +14,13 @@ class Command:
     """Write a stored policy as an ONNX file, which runs without canter."""
 
     run: str = field(metadata=POSITIONAL)
-    """A run's folder, or a checkpoint file such as its best.safetensors."""
+    """A run's folder, which means its best policy, or a checkpoint file."""
     file: str = field(metadata=POSITIONAL)
     """The .onnx file to write."""
     policy: str | None = None
     """Which policy, if the run has several."""
+    latest: bool = False
+    """From a folder, take the last weights and not the best."""
     json: bool = False
     """Print the result as one JSON object, and all else to standard error."""
 
@@ -27,7 +29,7 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     command = parse(Command, argv, "export")
     if Path(command.file).suffix.lower() != ".onnx":
         raise UsageError(f"canter export writes a file that ends in .onnx, not {command.file}.")
-    file = load_policy(command.run, command.policy).to_onnx(command.file)
+    file = load_policy(command.run, command.policy, latest=command.latest).to_onnx(command.file)
     onnx = import_extra("onnx", "Export to ONNX")
     graph, result = onnx.load(file).graph, {"file": str(file)}
     print(f"Wrote {file}")

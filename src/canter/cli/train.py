@@ -8,11 +8,13 @@ import statistics
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import platformdirs
+import psutil
 
 from canter.cli import evaluate, video
 from canter.cli.display import Display, describe_shares
@@ -20,13 +22,13 @@ from canter.cli.flags import typed
 from canter.cli.train_flags import SharedFlags, among, folder_name, given_algorithm, given_settings, run_settings
 from canter.collect.reuse import reusing
 from canter.envs.lookup import resolve
-from canter.errors import UsageError, require_count
+from canter.errors import UsageError, as_seconds, require_count
 from canter.learn.backend.device import keep_compiled_updates
 from canter.learn.catalogue import algorithm_name, find_algorithm, recall_algorithm
 from canter.learn.interface.algorithm import replaced
 from canter.nets.network import Network
 from canter.score.evaluator import Players
-from canter.store.checkpoint import LATEST, Checkpoint, checkpoint_file
+from canter.store.checkpoint import LATEST, Checkpoint, checkpoint_file, handed_over
 from canter.store.env_record import describe_env, same_source
 from canter.store.folder import read_header
 from canter.store.policies import read_network
@@ -35,6 +37,8 @@ from canter.train.loading import resumed
 from canter.train.trainer import Trainer
 
 _RUNS = Path("runs")
+_STEPS = 1_000_000
+_MOST_TO_START, _NEAR_ENOUGH = 0.1, 0.03  # Shares of a budget of time.
 _STOPS = {"stop_at": "an evaluation reached --stop-at", "patience": "--patience evaluations brought no new best"}
 _NOT_STORED = ("algo", "eval_env", "seeds", "loggers", "workers", "ray", "ray_address", "device", "video")
 
@@ -43,8 +47,10 @@ _NOT_STORED = ("algo", "eval_env", "seeds", "loggers", "workers", "ray", "ray_ad
 class Command(SharedFlags):
     """Train an agent. The algorithm's flags below are those of --algo. Write a schedule as 0:1e-3,1:1e-5."""
 
-    steps: int = 1_000_000
-    """The run's total of env steps, also with --resume."""
+    steps: int | None = None
+    """The run's total of env steps, also with --resume. Without --time, a million by default."""
+    time: str | None = None
+    """The run's total of time, such as 90s, 5m or 1h30m, also with --resume. With --steps, the first to end counts."""
     resume: bool = False
     """Carry on the run in --out, or else this env's latest under runs/, with its stored settings and any new ones."""
     seeds: tuple[int, ...] = ()
@@ -58,7 +64,7 @@ class Command(SharedFlags):
 def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     given = given_settings(argv, Command, "train", _stored_algo)
     command = Command(**among(given, Command))
-    require_count("steps", command.steps)
+    _budget(command)
     if command.seeds and ("seed" in given or command.video or len(set(command.seeds)) < len(command.seeds)):
         raise UsageError("--seeds takes different seeds, and goes with neither --seed nor --video.")
     if command.seeds and command.resume and not given.get("out"):
@@ -74,37 +80,66 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
 
 def _train(planned: Run, given: Mapping[str, Any], whole: Path) -> dict[str, Any]:
     """`whole` is the folder of the command that this run is part of."""
-    out, total = Path(str(planned.out)), planned.total_steps or 0
+    out, began = Path(str(planned.out)), time.time() if given.get("seeds") else psutil.Process().create_time()
     planned.eval_factories()  # The run ends with an evaluation, so an eval_env that is missing is refused now.
     if film := given.get("video"):
         video.require_filmable(film, planned)
     with Display() as display, Trainer(planned) as trainer:
         del planned  # It holds the checkpoint open, which on Windows could then not be replaced.
-        print(f"Training to {total:,} steps, in {out}", flush=True)
+        print(f"Training {_described_budget(trainer.settings)}, in {out}", flush=True)
         result: dict[str, Any] = {"stopped_by": trainer.stopped_by}
         try:
-            if total > trainer.steps and not trainer.stopped_by:
-                summary = trainer.train(total - trainer.steps, display.show)
+            if (left := _budget_left(trainer, time.time() - began)) and not trainer.stopped_by:
+                summary = trainer.train(callback=display.show, **left)
                 result = dataclasses.asdict(summary)
+                result["choices"] = {name: choice._asdict() for name, choice in summary.choices.items()}
                 display.close()
                 print(
                     f"Took {summary.steps:,} steps in {summary.seconds:.1f} s: {describe_shares(summary.time_shares)}"
                 )
+                if summary.outlook and summary.outlook not in summary.findings:
+                    print(summary.outlook.message, summary.outlook.advice)
             if trainer.stopped_by:
                 print(f"Stopped at {trainer.steps:,} steps, since {_STOPS[trainer.stopped_by]}.")
-            episodes = trainer.settings.eval_episodes  # A policy that stands still may make each take minutes.
+            episodes = trainer.settings.episodes_to_score  # A policy that stands still may make each take minutes.
             print(f"The run is saved. Playing {evaluate.counted_episodes(episodes)}; Ctrl-C skips that.", flush=True)
-            play = partial(trainer.evaluate, episodes)
-            result |= {"out": str(out), "steps": trainer.steps} | evaluate.report(evaluation := play())
-            evaluate.explain_gap(trainer.settings, evaluation, evaluate.training_returns(Checkpoint(out)), play)
+            play, best = partial(trainer.evaluate, episodes, best=True), Checkpoint(handed_over(out))
+            evaluate.introduce(best, "best")
+            result |= {"out": str(out), "steps": trainer.steps, "best_steps": trainer.best_steps}
+            result |= evaluate.report(evaluation := play())
+            evaluate.explain_gap(trainer.settings, evaluation, evaluate.training_returns(best), play)
         except BaseException:
             display.close()
             if read_header(out / LATEST).get("counters", {}).get("steps") == trainer.steps:
                 print(f"Saved at {trainer.steps:,} steps. To carry on: {_resuming_command(given, whole)}")
             raise
     if film:
-        video.film(film, trainer.settings, Players.stored(Checkpoint(out), trainer.settings.eval_lineup))
+        video.film(film, trainer.settings, Players.stored(best, trainer.settings.eval_lineup))
     return result
+
+
+def _budget(command: Command) -> dict[str, Any]:
+    """As settings of `Run`. It is empty if the command names none."""
+    if command.steps is not None:
+        require_count("steps", command.steps)
+    budget = {"total_steps": command.steps, "total_time": command.time and as_seconds("time", command.time)}
+    return {name: total for name, total in budget.items() if total}
+
+
+def _described_budget(run: Run) -> str:
+    steps = [f"to {run.total_steps:,} steps"] if run.total_steps else []
+    return " or ".join(steps + ([f"for {timedelta(seconds=round(run.total_time))}"] if run.total_time else []))
+
+
+def _budget_left(trainer: Trainer, starting_seconds: float) -> dict[str, Any]:
+    """The keywords of `train`, or none if the run is done. The time that the command took to start counts, in part."""
+    run, left = trainer.settings, dict[str, Any]()
+    if run.total_steps:
+        left["steps"] = run.total_steps - trainer.steps
+    if run.total_time:
+        seconds = run.total_time - trainer.seconds - min(starting_seconds, _MOST_TO_START * run.total_time)
+        left["time"] = seconds if seconds > _NEAR_ENOUGH * run.total_time else 0
+    return left if min(left.values()) > 0 else {}
 
 
 def _train_seeds(command: Command, given: Mapping[str, Any], parent: Path) -> dict[str, Any]:
@@ -130,9 +165,9 @@ def _new(command: Command, given: Mapping[str, Any], out: Path) -> Run:
             if stored["name"] == algorithm_name(type(algorithm)):
                 algorithm = replaced(algorithm, among(stored["settings"] | given, algorithm))
     return Run(
-        algorithm=algorithm,
-        network=dataclasses.replace(network, **among(given, Network)),
-        total_steps=command.steps,
+        algorithm=algorithm if "algo" in given else None,
+        network=dataclasses.replace(network, **layers) if (layers := among(given, Network)) else None,
+        **_budget(command) or {"total_steps": _STEPS},
         policy_for=str if command.policy_per_agent else None,
         **run_settings({**given, "out": out}),
     )
@@ -142,14 +177,14 @@ def _resumed(command: Command, given: Mapping[str, Any], out: Path) -> Run:
     checkpoint, kind = Checkpoint(out), find_algorithm(command.algo)
     with checkpoint.reading():
         header, stored = checkpoint.header, checkpoint.header["algorithm"]
-        if ":" not in command.algo and command.algo != stored["name"]:
+        if "algo" in given and ":" not in command.algo and command.algo != stored["name"]:
             raise UsageError(f"The run in {out} has algo={stored['name']!r}, and --resume cannot change that.")
         if command.policy_per_agent and any(group["table"] != group["agents"] for group in header["groups"]):
             raise UsageError(f"The run in {out} has policy_per_agent=False, and --resume cannot change that.")
         algorithm = given_algorithm(command.algo, {**given, **stored["settings"]}) if ":" in command.algo else None
-        total = given.get("steps") or header["total_steps"] or command.steps
+        has_budget = header["total_steps"] or header["total_time"]
     changes = among(given, kind) | among(given, Network) | run_settings(given)
-    changes |= {"out": out, "total_steps": total, "start_from": None}
+    changes |= {"out": out, "start_from": None} | (_budget(command) or ({} if has_budget else {"total_steps": _STEPS}))
     return resumed(checkpoint, algorithm, **changes)
 
 

@@ -18,6 +18,7 @@ from canter.store.settings_file import LACKS, from_toml, read_config
 from canter.workers.ray.setting import Ray
 
 _TABLES = (*ALGORITHMS, "algorithm", "network", "trainer")
+_BUDGETS = {"total_steps": "steps", "total_time": "time"}
 _PEEKED_AT = ("config", "algo", "resume", "out", "start_from", "env_kwargs")
 
 
@@ -26,7 +27,7 @@ class SharedFlags:
     """The flags that both commands have, beside those of `Run`."""
 
     algo: str = "ppo"
-    """The algorithm: ppo, dqn, sac, td3, or a class of your own as file.py:Name."""
+    """ppo, dqn, sac, td3, or your own class as file.py:Name. With --time and none of its flags, canter chooses."""
     config: str | None = None
     """A TOML file of any of these settings. Flags override it."""
     ray: bool = False
@@ -73,23 +74,24 @@ def given_settings(
     command: str,
     stored_algo: Callable[[Mapping[str, Any]], str | None] = lambda known: None,
 ) -> dict[str, Any]:
-    """Every setting that a flag or the settings file gives, and no default but that of `algo`.
+    """Every setting that a flag or the settings file gives, and no default. It has `algo` if that is implied.
 
     Args:
         stored_algo: Given the first few settings, gives the algorithm of a run that they name, if they name one.
     """
-    argv = [re.sub(r"^--total[-_]steps\b", "--steps", word) for word in argv]
+    argv = [re.sub(r"^--total[-_](steps|time)\b", r"--\1", word) for word in argv]
     of_command, of_run = flags_of(kind), flags_of(Run)
     of_command = {"env": of_run["env"]._replace(positional=True, default=None)} | of_command
-    of_run = {name: flag for name, flag in of_run.items() if name not in (*of_command, "total_steps")}
+    of_run = {name: flag for name, flag in of_run.items() if name not in (*of_command, "total_steps", "total_time")}
     early = peek({name: flag for name, flag in (of_command | of_run).items() if name in _PEEKED_AT}, argv)
     if argv and not argv[0].startswith("-"):
         early["env"] = argv[0]
     path = early.get("config")
     in_file = read_config(path, _TABLES) if path else {}
     tables, lacks = [name for name in ALGORITHMS if f"[{name}]" in in_file], in_file.pop(LACKS, [])
-    in_file = {name.replace("total_steps", "steps"): value for name, value in in_file.items() if name[:1] != "["}
+    in_file = {_BUDGETS.get(name, name): value for name, value in in_file.items() if name[:1] != "["}
     algo = (in_file | early).get("algo") or next(iter(tables), None)
+    is_named = algo is not None
     if algo is None and not {"-h", "--help"} & set(argv):
         algo = stored_algo(in_file | early)
     algorithm = find_algorithm(algo := str(algo or "ppo"))
@@ -116,7 +118,7 @@ def given_settings(
             raise UsageError(f"{path}: there is no setting {name!r}.{suggest(name, flags.keys() - {name})}")
         value = _from_file(str(path), flags[name], value)
         given[name] = value | given.get(name, {}) if flags[name].kind is dict else given.get(name, value)
-    return given | {"algo": algo}
+    return given | ({"algo": algo} if is_named or given.keys() & sections["algorithm"].keys() else {})
 
 
 def _from_file(path: str, flag: Flag, value: Any) -> Any:
@@ -132,7 +134,7 @@ def _from_file(path: str, flag: Flag, value: Any) -> Any:
             raise UsageError(f"{path}: {flag.name} must be a list without quotes, as in [64, 64], not {value!r}.")
         each = flag._replace(several=False, optional=False)
         return [_from_file(path, each, one) for one in (value if isinstance(value, list) else [value])]
-    if flag.kind is str and not isinstance(value, str):
+    if flag.kind is str and not isinstance(value, str) and flag.name != "time":
         raise UsageError(f"{path}: {flag.name} must be text in quotes, not {value!r}.")
     if flag.kind is bool:
         require_choice(f"{path}: {flag.name}", value, (False, True))

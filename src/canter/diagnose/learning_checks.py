@@ -22,6 +22,7 @@ from canter.nets.model import Model
 _WINDOW_STEPS = 2048
 _FLAT_WINDOWS, _FLAT_WINDOWS_FOR_CRITIC = 8, 40
 _FIRST_EPISODES = 16
+_SHARE_TO_FIND_REWARD = 0.5
 _MOST_NUMBERS = 1 << 14
 
 
@@ -58,8 +59,8 @@ class LearningMonitor:
         is_new: False for a run that was loaded, whose first returns were not those of an untrained policy.
     """
 
-    def __init__(self, models: Sequence[Model], gamma: float, *, clips_rewards: bool, is_new: bool) -> None:
-        self._models, self._gamma, self._clips_rewards = models, gamma, clips_rewards
+    def __init__(self, models: Sequence[Model], *, clips_rewards: bool, is_new: bool) -> None:
+        self._models, self._clips_rewards = models, clips_rewards
         self._variety = task_checks.Variety([model.obs.leaves for model in models])
         self.windows: deque[Window] = deque(maxlen=_FLAT_WINDOWS_FOR_CRITIC)
         self._is_new, self._steps, self._largest_reward, self._gaps = is_new, 0, 0.0, 0
@@ -94,6 +95,9 @@ class LearningMonitor:
         returns: Sequence[float],
         weights: Array,
         reward_scale: float,
+        *,
+        gamma: float,
+        progress: float,
     ) -> Iterator[Finding]:
         """`weights` and `reward_scale` are those of one policy that has just learnt."""
         now, first = Returns.of(returns) if returns else None, self._first_returns
@@ -108,8 +112,9 @@ class LearningMonitor:
         self.windows.append(Window(metrics, now, is_flat, _pinned(batches[0]), movement))
         self._steps, self._weights = 0, weights
 
-        # A policy that never fails may see one reward and no other.
-        yield from (one for one in self._variety.findings() if self._is_new or one.kind != "constant_reward")
+        # A rare reward takes time to find, and a policy that never fails may see one reward and no other.
+        is_overdue = self._is_new and progress >= _SHARE_TO_FIND_REWARD
+        yield from (one for one in self._variety.findings() if is_overdue or one.kind != "constant_reward")
         yield from self._variety.endless(len(set(batches[0].env.tolist())))
         for batch, model in zip(batches, self._models, strict=True):
             if not model.normalize and len(self.windows) < _FLAT_WINDOWS:
@@ -119,7 +124,7 @@ class LearningMonitor:
             if model.network.encoder is None and len(self.windows) == _FLAT_WINDOWS // 2 and is_flat:
                 unpointed = model.obs.leaves if model.network.pointer is None else []
                 yield from task_checks.indexes_a_set(batch, unpointed)
-        yield from self._values_diverge(1.0 if self._clips_rewards else self._largest_reward * reward_scale)
+        yield from self._values_diverge(1.0 if self._clips_rewards else self._largest_reward * reward_scale, gamma)
         if cause := self._why_flat(returns):
             yield cause
 
@@ -137,14 +142,14 @@ class LearningMonitor:
                 f"Three evaluations in a row were far below training: the last returned {theirs.mean:.4g}, against "
                 f"{ours.mean:.4g} in training and {self._first_returns.mean:.4g} at first.",
                 "If eval_env differs from the training env, train on more varied episodes. If it does not, the "
-                "likeliest action gets stuck: act with deterministic=False.",
+                "policy counts on the noise in its actions: act with deterministic=False.",
             )
 
-    def _values_diverge(self, largest_reward: float) -> Iterator[Finding]:
+    def _values_diverge(self, largest_reward: float, gamma: float) -> Iterator[Finding]:
         q, self._furthest_q = self._furthest_q, 0.0
-        if self._gamma == 1:
+        if gamma == 1:
             return
-        most = (largest_reward + self._largest_bonus) / (1 - self._gamma)
+        most = (largest_reward + self._largest_bonus) / (1 - gamma)
         if abs(q) > max(3 * most, most + 10):
             yield Finding(
                 "q_values_diverge",

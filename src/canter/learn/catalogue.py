@@ -15,7 +15,7 @@ from canter.learn.dqn import DQN
 from canter.learn.interface.algorithm import Algorithm, replaced, settings_at
 from canter.learn.interface.off_policy import OffPolicyAlgorithm
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
-from canter.learn.interface.schedules import Points, Schedule
+from canter.learn.interface.schedules import OpenSchedule, Points, Schedule
 from canter.learn.ppo import PPO
 from canter.learn.sac import SAC
 from canter.learn.td3 import TD3
@@ -52,7 +52,7 @@ def traced_settings(algorithm: Algorithm) -> list[str]:
     In canter's own algorithms that is every float. One of the user's may branch on a float in Python.
     """
     fields = dataclasses.fields(algorithm) if type(algorithm) in ALGORITHMS.values() else ()
-    floats = [field.name for field in fields if field.type in (float, float | None, Schedule)]
+    floats = [field.name for field in fields if field.type in (float, float | None, Schedule, OpenSchedule)]
     return sorted(
         {name for name in floats if getattr(algorithm, name) is not None} | settings_at(algorithm, 0.0).keys()
     )

@@ -8,6 +8,7 @@ import optax
 
 from canter.errors import require_between, require_choice, require_counts, require_positive
 from canter.learn.interface.off_policy import OffPolicyAlgorithm, Transitions
+from canter.learn.interface.schedules import OpenInt
 from canter.learn.interface.trainable import Loss, Trainable
 from canter.nets.actions.head import Kind
 from canter.nets.ops import Tensor
@@ -17,12 +18,10 @@ from canter.nets.ops import Tensor
 class DQN(OffPolicyAlgorithm):
     """Deep Q-learning, for Discrete actions."""
 
-    rollout_steps: int = 256
-    """Steps of each env in a round."""
     minibatch_size: int = 64
     """Transitions in each gradient step."""
-    buffer_size: int = 100_000
-    """Transitions that each policy's replay holds."""
+    buffer_size: OpenInt = None
+    """Transitions that each policy's replay holds. By default a million, or 100,000 if they are large."""
     warmup_steps: int | None = 1_000
     """Transitions that a policy takes at random before it learns."""
     n_steps: int = 5
@@ -34,11 +33,12 @@ class DQN(OffPolicyAlgorithm):
     final_epsilon: float = 0.02
     """The chance of a random action once exploration has ended."""
     exploration_fraction: float = 0.15
-    """The part of the run's total steps over which that chance falls from 1."""
+    """The part of the run over which that chance falls from 1."""
     max_grad_norm: float = 10.0
     """Longer gradients are scaled down to this."""
 
     policy_kind: ClassVar[Kind] = "greedy"
+    _open = (*OffPolicyAlgorithm._open, "buffer_size")
 
     def __post_init__(self) -> None:
         super().__post_init__()

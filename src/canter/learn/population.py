@@ -100,10 +100,8 @@ class Population:
         self._hindsight, self._device = hindsight, device
         self._columns, self._is_on_policy = num_envs * len(group.agents), isinstance(algorithm, OnPolicyAlgorithm)
         self._critic = CriticInputs(model, critic_fields, group.state_space)
-        read = {
-            leaf.name: leaf
-            for leaf in (*model.obs.leaves, *self._critic.leaves, *(hindsight.leaves if hindsight else ()))
-        }
+        leaves = *model.features.layout.leaves, *self._critic.leaves, *(hindsight.leaves if hindsight else ())
+        read = {leaf.name: leaf for leaf in leaves}
         self.fields, self._leaves = list(read), list(read.values())
         if group.mask_source:
             self._leaves.append(Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool)))
@@ -130,9 +128,14 @@ class Population:
         if self._is_on_policy:
             rows = min(rows, algorithm.rollout_steps * self._columns)
         hidden = max(sum(model.network.hidden), sum(model.network.for_critic().hidden))
-        widths = model.features.size + 8 * model.network.memory + hidden
+        widths = model.features.size + 8 * (model.network.memory or 0) + hidden
         # Each layer's input, output and gradient, in an actor and a critic.
         require_memory(24 * rows * widths, f"A minibatch of {rows:,}", "Lower minibatch_size, or the sizes in hidden.")
+
+    def set_gamma(self, gamma: float) -> None:
+        """For an algorithm whose update takes it as an argument."""
+        self._algorithm = self.learner.algorithm = with_settings(self._algorithm, {"gamma": gamma})
+        self.normalizer.gamma = gamma
 
     def new_source(self) -> Source:
         if self._is_on_policy:
@@ -195,7 +198,10 @@ class Population:
         names = {ids[name]: name for name, state in self.states.items() if name in ids and not state.frozen}
         inputs = {*self.fields, MASK, MEMORY, STATE}
         for policy_id, experience in divide(batch, inputs, names, self.normalizer.more_outputs(batch)):
-            state, experience = self.states[name := names[policy_id]], self._critic.with_states(experience)
+            state, experience = (
+                self.states[name := names[policy_id]],
+                self._critic.with_states(self._stacked(experience)),
+            )
             moments = self.normalizer.updated(state.moments, experience, self._critic)
             if self._hindsight:
                 moments = self.normalizer.updated(moments, self._hindsight.as_successes(experience), self._critic)
@@ -209,6 +215,12 @@ class Population:
         for name, moments in new_moments.items():
             self._set_moments(self.states[name], moments)
         return {name: self._metrics(of_policy) for name, of_policy in reports.items()}
+
+    def _stacked(self, experience: Experience) -> Experience:
+        """With the frames that acting saw, so that all that follows takes them for the observation."""
+        if not self.model.frames.size:
+            return experience
+        return experience._replace(inputs=self.model.frames.stack(np, experience.inputs, experience.inputs[MEMORY])[0])
 
     def _jobs(self, state: TrainState, experience: Experience, reward_scale: float, progress: float) -> Iterator[Job]:
         """Adds a round's experience to the policy's source, and draws the data for each call of the update."""

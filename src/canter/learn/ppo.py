@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from canter.errors import require_between, require_choice, require_positive
 from canter.learn.interface.on_policy import Minibatch, OnPolicyAlgorithm, Rollout
-from canter.learn.interface.schedules import Schedule, require_schedule
+from canter.learn.interface.schedules import OpenFloat, OpenInt, OpenSchedule, Schedule, require_schedule
 from canter.learn.interface.trainable import Loss
 from canter.nets.ops import Tensor
 
@@ -19,28 +19,34 @@ _MIN_ADVANTAGE_STD = 0.1
 class PPO(OnPolicyAlgorithm):
     """Proximal policy optimisation, for any kind of action."""
 
+    minibatch_size: OpenInt = None
+    """Transitions in each gradient step. By default 128, or 256 for more than two continuous actions."""
     epochs: int = 8
     """Passes over each round's transitions."""
-    gae_lambda: float = 0.98
-    """How far advantages look ahead: 0 is one step, 1 the whole rollout."""
+    gae_lambda: OpenFloat = None
+    """How far advantages look ahead, from one step at 0 to all at 1. By default 0.98 or 0.95, by the actions."""
     clip_range: Schedule = 0.2
     """How far the ratio of new to old probability may move before it stops earning. It takes a schedule."""
-    entropy_coef: Schedule = 0.005
-    """The weight of the bonus for entropy. It takes a schedule."""
+    entropy_coef: OpenSchedule = None
+    """The weight of the bonus for entropy. It takes a schedule. By default it falls to 0 over the run."""
     value_coef: float = 0.5
     """The weight of the critic's squared error."""
     target_kl: float | None = None
     """If set, a round's learning stops at the first minibatch whose KL divergence passes 1.5 times this."""
-    anneal: bool = False
-    """Lower learning_rate and clip_range linearly to zero over the run's total steps."""
+    anneal: bool | None = None
+    """Lower learning_rate and clip_range linearly to zero over the run. False also keeps a default rate constant."""
+
+    _open = (*OnPolicyAlgorithm._open, "minibatch_size", "gae_lambda", "entropy_coef")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_between("gae_lambda", self.gae_lambda, 0, 1)
-        require_schedule(self, "entropy_coef")
+        if self._given("gae_lambda"):
+            require_between("gae_lambda", self.gae_lambda, 0, 1)
+        if self._given("entropy_coef"):
+            require_schedule(self, "entropy_coef")
         require_between("value_coef", self.value_coef, 0)
         require_schedule(self, "clip_range", require_positive)
-        require_choice("anneal", self.anneal, (False, True))
+        require_choice("anneal", self.anneal, (None, False, True))
         if self.target_kl is not None:
             require_positive("target_kl", self.target_kl)
 

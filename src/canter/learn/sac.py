@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from canter.errors import require_between
 from canter.learn.interface.off_policy import OffPolicyAlgorithm, Transitions
-from canter.learn.interface.schedules import Schedule
+from canter.learn.interface.schedules import OpenInt
 from canter.learn.interface.trainable import Loss, Trainable
 from canter.nets.actions.head import Kind
 from canter.nets.ops import Tensor
@@ -17,12 +17,13 @@ from canter.nets.ops import Tensor
 class SAC(OffPolicyAlgorithm):
     """Soft actor-critic, for bounded Box actions."""
 
-    learning_rate: Schedule = 1e-3
-    """Adam's step size, for actor, critics and temperature. It takes a schedule."""
+    n_steps: OpenInt = None
+    """Real rewards in each target before it bootstraps. By default 3, or 1 for more than two action numbers."""
     tau: float = 0.02
     """How far the target critics move towards the critics after each gradient step."""
 
     policy_kind: ClassVar[Kind] = "squashed"
+    _open = (*OffPolicyAlgorithm._open, "n_steps")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -29,7 +29,7 @@ def serves(model: Model) -> bool:
     reader, network = model.features.sole_reader, model.network
     reads_floats = type(reader) is Numbers and reader.leaf.dtype in (np.float32, np.float64) and reader.size > 0
     is_small = model.packing.size <= _MOST_PARAMETERS
-    is_plain = network.activation in ("tanh", "relu") and not (network.memory or network.layer_norm)
+    is_plain = network.activation in ("tanh", "relu") and not (model.memory_size or network.layer_norm)
     return IS_BUILT and reads_floats and is_small and is_plain
 
 

@@ -89,7 +89,7 @@ class LSTM:
 
     def __init__(self, name: str, inputs: int, network: Network) -> None:
         self._name, self._inputs, self._layer_norm = name, inputs, network.layer_norm
-        self.units, self.prefix, self.recurrent = network.memory, f"{name}/", f"{name}/recurrent"
+        self.units, self.prefix, self.recurrent = network.memory or 0, f"{name}/", f"{name}/recurrent"
 
     def init(self, rng: np.random.Generator) -> Params:
         gates = 4 * self.units

@@ -13,6 +13,7 @@ from canter.data.spaces import first_difference, plain_key, same_form, to_json
 from canter.errors import UsageError
 from canter.machine import require_memory
 from canter.nets.actions.head import Head, Kind
+from canter.nets.frames import Frames
 from canter.nets.layers import LSTM, MLP
 from canter.nets.network import Network
 from canter.nets.ops import Ops, Params, Tensor
@@ -29,14 +30,15 @@ Forward = Callable[[Inputs], tuple[Tensor, Tensor | None]]
 class Model:
     """Features, the actor's memory and layers, and a head.
 
-    With memory, the critic's LSTM is stepped here too. The state that acting records is then all
-    that learning needs to take up an episode at any step.
+    Its state, the input `MEMORY`, is that of its stacked frames and then those of its LSTMs. An on-policy critic's LSTM
+    is stepped here too. The state that acting records is then all that learning needs to take up an episode anywhere.
 
     Args:
         obs_keys: The fields of a `Dict` observation to read. By default all but its action mask.
         masks: Whether an `action_mask` in the observation is a mask, and not a feature.
         normalize: Whether it learns from scaled rewards, and its critics from standardised inputs.
         standardize: Whether its own observations are standardised.
+        on_policy: Whether it is an on-policy algorithm's.
         action_units: For some leaves of the action, by name, the `units` of `Continuous`.
     """
 
@@ -51,11 +53,13 @@ class Model:
         standardize: bool = False,
         obs_keys: Sequence[str] | None = None,
         masks: bool = True,
+        on_policy: bool = True,
         action_units: Mapping[str, Any] | None = None,
     ) -> None:
-        self.observation_space, self.network = observation_space, network
+        self.observation_space = observation_space
+        self.network = network = network.settled()
         self.options: dict[str, Any] = {"kind": kind, "normalize": normalize, "obs_keys": obs_keys, "masks": masks}
-        self.options |= {"standardize": standardize, "action_units": action_units}
+        self.options |= {"standardize": standardize, "on_policy": on_policy, "action_units": action_units}
         self.normalize, self._standardize = normalize, standardize
         self.action = Layout(action_space, "action")
         keys = list(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else []
@@ -64,14 +68,14 @@ class Model:
             obs_keys = [key for key in keys if key != MASK_KEY]
         self._obs_keys = obs_keys
         self.obs = Layout(select(observation_space, obs_keys), "obs")
+        self.frames = Frames(self.obs, network.frames or 1)
         self.features = self.new_features("encoder")
         self.head = Head(self.action, kind, action_units or {})
         if network.pointer is not None and not isinstance(action_space, spaces.Discrete):
             raise UsageError(f"pointer needs a Discrete action, and this env's are {action_space}.")
-        self.lstms = [
-            LSTM(f"{name}/lstm", self.features.size, network) for name in ("actor", "critic") if network.memory
-        ]
-        self.memory_size = 2 * network.memory * len(self.lstms)
+        owners = [] if not network.memory else ["actor", "critic"] if on_policy else ["actor"]
+        self.lstms = [LSTM(f"{name}/lstm", self.features.size, network) for name in owners]
+        self.memory_size = self.frames.size + sum(2 * lstm.units for lstm in self.lstms)
         self.core_size = network.memory or self.features.size
         outputs = self.head.outputs if network.pointer is None else QUERY_SIZE
         weights = sum(net.count_weights(self.features.size, outputs) for net in (network, network.for_critic()))
@@ -81,7 +85,7 @@ class Model:
         self.actor = MLP("actor", self.core_size, network, outputs, output_gain=0.01)
 
     def new_features(self, name: str) -> Features:
-        return Features(name, self.obs, self.network, self._standardize)
+        return Features(name, self.frames.stacked, self.network, self._standardize)
 
     def init(self, rng: np.random.Generator) -> Params:
         layers: list[Any] = [self.features, *self.lstms, self.actor]
@@ -98,16 +102,19 @@ class Model:
 
     def bind(self, ops: Ops, params: Params) -> Forward:
         features, actor = self.features.bind_with_entities(ops, params), self.bind_actor(ops, params)
-        lstms, xp = [lstm.bind(ops, params) for lstm in self.lstms], ops.xp
+        lstms, frames, xp = [lstm.bind(ops, params) for lstm in self.lstms], self.frames, ops.xp
 
         def forward(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-            (x, entities), memory = features(inputs), None
+            after: list[Tensor] = []
+            if frames.size:
+                inputs, state = frames.stack(xp, inputs, inputs[MEMORY])
+                after.append(state)
+            x, entities = features(inputs)
             if lstms:
-                before, after = iter(ops.split(inputs[MEMORY], 4)), list[Tensor]()
-                for project, step in lstms:
-                    after += step(project(x), next(before), next(before))
-                x, memory = after[0], xp.concatenate(after, -1)
-            return actor(x, entities, inputs), memory
+                before = iter(ops.split(inputs[MEMORY][..., frames.size :], 2 * len(lstms)))
+                states = [part for project, step in lstms for part in step(project(x), next(before), next(before))]
+                x, after = states[0], after + states
+            return actor(x, entities, inputs), xp.concatenate(after, -1) if after else None
 
         return forward
 

@@ -12,7 +12,7 @@ from canter.errors import UsageError, require_between, require_choice, require_c
 from canter.nets.activations import ACTIVATIONS
 from canter.nets.ops import Ops, Params, Tensor
 
-_MOST_LAYERS = 100
+_MOST_LAYERS, _MOST_FRAMES = 100, 1000
 
 
 @runtime_checkable
@@ -39,8 +39,10 @@ class Network:
     """The same for the critics, if they should differ from the actor."""
     activation: Literal["tanh", "relu", "leaky_relu", "elu", "gelu", "silu"] = "tanh"
     """What follows each hidden layer."""
-    memory: int = 0
-    """The number of LSTM units, or 0 for no memory."""
+    memory: int | None = None
+    """The number of LSTM units, or 0 for none. If neither this nor frames is set, canter measures what is needed."""
+    frames: int | None = None
+    """How many of the latest observations the network reads, the present one included."""
     layer_norm: bool = False
     """Normalise the hidden layers, and the LSTM's gates and cell."""
     attention: int = 0
@@ -51,6 +53,8 @@ class Network:
     """The Sequence or Graph field of which a Discrete action picks one entity: its key, or "obs" for the whole."""
     one_hot_up_to: int = 128
     """A Discrete field with more values than this is read through a learnt embedding, which costs far less."""
+    flatten_up_to: int = 128
+    """An image of no more numbers than this, such as a small board, is read as a vector and not convolved."""
     encoder: Encoder | None = None
     """By default vectors are flattened, choices made one-hot, images convolved and sequences pooled."""
 
@@ -62,7 +66,10 @@ class Network:
                 require_count(f"Each width in {name}", whole(width))
             object.__setattr__(self, name, tuple(map(int, widths)))
         require_choice("activation", self.activation, ACTIVATIONS)
-        require_counts(self, "memory", "attention", "graph_layers", "one_hot_up_to", least=0)
+        require_counts(self, "attention", "graph_layers", "one_hot_up_to", "flatten_up_to", least=0)
+        require_counts(self, "memory", least=0, optional=True)
+        require_counts(self, "frames", optional=True)
+        require_between("frames", self.frames or 1, 1, _MOST_FRAMES)
         for name in ("attention", "graph_layers"):
             require_between(name, getattr(self, name), 0, _MOST_LAYERS)
         if not isinstance(self.pointer, str | None):
@@ -76,11 +83,16 @@ class Network:
         if self.encoder is not None and (self.attention or self.pointer):
             raise UsageError("attention and pointer belong to the default encoder, so they cannot go with encoder.")
 
+    def settled(self) -> Self:
+        """The same, with no memory and one frame where those are open."""
+        return dataclasses.replace(self, memory=self.memory or 0, frames=self.frames or 1)
+
     def for_critic(self) -> Self:
         """The same, with the critics' widths as `hidden`."""
         return self if self.critic_hidden is None else dataclasses.replace(self, hidden=self.critic_hidden)
 
     def count_weights(self, inputs: int, outputs: int) -> int:
         """Of the LSTM and the dense layers of one actor or critic, without building them."""
-        widths = self.memory or inputs, *self.hidden, outputs
-        return 4 * self.memory * (inputs + self.memory) + sum(a * b for a, b in itertools.pairwise(widths))
+        memory = self.memory or 0
+        widths = memory or inputs, *self.hidden, outputs
+        return 4 * memory * (inputs + memory) + sum(a * b for a, b in itertools.pairwise(widths))

@@ -25,6 +25,7 @@ from canter.store.folder import (
     read_run,
     read_table,
 )
+from canter.store.run import Choice
 
 _MOST_POLICIES = 8
 _NOT_THE_LEARNERS = ("steps", "agent_steps", "episodes", "seconds", "steps_per_second", "mean_return", "eval_return")
@@ -88,6 +89,7 @@ def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
     if columns:
         yield from _charts(columns, read_table(folder / POLICY_METRICS))
     tables = {
+        "Chosen by canter": {name: str(Choice(**choice)) for name, choice in run["choices"].items()},
         "Algorithm": run["algorithm"]["settings"],
         "Run": run["settings"] | run["machine"],
         "Network": run["network"],
@@ -101,7 +103,7 @@ def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
         },
     }
     yield '<h2>Settings</h2><div class="grid">'
-    for heading, table in tables.items():
+    for heading, table in filter(lambda pair: pair[1], tables.items()):
         rows = "".join(f"<tr><td>{escape(key)}</td><td>{escape(str(value))}</td></tr>" for key, value in table.items())
         yield f"<div><h3>{heading}</h3><table>{rows}</table></div>"
     yield "</div>"
@@ -139,11 +141,11 @@ def _charts(columns: Mapping[str, Array], policy_rows: list[dict[str, str]]) -> 
     yield "</div>"
 
 
-def _lead(columns: Mapping[str, Array], total_steps: int) -> str:
+def _lead(columns: Mapping[str, Array], total_steps: int | None) -> str:
     if not columns:
         return "The first round has not ended yet."
     steps, seconds, latest = (columns[name][-1] for name in ("steps", "seconds", "mean_return"))
-    planned = f" of {total_steps:,}" if steps < total_steps else ""
+    planned = f" of {total_steps:,}" if steps < (total_steps or 0) else ""
     earned = "" if math.isnan(latest) else f" Mean return of the last episodes: {latest:.4g}."
     return (
         f"{steps:,.0f}{planned} steps in {timedelta(seconds=round(seconds))}, {steps / seconds:,.0f} a second.{earned}"

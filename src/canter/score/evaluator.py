@@ -36,12 +36,14 @@ class Players(NamedTuple):
         default_lineup: The name of each agent's own policy, by the agent as text.
         learners: The names of those that learn.
         models: Of each group of agents.
+        deterministic: Whether they take their likeliest actions, unless told otherwise.
     """
 
     named: Callable[[str], FixedPlayer]
     default_lineup: Mapping[str, str]
     learners: Collection[str]
     models: Sequence[Model]
+    deterministic: bool
 
     @classmethod
     def stored(cls, checkpoint: Checkpoint, lineup: Lineup) -> "Players":
@@ -55,7 +57,7 @@ class Players(NamedTuple):
             names = {name for name in {**default_lineup, **lineup}.values() if name not in (None, RANDOM_POLICY)}
             policies = {name: read_player(checkpoint, name, models.__getitem__) for name in names}
             learners = [entry["name"] for entry in checkpoint.header["policies"] if entry["frozen_at"] is None]
-        return cls(policies.__getitem__, default_lineup, learners, models)
+        return cls(policies.__getitem__, default_lineup, learners, models, checkpoint.header["deterministic"])
 
 
 class Evaluator:
@@ -80,13 +82,15 @@ class Evaluator:
         players: Players,
         episodes: int,
         *,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         max_steps: int = MAX_STEPS,
         lineup: Lineup | None = None,
         trace: PathLike | None = None,
         watch: Callable[[Any], None] | None = None,
+        purpose: Purpose = Purpose.EVALUATION,
     ) -> Evaluation:
-        """As `Trainer.evaluate`. `watch` is given the first env before each step."""
+        """As `Trainer.evaluate`. `watch` is given the first env before each step, and `purpose` picks the episodes."""
+        deterministic = players.deterministic if deterministic is None else deterministic
         require_count("episodes", episodes := whole(episodes))
         require_count("max_steps", max_steps := whole(max_steps))
         with self._open() as pool:
@@ -96,7 +100,7 @@ class Evaluator:
             file = None if trace is None else trace_file(trace, groups)
             rules = Rules(ActorSpec(acting, (), deterministic), weights.names, max_steps, file is not None, watch)
             # Each of a list of envs plays as many episodes as the others.
-            seeds = self._run.seeds(Purpose.EVALUATION, episodes + -episodes % self._different_envs)
+            seeds = self._run.seeds(purpose, episodes + -episodes % self._different_envs)
             prepare_for(pool, acting)
             played = _play_all(pool, rules, weights, seeds)
         if file:

@@ -36,6 +36,12 @@ def checkpoint_file(path: PathLike) -> Path:
     return path if path.suffix == SUFFIX or path.is_file() else path / LATEST
 
 
+def handed_over(path: PathLike, latest: bool = False) -> PathLike:
+    """The checkpoint whose policy a user gets from a path: for a run's folder the best, if it has one."""
+    best = Path(path).expanduser() / BEST
+    return best if not latest and best.is_file() else path
+
+
 def to_plain(data: Any) -> Any:
     """With lists for other sequences, and Python's own values for NumPy's and for enums."""
     if isinstance(data, dict):

@@ -50,7 +50,7 @@ def flat_settings(run: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's record in one table. A setting of the user's algorithm never takes the name of canter's."""
     env, algorithm = run["env"], run["algorithm"]
     settings = {"env": env["name"] or env["short_name"], "algorithm": algorithm["name"].lstrip(":")}
-    settings |= {"total_steps": run["total_steps"]} | run["network"] | run["settings"]
+    settings |= {"total_steps": run["total_steps"], "total_time": run["total_time"]} | run["network"] | run["settings"]
     for name, value in (algorithm["settings"] | algorithm.get("others", {})).items():
         settings[f"algorithm {name}" if name in settings else name] = value
     return settings
@@ -151,9 +151,12 @@ class RunFolder:
 
     def begin(self, record: Mapping[str, Any], steps: int) -> None:
         """Writes the run's record, and drops the rows past `steps`: they are of training that the run has lost."""
-        write_json(self.path / RUN, {"format_version": FORMAT_VERSION, **record})
+        self.write_record(record)
         for table in (self.path / METRICS, self.path / POLICY_METRICS):
             _drop_rows_after(table, steps)
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        write_json(self.path / RUN, {"format_version": FORMAT_VERSION, **record})
 
     def append(self, name: str, rows: Sequence[Mapping[str, Any]], again: bool = False) -> None:
         """Adds rows, which may bring new columns. With `again`, they take the place of those last added.

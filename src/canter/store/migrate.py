@@ -14,7 +14,7 @@ from canter.data import spaces
 from canter.data.layout import Layout
 from canter.data.ragged import Array
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 Header = dict[str, Any]
 Reader = Callable[[str], Array]
@@ -35,6 +35,8 @@ _FORMAT_1_SETTINGS = {
     "sac": {"tau", *_OFF_POLICY_SETTINGS},
 }
 _ONE_HOT_UP_TO, _ALWAYS_ONE_HOT = 128, 1_000_000
+_SEQUENCE_LENGTH = 8
+_NETWORK_BEFORE_5 = {"frames": 1, "flatten_up_to": 0}
 
 
 def migrate_record(record: Header) -> Header:
@@ -45,6 +47,8 @@ def migrate_record(record: Header) -> Header:
         _record_from_2(record)
     if record["format_version"] < 4:
         _record_from_3(record)
+    if record["format_version"] < 5:
+        _record_from_4(record)
     return record | {"format_version": FORMAT_VERSION}
 
 
@@ -55,15 +59,19 @@ def migrate_checkpoint(header: Header, read: Reader) -> tuple[Header, Reader]:
         header["counters"] |= {"evaluations_since_best": 0, "recent_info": {}}
     if version < 4:
         read = _checkpoint_from_3(header, read)
+    if version < 5:
+        _checkpoint_from_4(header)
     return header, read
 
 
 def migrate_study(identity: Header) -> Header:
     """What a study's trials have in common. The first studies knew an env only by the last word of its name."""
+    settings = {"one_hot_up_to": _ONE_HOT_UP_TO, **_NETWORK_BEFORE_5} | identity["settings"]
+    if "buffer_size" in settings:
+        settings = {"sequence_length": _SEQUENCE_LENGTH} | settings
     if isinstance(identity["env"], dict):
-        return identity
+        return identity | {"settings": settings}
     env = _unknown_env() | {"short_name": identity["env"], "kwargs": identity["env_kwargs"]}
-    settings = {"one_hot_up_to": _ONE_HOT_UP_TO} | identity["settings"]
     return identity | {"env": env, "settings": settings}
 
 
@@ -92,6 +100,24 @@ def _record_from_3(record: Header) -> None:
     record["network"] = {"one_hot_up_to": _ONE_HOT_UP_TO} | record["network"]
     for name in ("env", "eval_env"):
         record[name] = record[name] and _unknown_env() | record[name]
+
+
+def _record_from_4(record: Header) -> None:
+    record |= {"total_time": None, "choices": {}, "open": []}
+    record["network"] |= _NETWORK_BEFORE_5
+    record["settings"]["minimize"] = False
+
+
+def _checkpoint_from_4(header: Header) -> None:
+    counters, header["deterministic"] = header["counters"], True
+    counters |= {"eval_steps": 0, "best_is_evaluated": bool(header["settings"]["eval_every"])}
+    is_off_policy = "buffer_size" in header["algorithm"]["settings"]
+    for group in header["groups"]:
+        group["model"]["options"]["on_policy"] = not is_off_policy
+    for player in header["fixed_players"]:
+        if "model" in player:
+            player["network"] |= _NETWORK_BEFORE_5
+            player["model"]["options"]["on_policy"] = player["model"]["options"]["kind"] == "stochastic"
 
 
 def _checkpoint_from_3(header: Header, read: Reader) -> Reader:

@@ -5,27 +5,39 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from canter.data import spaces
-from canter.data.group import mask_size
+from canter.data.group import RANDOM_POLICY, mask_size
 from canter.data.layout import Layout
 from canter.errors import UsageError, suggest
 from canter.nets.model import Model
 from canter.nets.network import Encoder, Network
 from canter.nets.packing import Packing
 from canter.policy import Policy
-from canter.store.checkpoint import Checkpoint, PathLike
+from canter.store.checkpoint import Checkpoint, PathLike, handed_over
 
 
-def load_policy(path: PathLike, name: str | None = None, encoder: Encoder | None = None) -> Policy:
+def load_policy(
+    path: PathLike, name: str | None = None, encoder: Encoder | None = None, *, latest: bool = False
+) -> Policy:
     """Reads one policy from a run's folder or a checkpoint file, and nothing else of it.
 
     Args:
-        path: A run's folder, which means its latest checkpoint, or a checkpoint file.
+        path: A run's folder, which means its best policy, or a checkpoint file.
         name: Needed if the run has several policies that are not frozen.
         encoder: Needed if the run used one of the user's own, since checkpoints hold no code.
+        latest: From a folder, take the last weights and not the best.
     """
-    checkpoint = Checkpoint(path)
+    checkpoint = checkpoint_with(path, [name], latest)
     with checkpoint.reading():
         return read_player(checkpoint, name, lambda group: read_model(checkpoint, group, encoder))
+
+
+def checkpoint_with(path: PathLike, names: Iterable[str | None], latest: bool) -> Checkpoint:
+    """The one that a path hands over, or else its latest, if some of those players were added after the best."""
+    checkpoint = Checkpoint(handed_over(path, latest))
+    with checkpoint.reading():
+        known = {None, RANDOM_POLICY, *fixed_player_names(checkpoint)}
+        known.update(entry["name"] for entry in checkpoint.header["policies"])
+    return checkpoint if known.issuperset(names) else Checkpoint(path)
 
 
 def read_player(checkpoint: Checkpoint, name: str | None, model_of: Callable[[int], Model]) -> Policy:
@@ -39,7 +51,9 @@ def read_player(checkpoint: Checkpoint, name: str | None, model_of: Callable[[in
     )
     number = names.index(choose_policy(name, names, learning))
     group, model = checkpoint.header["groups"][entries[number]["group"]], model_of(entries[number]["group"])
-    return _policy(checkpoint, f"policies/{number}/acting", group["model"], model, group["masked"])
+    policy = _policy(checkpoint, f"policies/{number}/acting", group["model"], model, group["masked"])
+    policy.deterministic = bool(checkpoint.header["deterministic"])
+    return policy
 
 
 def choose_policy(name: str | None, names: list[str], learning: Iterable[str]) -> str:

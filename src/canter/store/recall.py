@@ -8,7 +8,9 @@ from canter.nets.network import Encoder
 from canter.store.checkpoint import Checkpoint
 from canter.store.env_record import recall_env, recall_eval_env, recall_eval_env_kwargs
 from canter.store.policies import read_network
-from canter.store.run import History, Run
+from canter.store.run import Choice, History, Run
+
+_BUDGET = "total_steps", "total_time"
 
 
 def recall_run(checkpoint: Checkpoint, encoder: Encoder | None = None, **given: Any) -> Run:
@@ -25,16 +27,22 @@ def recall_run(checkpoint: Checkpoint, encoder: Encoder | None = None, **given: 
             "network": read_network(checkpoint, encoder),
             "eval_env": recall_eval_env(header["eval_env"]),
             "eval_lineup": header["eval_lineup"],
-            "total_steps": header["total_steps"],
             "start_from": header["start_from"],
             "matchmaker": _missing_matchmaker if header["has_matchmaker"] else None,
         }
+        if not given.keys() & set(_BUDGET):  # A new budget replaces the old, of whichever kind that was.
+            stored |= {name: header[name] for name in _BUDGET}
         # Keywords that went over those of the training env do not suit a new eval_env.
         if "eval_env_kwargs" not in given and (header["eval_env"] or "eval_env" not in given):
             stored["eval_env_kwargs"] = recall_eval_env_kwargs(header["eval_env_kwargs"])
         lineage = {str(trainer): int(steps) for trainer, steps in header["lineage"].items()}
         history = History(
-            run_id=header["run_id"], lineage=lineage, changes=list(header["changes"]), checkpoint=checkpoint
+            run_id=header["run_id"],
+            lineage=lineage,
+            changes=list(header["changes"]),
+            choices={name: Choice(**choice) for name, choice in header["choices"].items()},
+            open=list(header["open"]),
+            checkpoint=checkpoint,
         )
         return Run(**header["settings"] | stored | given, _history=history)
 

@@ -6,13 +6,13 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from canter.envs.build import Factory
 from canter.envs.lookup import EnvLike, as_kwargs, factories
-from canter.errors import UsageError, require_between, require_choice, require_counts
+from canter.errors import UsageError, as_seconds, require_between, require_choice, require_counts
 from canter.nets.network import Network
 from canter.store.checkpoint import Checkpoint, PathLike, to_plain
 from canter.store.env_record import MissingEnv, describe_env, describe_kwargs, same_env
@@ -24,7 +24,24 @@ FIXED = {"fixed": True}
 APART = {"apart": True}
 """Marks a field that is not among the header's plain `settings`: it has an entry of its own, or is not stored."""
 
-_EVAL_EVERY_TO_STOP = 20_000
+_EVAL_EVERY_TO_STOP, _EVAL_EPISODES = 20_000, 10
+
+
+class Choice(NamedTuple):
+    """A setting that canter has chosen, and why."""
+
+    value: Any
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{_shown(self.value)}: {self.reason}"
+
+
+def _shown(value: Any) -> str:
+    """As a flag would give it."""
+    if isinstance(value, list | tuple) and isinstance(value[0], list | tuple):
+        return ",".join(f"{share:g}:{number:g}" for share, number in value)
+    return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,19 +52,23 @@ class History:
         run_id: By which trackers know it. A branch gets a new one.
         lineage: For each trainer that has led up to it, by a random name, the step count that it reached.
         changes: To its settings, each with the step count at which it was made.
+        choices: The settings that canter has chosen, by name.
+        open: Those that it has yet to measure. They have a first guess meanwhile.
         checkpoint: The one to carry on from, until a trainer has read it.
     """
 
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     lineage: Mapping[str, int] = field(default_factory=dict)
     changes: Sequence[Mapping[str, Any]] = ()
+    choices: Mapping[str, Choice] = field(default_factory=dict)
+    open: Sequence[str] = ()
     checkpoint: Checkpoint | None = None
 
 
 class Purpose(IntEnum):
     """What a seed is for. Seeds for different purposes, or of different runs, have nothing to do with one another."""
 
-    ENVS, ACTING, MATCHMAKING, EVALUATION = range(4)
+    ENVS, ACTING, MATCHMAKING, EVALUATION, CHOOSING = range(5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,13 +78,15 @@ class Run:
     env: EnvLike = field(metadata=APART)
     """A registered id, module:thing or file.py:thing. In Python also a callable that makes one, or a list of such."""
     algorithm: Any = field(default=None, metadata=APART)
-    """`PPO()`, which is the default, `DQN()`, `SAC()`, `TD3()` or one of your own."""
+    """`PPO()`, `DQN()`, `SAC()`, `TD3()` or one of your own. By default canter chooses."""
     network: Network | None = field(default=None, metadata=APART | FIXED)
-    """By default the algorithm's own choice."""
+    """By default canter chooses, for the algorithm and the spaces."""
     env_kwargs: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
     """Keywords for the env."""
     total_steps: int | None = field(default=None, metadata=APART)
-    """What schedules run over. By default the count of the first `train` call."""
+    """What schedules run over. By default the steps of the first `train` call."""
+    total_time: float | None = field(default=None, metadata=APART)
+    """The same in seconds, or as text such as "5m". With both, schedules end at whichever comes first."""
     out: PathLike | None = field(default=None, metadata=APART)
     """A folder for settings, metrics and checkpoints. In Python none by default, and for the command one in runs/."""
     start_from: PathLike | None = field(default=None, metadata=APART | FIXED)
@@ -83,13 +106,15 @@ class Run:
     eval_lineup: Mapping[str, str | None] = field(default_factory=dict, metadata=APART)
     """Policies for some agents in evaluations. "random" plays at random."""
     eval_every: int | None = None
-    """Steps between evaluations, which decide the best checkpoint. Without them, the training return does."""
-    eval_episodes: int = 10
-    """Episodes in each of those evaluations."""
+    """Steps between the evaluations that find the best policy, or 0. By default they fit in a tenth of the run."""
+    eval_episodes: int | None = None
+    """Episodes in each of those evaluations. By default 10, or without eval_every from 5 to 50."""
     info_keys: Sequence[str] = ()
     """Keys of the env's info whose values at the end of an episode are logged."""
     best_by: str | None = None
-    """The info key whose highest mean marks the best checkpoint. By default the return does."""
+    """The info key whose highest mean marks the best policy. By default the return does."""
+    minimize: bool = False
+    """Have the lowest mean of best_by mark the best policy."""
     stop_at: float | None = None
     """End the run once an evaluation's mean return reaches this. It sets eval_every to 20,000 if that is not set."""
     patience: int | None = None
@@ -124,9 +149,10 @@ class Run:
 
     def __post_init__(self) -> None:
         require_counts(self, "seed", "restarts", least=0)
-        require_counts(self, "eval_episodes", "checkpoint_every")
-        require_counts(self, "num_envs", "total_steps", "eval_every", "patience", optional=True)
-        for name in ("overlap", "masks", "atari"):
+        require_counts(self, "checkpoint_every")
+        require_counts(self, "num_envs", "total_steps", "eval_episodes", "patience", optional=True)
+        require_counts(self, "eval_every", least=0, optional=True)
+        for name in ("overlap", "masks", "atari", "minimize"):
             require_choice(name, getattr(self, name), (False, True))
         require_choice("normalize", self.normalize, (None, False, True))
         require_choice("act_in", self.act_in, (None, "workers", "caller"))
@@ -143,19 +169,28 @@ class Run:
             raise UsageError(f"critic_keys must be a list of keys, not {self.critic_keys!r}.")
         if not isinstance(self.best_by, str | None):
             raise UsageError(f"best_by must be a key of the env's info, not {self.best_by!r}.")
+        if self.minimize and self.best_by is None:
+            raise UsageError("minimize needs best_by: the key of the env's info that should be low.")
         if not isinstance(self.eval_lineup, Mapping | None):
             raise UsageError(f"eval_lineup is a dict from agents to policy names, not {self.eval_lineup!r}.")
         can_stop = self.stop_at is not None or self.patience
+        if can_stop and self.eval_every == 0:
+            raise UsageError("stop_at and patience go by evaluations, and with eval_every=0 there are none.")
         tidied = {
+            "total_time": None if self.total_time is None else as_seconds("total_time", self.total_time),
             "env_kwargs": as_kwargs(self.env_kwargs),
             "eval_env_kwargs": as_kwargs(self.eval_env_kwargs),
             "eval_lineup": {str(agent): name for agent, name in (self.eval_lineup or {}).items()},
-            "eval_every": self.eval_every or (_EVAL_EVERY_TO_STOP if can_stop else None),
+            "eval_every": self.eval_every or (_EVAL_EVERY_TO_STOP if can_stop else self.eval_every),
             "info_keys": tuple(dict.fromkeys([*keys, self.best_by] if self.best_by else keys)),
             "critic_keys": tuple(self.critic_keys),
         }
         for name, value in tidied.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def episodes_to_score(self) -> int:
+        return self.eval_episodes or _EVAL_EPISODES
 
     def seeds(self, purpose: Purpose, count: int, steps: int = 0) -> list[int]:
         """Below 2**31, which every env takes. A resumed run passes its `steps`, so as not to repeat its episodes."""
@@ -178,29 +213,35 @@ class Run:
         return {
             "run_id": self._history.run_id,
             "total_steps": self.total_steps,
+            "total_time": self.total_time,
             "env": describe_env(self.env, self.env_kwargs),
             "eval_env": None if self.eval_env is None else describe_env(self.eval_env, {}),
             "eval_env_kwargs": describe_kwargs(self.eval_env_kwargs),
             "eval_lineup": self.eval_lineup or None,
             "start_from": self.start_from and str(self.start_from),
             "changes": self._history.changes,
+            "choices": {name: choice._asdict() for name, choice in self._history.choices.items()},
+            "open": list(self._history.open),
             "network": self.network and describe_network(self.network),
             "settings": {name: getattr(self, name) for name in plain},
         }
 
 
-def same_scoring(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Whether the scores of two headers can be compared: they are of the same episodes, measured in the same way."""
+def same_scoring(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint's best score counts in a run: it is of the same episodes, measured in the same way."""
+    is_evaluated = stored["counters"]["best_is_evaluated"]
 
     def rules(header: Mapping[str, Any]) -> list[Any]:
         settings = header["settings"]
-        if not settings["eval_every"]:
-            return [header["env"], settings["best_by"]]
+        measure = [settings["best_by"], settings["minimize"]]
+        if not is_evaluated:
+            return [header["env"], *measure]
         episodes = [header["eval_env_kwargs"], header["eval_lineup"], settings["eval_episodes"], settings["seed"]]
-        return [header["eval_env"] or header["env"], settings["best_by"], *to_plain(episodes)]
+        return [header["eval_env"] or header["env"], *measure, *to_plain(episodes)]
 
-    (env, *rest), (other_env, *other_rest) = rules(one), rules(other)
-    return same_env(env, other_env) and rest == other_rest
+    (env, *rest), (other_env, *other_rest) = rules(stored), rules(now)
+    has_same_kind = now["settings"]["eval_every"] != 0 if is_evaluated else not now["settings"]["eval_every"]
+    return has_same_kind and same_env(env, other_env) and rest == other_rest
 
 
 SETTINGS = {one.name: one for one in dataclasses.fields(Run) if not one.name.startswith("_")}

@@ -14,12 +14,15 @@ import filelock
 import numpy as np
 
 from canter.errors import UsageError, import_extra
+from canter.learn.catalogue import ALGORITHMS
+from canter.nets.network import Network
 from canter.store.checkpoint import RUN
 from canter.store.env_record import same_env, same_source
 from canter.store.migrate import migrate_study
 
 DATABASE = "study.db"
 _KILLED = "killed"
+_OPEN = {"memory", "frames", "anneal", *(name for kind in ALGORITHMS.values() for name in kind._open)}
 
 
 class SharedStudy:
@@ -28,9 +31,14 @@ class SharedStudy:
     Args:
         identity: What must be the same for trials to be compared.
         first: The parameters of the first trial.
+
+    Attributes:
+        inherited: The study's values for the settings that `identity` leaves open, which later trials must keep to.
     """
 
-    def __init__(self, folder: Path, identity: Mapping[str, Any], first: Mapping[str, Any], seed: int) -> None:
+    def __init__(
+        self, folder: Path, identity: Mapping[str, Any], first: Mapping[str, Any], seed: int, minimize: bool
+    ) -> None:
         self._optuna = optuna = import_extra("optuna", "Tuning")
         self._folder, self._seed, self._state = folder, seed, optuna.trial.TrialState
         if folder.is_file() or (folder / RUN).exists():
@@ -40,7 +48,11 @@ class SharedStudy:
         url = import_extra("sqlalchemy", "Tuning").URL.create("sqlite", database=str(folder.absolute() / DATABASE))
         with self.lock("study"):
             storage = optuna.storages.RDBStorage(str(url), engine_kwargs={"connect_args": {"timeout": 60}})
-            options = {"study_name": "canter", "direction": "maximize", "load_if_exists": True}
+            options = {
+                "study_name": "canter",
+                "direction": "minimize" if minimize else "maximize",
+                "load_if_exists": True,
+            }
             self.study = optuna.create_study(storage=storage, pruner=optuna.pruners.MedianPruner(), **options)
             self._require_same(json.loads(json.dumps(identity)))
             if not self.study.trials:
@@ -49,7 +61,12 @@ class SharedStudy:
     def _require_same(self, identity: Mapping[str, Any]) -> None:
         if "identity" not in self.study.user_attrs:
             self.study.set_user_attr("identity", identity)
-        for name, theirs in migrate_study(self.study.user_attrs["identity"]).items():
+        stored = migrate_study(self.study.user_attrs["identity"])
+        left_open = [name for name, value in identity["settings"].items() if value is None and name in _OPEN]
+        left_open += ["flatten_up_to"] if identity["settings"]["flatten_up_to"] == Network.flatten_up_to else []
+        self.inherited = {name: stored["settings"][name] for name in left_open if name in stored["settings"]}
+        identity = {**identity, "settings": identity["settings"] | self.inherited}
+        for name, theirs in stored.items():
             ours = identity.get(name)
             if name in ("env", "eval_env") and ours and theirs:
                 if same_env(ours, theirs) or (same_source(ours, theirs) and ours["kwargs"] != theirs["kwargs"]):

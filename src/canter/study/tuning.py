@@ -46,7 +46,7 @@ class Finalist:
     """Its number, or None for the settings that the study started from."""
     settings: dict[str, Any]
     scores: list[float]
-    """On each fresh seed. A run that diverged has minus infinity."""
+    """On each fresh seed. A run that diverged has the worst infinity."""
 
     @property
     def mean(self) -> float:
@@ -89,7 +89,7 @@ def tune(
 ) -> Tuning:
     """Searches for the settings that score best after `steps`, with Optuna.
 
-    The score is the mean return of an evaluation, or the mean of `best_by`. A trial that is below the median half way,
+    The score is the mean return of an evaluation, or the mean of `best_by`. A trial worse than the median half way,
     or later, is stopped. Call it again with the same `out` to carry on, or from other processes to share the work.
 
     Args:
@@ -109,16 +109,16 @@ def tune(
         require_count(name, whole(count), name != "final_seeds")
     trials, steps, finalists, final_seeds = map(int, counts.values())
     require_algorithm(algorithm := PPO() if algorithm is None else algorithm)
-    known = SETTINGS.keys() - {"total_steps"}
+    known = SETTINGS.keys() - {"total_steps", "total_time"}
     for name in options.keys() - known:
         raise UsageError(f"tune takes no {name}.{suggest(name, known)}")
     runs, folder = _Runs(env, algorithm, steps, options), Path(out).expanduser()
     space = read_space(default_space(algorithm) if space is None else space, algorithm, runs.network)
     with reusing(), _without_findings():
         runs.trainer({}, runs.seed).close()  # So that a mistake shows before anything is written.
-        shared = SharedStudy(
-            folder, runs.identity() | {"space": space}, present_values(space, algorithm, runs.network), runs.seed
-        )
+        first = present_values(space, algorithm, runs.network)
+        shared = SharedStudy(folder, runs.identity() | {"space": space}, first, runs.seed, runs.minimize)
+        runs.algorithm, runs.network, _ = applied(shared.inherited, algorithm, runs.network)
         with contextlib.closing(shared.trials(trials)) as own_trials:  # type: ignore[type-var]
             for trial in own_trials:
                 _run_trial(shared, trial, suggested(trial, space, algorithm), runs)
@@ -127,7 +127,7 @@ def tune(
             best = ranked[0]
             text = f"# Scored {best.mean:.6g} after {steps:,} steps.\n" + toml.dumps(runs.config(best.settings))
             write_text(folder / BEST_SETTINGS, text)
-    tuned, network, _ = applied(best.settings, algorithm, runs.network)
+    tuned, network, _ = applied(best.settings, runs.algorithm, runs.network)
     return Tuning(
         algorithm=tuned,
         network=network,
@@ -144,13 +144,16 @@ class _Runs:
     """What all of a study's runs have in common."""
 
     def __init__(self, env: EnvLike, algorithm: Algorithm, steps: int, options: Mapping[str, Any]) -> None:
-        self._env, self._algorithm, self._steps, self._options = env, algorithm, steps, dict(options)
+        self._env, self.algorithm, self._steps, self._options = env, algorithm, steps, dict(options)
         self.network = self._options.pop("network", None) or algorithm.default_network
-        self.seed = self._options.pop("seed", 0)
+        self.seed, self.minimize = self._options.pop("seed", 0), bool(options.get("minimize"))
 
     def trainer(self, settings: Mapping[str, Any], seed: int) -> Trainer:
-        algorithm, network, of_run = applied(settings, self._algorithm, self.network)
-        return Trainer(self._env, algorithm, network=network, seed=seed, **self._options | of_run)
+        algorithm, network, of_run = applied(settings, self.algorithm, self.network)
+        options = (
+            {"eval_every": 0} if not self._options.keys() & {"stop_at", "patience"} else {}
+        )  # A trial scores itself.
+        return Trainer(self._env, algorithm, network=network, seed=seed, **options | self._options | of_run)
 
     def score(
         self, settings: Mapping[str, Any], seed: int, goes_on: Callable[[int, float], bool] | None = None
@@ -178,8 +181,8 @@ class _Runs:
             "env": env,
             "eval_env": options.get("eval_env") and describe_env(options["eval_env"], {}),
             "env_kwargs": env["kwargs"],
-            "algorithm": describe_algorithm(self._algorithm)["name"],
-            "settings": describe_algorithm(self._algorithm)["settings"] | to_plain(describe_network(self.network)),
+            "algorithm": describe_algorithm(self.algorithm)["name"],
+            "settings": describe_algorithm(self.algorithm)["settings"] | to_plain(describe_network(self.network)),
             "steps": self._steps,
             "seed": self.seed,
             "options": describe_kwargs(options),
@@ -187,7 +190,7 @@ class _Runs:
 
     def config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Every setting, so that the file means the same after defaults have changed. It lists those that are code."""
-        algorithm, network, of_run = applied(settings, self._algorithm, self.network)
+        algorithm, network, of_run = applied(settings, self.algorithm, self.network)
         described = describe_algorithm(algorithm)
         options = {"env": self._env, "steps": self._steps, "seed": self.seed} | self._options | of_run
         options["algo"] = algorithm if described["name"].startswith(":") else described["name"]
@@ -227,7 +230,7 @@ def _is_plain(value: Any, name: str) -> bool:
 
 
 def _score(trainer: Trainer) -> float:
-    score = trainer.evaluate(trainer.settings.eval_episodes).score(trainer.settings.best_by)
+    score = trainer.evaluate(trainer.settings.episodes_to_score).score(trainer.settings.best_by)
     if math.isnan(score):
         raise UsageError(f"No episode of the evaluation ended with a number for best_by={trainer.settings.best_by!r}.")
     return score
@@ -259,7 +262,9 @@ def _run_trial(shared: SharedStudy, trial: Any, settings: dict[str, Any], runs: 
 
 def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Finalist]:
     """The best trial is partly the luckiest, so the choice is made on seeds that had no part in the search."""
-    complete = sorted((one for one in shared.ended() if one.state.name == "COMPLETE"), key=lambda one: -one.value)
+    worst = math.inf if runs.minimize else -math.inf
+    complete = [one for one in shared.ended() if one.state.name == "COMPLETE"]
+    complete.sort(key=lambda one: one.value, reverse=not runs.minimize)
     if not complete:
         raise FloatingPointError("Every trial failed. Try canter train on the env, to see why.")
     if not seeds:
@@ -268,17 +273,17 @@ def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Fi
     chosen: dict[Any, Any] = {None: {}} | {one.number: one.user_attrs["settings"] for one in complete[:count]}
     for number, settings in chosen.items():
         key = f"scores of {json.dumps(settings)}"
-        scores = [-math.inf if score is None else score for score in shared.study.user_attrs.get(key, [])]
+        scores = [worst if score is None else score for score in shared.study.user_attrs.get(key, [])]
         while len(scores) < seeds:
             try:
                 scores.append(runs.score(settings, runs.seed + 1 + len(scores))[0])
             except _DIVERGED:
-                scores.append(-math.inf)
+                scores.append(worst)
             shared.study.set_user_attr(key, [score if math.isfinite(score) else None for score in scores])
         finalists.append(Finalist(number, settings, scores[:seeds]))
         who = "The untuned settings" if number is None else f"Trial {number}"
         log.info("%s scored %s on fresh seeds", who, ", ".join(f"{score:.5g}" for score in scores[:seeds]))
-    return sorted(finalists, key=lambda one: -one.mean)
+    return sorted(finalists, key=lambda one: one.mean, reverse=not runs.minimize)
 
 
 def described(settings: Mapping[str, Any]) -> str:

@@ -15,14 +15,17 @@ from gymnasium import spaces
 from canter.collect.reuse import Reusable
 from canter.data.group import MASK_KEY, Group
 from canter.data.timings import Timings
+from canter.envs.lookup import asked_for
 from canter.errors import UsageError
 from canter.learn.backend.device import find_device
 from canter.learn.catalogue import describe_algorithm, recall_algorithm, require_algorithm
 from canter.learn.interface.algorithm import require_schedulable, warn_of_undeclared_settings
+from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.population import Population
 from canter.learn.ppo import PPO
 from canter.learn.sources.hindsight import Hindsight
 from canter.nets.model import Model
+from canter.nets.network import Network
 from canter.nets.readers.features import select
 from canter.nets.readers.images import image_axes
 from canter.nets.readers.module_encoder import ModuleEncoder
@@ -43,17 +46,21 @@ _LARGE_IMAGE = (
 
 
 def resolve(run: Run) -> tuple[Run, Checkpoint | None]:
-    """The run with its algorithm and network, and the checkpoint that it carries on or starts from."""
+    """The run with an algorithm, and the checkpoint that it carries on or starts from."""
     source = run._history.checkpoint
     if source is None:  # It may be the record of another trainer, but is a new run.
         run = dataclasses.replace(run, _history=History())
     if source is None and run.start_from is not None:
         with (source := Checkpoint(run.start_from)).reading():
             run = _inherit(run, source)
-    require_algorithm(algorithm := PPO() if run.algorithm is None else run.algorithm)
-    require_schedulable(algorithm)
-    warn_of_undeclared_settings(algorithm)
-    return dataclasses.replace(run, algorithm=algorithm, network=run.network or algorithm.default_network), source
+    if run.algorithm is None:
+        # Which suits it best depends on the budget.
+        to_measure = ["algorithm", *(["num_envs"] if asked_for(run.env, run.num_envs) is None else [])]
+        to_measure += ["network"] if run.network is None else []
+        run = dataclasses.replace(run, algorithm=PPO(), _history=History(open=to_measure))
+    require_algorithm(run.algorithm)
+    warn_of_undeclared_settings(run.algorithm)
+    return run, source
 
 
 def _inherit(run: Run, source: Checkpoint) -> Run:
@@ -63,7 +70,10 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
         raise UsageError(f"{source.path} used its own encoder. Pass it again, in network=Network(encoder=...).")
     network = read_network(source, encoder)
     ours, theirs = (to_plain(describe_network(one)) for one in (run.network or network, network))
-    for name in [name for name in ours if ours[name] != theirs[name]]:
+    left_open = [name for name in ("memory", "frames") if ours[name] is None]
+    if ours["flatten_up_to"] == Network.flatten_up_to:
+        left_open.append("flatten_up_to")
+    for name in [name for name in ours if ours[name] != theirs[name] and name not in left_open]:
         raise UsageError(f"{source.path} has {name}={theirs[name]!r}, so its weights do not fit {name}={ours[name]!r}.")
     normalize = header["groups"][0]["model"]["options"]["normalize"]
     if run.normalize not in (None, normalize):
@@ -78,10 +88,11 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
     )
 
 
-def build_policies(
+def build_populations(
     run: Run, groups: Sequence[Group], source: Checkpoint | None, goal_env: Any, timings: Timings, reusable: Reusable
-) -> PolicyMap:
-    """A population for each group, and its policies: new, stored, or new with the weights of another run."""
+) -> list[Population]:
+    """One for each group, with no policies yet."""
+    require_schedulable(run.algorithm)
     if getattr(run.algorithm, "central_critic", False) and not (groups[0].multi_agent or run.critic_keys):
         raise UsageError(
             "central_critic is for PettingZoo envs. In any other, name the critic's own fields in critic_keys."
@@ -103,9 +114,16 @@ def build_policies(
         population.compiled = reusable.shared(population.recipe, population.compiled)
         population.compiled.timings = timings
         populations.append(population)
+    return populations
+
+
+def build_policies(
+    run: Run, groups: Sequence[Group], populations: Sequence[Population], source: Checkpoint | None
+) -> PolicyMap:
+    """New, stored, or new with the weights of another run."""
     policies = PolicyMap(groups, populations, default_lineup(groups, run.policy_for))
     if source is None:
-        policies.add_defaults()
+        policies.start_again(populations)
     else:
         with source.reading():
             (state.restore if run._history.checkpoint else state.start_from)(policies, source)
@@ -126,6 +144,7 @@ def _model(run: Run, group: Group, scaling: Mapping[str, Any] | None) -> Model:
     run.algorithm.check(group.action.space, run.network)
     scaling = scaling or {"normalize": run.normalize is not False, "standardize": _standardizes(run, group)}
     options: dict[str, Any] = {"kind": run.algorithm.policy_kind, "obs_keys": _actor_keys(run, group)}
+    options["on_policy"] = isinstance(run.algorithm, OnPolicyAlgorithm)
     model = Model(group.obs.space, group.action.space, run.network, masks=run.masks, **scaling, **options)
     model.features.require_independent_rows()
     if group.mask_source:

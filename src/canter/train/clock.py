@@ -31,26 +31,29 @@ class Clock:
     seconds: float = 0.0
     evaluated_at: int = 0
     """The step count at the run's last evaluation of its own."""
+    eval_steps: int = 0
+    """What those evaluations have cost, in steps."""
 
     def __post_init__(self) -> None:
         """Checks them, since they may come from a damaged file."""
-        if min(map(operator.index, (self.steps, self.agent_steps, self.rounds, self.episodes, self.evaluated_at))) < 0:
+        counts = self.steps, self.agent_steps, self.rounds, self.episodes, self.evaluated_at, self.eval_steps
+        if min(map(operator.index, counts)) < 0:
             raise ValueError("a counter is negative")
         self.seconds = float(self.seconds)
 
     def tick(self, steps: int, batches: Sequence[Batch]) -> None:
         self.steps += steps
-        self.rounds += 1
         self.agent_steps += sum(int(batch.active.sum()) for batch in batches)
         self.episodes += len(batches[0].episodes)
 
-    def progress(self, total_steps: int | None) -> float:
+    def progress(self, run: Run) -> float:
         """How far the schedules have run, from 0 to 1."""
-        return min(self.steps / total_steps, 1.0) if total_steps else 0.0
+        spent = (self.steps, run.total_steps), (self.seconds, run.total_time)
+        return min(max(used / total if total else 0.0 for used, total in spent), 1.0)
 
     def is_due(self, every: int | None, round_steps: int) -> bool:
         """Whether the last round has passed a multiple of `every`."""
-        return every is not None and self.steps % every < round_steps
+        return bool(every and self.steps % every < round_steps)
 
 
 @dataclass
@@ -61,7 +64,9 @@ class Scores:
     """The return and length of each."""
     recent_info: dict[str, deque[float]] = field(default_factory=dict)
     best_return: float | None = None
-    """The score of the best checkpoint: its return, or its mean of `best_by`."""
+    """The score of the best policy: its return, or its mean of `best_by`."""
+    best_is_evaluated: bool = False
+    """Whether that is an evaluation's, and not the mean of training's last episodes."""
     evaluations_since_best: int = 0
     stopped_by: Stop | None = None
     """`stop_at` or `patience`, if one of them ended the last round."""
@@ -72,13 +77,14 @@ class Scores:
         self.best_return = None if self.best_return is None else float(self.best_return)
         self.evaluations_since_best = operator.index(self.evaluations_since_best)
 
-    def add_episodes(self, episodes: Sequence[Episode], learners: Collection[str]) -> None:
-        """A game between players that do not learn says nothing of those that do."""
+    def add_episodes(self, episodes: Sequence[Episode], learners: Collection[str]) -> list[float]:
+        """Gives the new returns. A game between players that do not learn says nothing of those that do."""
         if learners:
             episodes = [episode for episode in episodes if any(name in learners for name in episode.policies.values())]
         for episode in episodes[-_RECENT:]:
             opponents = [name for name in episode.policies.values() if name not in learners and name != RANDOM_POLICY]
             self.recent.append((mean_return(episode, opponents), episode.length))
+        return self.returns[-len(episodes) :] if episodes else []
 
     def add_infos(self, infos: Iterable[Mapping[str, Any]]) -> None:
         for info in infos:
@@ -86,14 +92,18 @@ class Scores:
                 if math.isfinite(number := as_number(value)):
                     self.recent_info.setdefault(key, deque(maxlen=_RECENT)).append(number)
 
-    def count_score(self, score: float) -> bool:
-        """Says whether it is the best. Of equal scores the later is, since in self-play all are 0."""
-        if not math.isfinite(score):
+    def count_score(self, score: float, *, is_evaluated: bool, minimize: bool) -> bool:
+        """Says whether it is the best. Of equal scores the later is, since in self-play all are 0.
+
+        An evaluation's outranks any of training's.
+        """
+        if not math.isfinite(score) or (self.best_is_evaluated and self.best_return is not None and not is_evaluated):
             return False
-        best = -math.inf if self.best_return is None else self.best_return
-        if score > best:
-            self.best_return, self.evaluations_since_best = score, 0
-        return score >= best
+        is_first = self.best_return is None or is_evaluated != self.best_is_evaluated
+        gain = 1.0 if is_first else (score - (self.best_return or 0.0)) * (-1 if minimize else 1)
+        if gain > 0:
+            self.best_return, self.best_is_evaluated, self.evaluations_since_best = score, is_evaluated, 0
+        return gain >= 0
 
     @property
     def returns(self) -> list[float]:

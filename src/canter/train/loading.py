@@ -48,7 +48,8 @@ def load(
         algorithm: An instance of the run's own class. It takes the stored settings.
         scripts: The function of each scripted player, by its name.
         changes: New values for any settings of `Run` or of the algorithm that leave the stored shapes alone. They are
-            recorded in the run. `env_kwargs` go over the stored ones, and `total_steps` stretches the schedules.
+            recorded in the run. `env_kwargs` go over the stored ones, and `total_steps` or `total_time` stretches the
+            schedules.
             None leaves `eval_env`, `eval_lineup` and the envs' keywords as they were.
             `out` is by default the run's folder if its latest checkpoint is what was opened, and otherwise None.
     """
@@ -76,6 +77,7 @@ def resumed(checkpoint: Checkpoint, algorithm: Algorithm | None, encoder: Encode
         of_algorithm = {field.name for field in dataclasses.fields(algorithm) if field.init} - _APART
         before = {name: getattr(algorithm, name) for name in of_algorithm} | header["network"] | header["settings"]
     _require_changeable(changes, before, type(algorithm).__name__)
+    given_as_fixed = ["frames"] if changes.keys() & {"frames", "memory"} else []
     changes = {name: value for name, value in changes.items() if name not in FIXED}
     algorithm = replaced(algorithm, {name: changes[name] for name in changes.keys() & of_algorithm})
     of_run = {name: changes[name] for name in changes.keys() - of_algorithm}
@@ -86,7 +88,12 @@ def resumed(checkpoint: Checkpoint, algorithm: Algorithm | None, encoder: Encode
         old, new = _storable(before.get(name)), _storable(getattr(algorithm if name in of_algorithm else run, name))
         if old != new:
             record[name] = {"from": old, "to": new}
-    history = run._history
+    # What the user now sets is no longer canter's to choose.
+    choices = {name: choice for name, choice in run._history.choices.items() if name not in changes}
+    still_open = [name for name in run._history.open if name not in (*changes, *given_as_fixed)]
+    if changes.keys() & of_algorithm:
+        still_open = [name for name in still_open if name not in ("algorithm", "network", "num_envs")]
+    history = dataclasses.replace(run._history, choices=choices, open=still_open)
     with checkpoint.reading():
         if settings := record | _task_changes(header, run.header()):
             change = {"steps": header["counters"]["steps"], "settings": settings}
@@ -115,10 +122,11 @@ def _task_changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str
     """Those to the run's length, its envs' arguments and its lineup. The record shows nothing that could be secret."""
 
     def task(header: Mapping[str, Any]) -> dict[str, Any]:
-        names = ("total_steps", "eval_env_kwargs", "eval_lineup")
+        names = ("total_steps", "total_time", "eval_env_kwargs", "eval_lineup")
         return {"env_kwargs": header["env"]["kwargs"]} | {name: header[name] for name in names}
 
-    stored = {**stored, "total_steps": stored["total_steps"] or now["total_steps"]}  # None until it first trains.
+    if not (stored["total_steps"] or stored["total_time"]):  # It has no budget until it first trains.
+        stored = {**stored, "total_steps": now["total_steps"], "total_time": now["total_time"]}
     old, new, shown_old, shown_new = map(task, (stored, now, shareable(stored), shareable(now)))
     return {name: {"from": shown_old[name], "to": shown_new[name]} for name in old if old[name] != new[name]}
 

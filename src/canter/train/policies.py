@@ -42,6 +42,8 @@ class PolicyMap(Mapping[str, Policy]):
             that `load` has not been given.
         default_lineup: Each agent's policy, where no matchmaker or lineup says otherwise.
         progress: How far the schedules have run, from 0 to 1.
+        deterministic: Whether the policies do best with their likeliest actions, by their last evaluation.
+        is_as_built: Whether they are still the default ones, and so can be built afresh with another network.
     """
 
     def __init__(
@@ -52,7 +54,7 @@ class PolicyMap(Mapping[str, Policy]):
         self.group_of: dict[str, int] = {}
         self.fixed_players: dict[str, tuple[int, FixedPlayer | None]] = {}
         self.recent_returns: dict[str, deque[float]] = {}
-        self.progress = 0.0
+        self.progress, self.deterministic, self.is_as_built = 0.0, True, False
         self._group_of_agent = {agent: number for number, group in enumerate(groups) for agent in group.agents}
         self._changed: dict[str, None] = {}
         self._removed: list[tuple[int, str]] = []
@@ -63,6 +65,37 @@ class PolicyMap(Mapping[str, Policy]):
                 self.add(name, agent=agent)
             self._require_fit(agent, name)
         self.require_room()
+
+    def start_again(self, populations: Sequence[Population]) -> None:
+        """Replaces the default policies with new ones from these."""
+        self.populations, self.models, self.group_of = populations, [one.model for one in populations], {}
+        self.deterministic = True
+        self.add_defaults()
+        self.is_as_built = True
+
+    def move_to(self, populations: Sequence[Population]) -> None:
+        """Hands the policies, which have not learnt yet, to other populations of the same networks."""
+        for old, new in zip(self.populations, populations, strict=True):
+            new.states = old.states
+        self.populations, self.models = populations, [one.model for one in populations]
+
+    def add_player(self, name: str, copy_of: Any, script: Any, frozen: bool, agent: Agent | None) -> None:
+        """As `Trainer.add_policy`."""
+        if script is not None or isinstance(copy_of, Policy):
+            if copy_of is not None and (script is not None or not frozen):
+                raise UsageError(
+                    "Give a script, or copy_of with frozen=True. A policy from another run comes without its critic, "
+                    "so it can only play. To train on from it, use start_from."
+                )
+            self.add_fixed_player(name, copy_of or script, agent)
+            return
+        self.add(name, copy_of, frozen, agent)
+        self.is_as_built = False
+        try:
+            self.require_room()
+        except UsageError:
+            self.remove(name)
+            raise
 
     def add(self, name: str, copy_of: str | None = None, frozen: bool = False, agent: Agent | None = None) -> None:
         self._require_new(name)
@@ -110,15 +143,17 @@ class PolicyMap(Mapping[str, Policy]):
     def players(self) -> Players:
         """As they now are, for an evaluation."""
         default_lineup = {str(agent): name for agent, name in self.default_lineup.items()}
-        return Players(self.__getitem__, default_lineup, self.learners, self.models)
+        return Players(self.__getitem__, default_lineup, self.learners, self.models, self.deterministic)
 
     def freeze(self, name: str, frozen: bool) -> None:
         state = self.state(name)
         if frozen != state.frozen:
             state.frozen_at, self._changed[name] = self.progress if frozen else None, None
             state.note_gap()
+            self.is_as_built = False
 
     def remove(self, name: str) -> None:
+        self.is_as_built = False
         if name in self.fixed_players:
             group = self.fixed_players.pop(name)[0]
         else:
@@ -235,7 +270,8 @@ class PolicyMap(Mapping[str, Policy]):
         if name in self.fixed_players:
             return self._fixed_player(name)
         model, group = self.populations[self.group_of[name]].model, self.groups[self.group_of[name]]
-        return Policy.of(model, model.packing.unpack(self.weights(name)), group.mask_source is not None)
+        params = model.packing.unpack(self.weights(name))
+        return Policy.of(model, params, group.mask_source is not None, self.deterministic)
 
     def __contains__(self, name: object) -> bool:
         return name in self.group_of or name in self.fixed_players

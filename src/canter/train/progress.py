@@ -6,6 +6,7 @@ from typing import Literal
 from canter.data.batch import Episode
 from canter.diagnose.findings import Finding
 from canter.score.evaluation import Evaluation
+from canter.store.run import Choice
 
 Stop = Literal["callback", "stop_at", "patience"]
 
@@ -17,7 +18,7 @@ class Progress:
     steps: int
     """Env steps of the whole run, over all envs."""
     target_steps: int
-    """Where this call of `train` will stop."""
+    """Where this call of `train` will stop. With a budget of time, an estimate."""
     rounds: int
     """Of the whole run."""
     seconds: float
@@ -41,7 +42,7 @@ class Progress:
     time_shares: dict[str, float]
     """Each phase's part of the time in this call of `train`."""
     evaluation: Evaluation | None
-    """If this round ended with a periodic evaluation."""
+    """If this round ended with one of the run's own evaluations."""
     findings: list[Finding]
     """Those first made in this round."""
 
@@ -66,3 +67,9 @@ class Summary:
     """What slowed the run, or hindered its learning."""
     stopped_by: Stop | None
     """What ended it early, if anything did."""
+    choices: dict[str, Choice]
+    """Each setting that canter has chosen for the run, with its `value` and its `reason`."""
+    best_steps: int
+    """The run's step count at its best policy."""
+    outlook: Finding | None
+    """Whether the run has `stalled`, `declined` or `levelled_off`, or is `still_improving`. None if it cannot tell."""

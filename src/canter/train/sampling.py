@@ -22,6 +22,8 @@ from canter.train.policies import PolicyMap
 
 T = TypeVar("T")
 
+_MOST_STEPS_TIMED, _SECONDS_TIMED = 7, 0.2
+
 
 class TrainingEnvs:
     """Opens the envs. Once the policies have been built for their spaces, `attach` lets those act.
@@ -31,14 +33,16 @@ class TrainingEnvs:
     Attributes:
         workers: How many there are, or 0 if the envs are in this process.
         goal_env: With `her`, an env in this process that computes rewards.
+        is_altered: Whether the user has changed them, so that a new copy would not be the same task.
     """
 
-    def __init__(self, run: Run, steps: int, timings: Timings) -> None:
+    def __init__(self, run: Run, steps: int, timings: Timings, default_num_envs: int) -> None:
         self._run, self._timings, self.reusable, self.is_closed = run, timings, reusable(), False
-        self._device, self._factories = find_device(run.device), run.factories(run.algorithm.default_num_envs)
+        self._device, self._factories = find_device(run.device), run.factories(default_num_envs)
         self._matchmaking = np.random.default_rng(run.seeds(Purpose.MATCHMAKING, 1, steps))
         self._attributes: dict[str, Any] = {}
         self.goal_env: Any = None
+        self.is_altered = False
         self._open(steps)
         self.workers = 0 if run.workers == 0 else len(self.pool.spans)
         if getattr(run.algorithm, "her", 0):
@@ -61,17 +65,34 @@ class TrainingEnvs:
         )
         self._is_released = False
 
-    def attach(self, policies: PolicyMap, monitor: Monitor, steps: int) -> None:
+    def attach(self, run: Run, policies: PolicyMap, monitor: Monitor, steps: int) -> None:
         """Starts the actors in new workers. The next round sends them all the weights."""
-        run, self._policies, self._monitor = self._run, policies, monitor
+        self._policies, self._monitor = policies, monitor
         self.sampler = sampler = RolloutSampler(self.pool, run.seeds(Purpose.ACTING, 1, steps)[0])
-        sampler.require_room(run.algorithm.rollout_steps, "rollout_steps")
-        sampler.set_actors(policies.models, "workers" if run.overlap else run.act_in, device_binder(self._device))
+        self.start_actors(run)
         monitor.attach(self.pool)
         for name, value in self._attributes.items():
             sampler.set_attr(name, value)
+
+    def start_actors(self, run: Run) -> None:
+        """For the run's algorithm and network, which may have changed. Open episodes go on."""
+        self._run, place = run, "workers" if run.overlap else run.act_in
+        self.sampler.require_room(run.algorithm.rollout_steps, "rollout_steps")
+        self.sampler.set_actors(self._policies.models, place, device_binder(self._device))
         self._are_new = True
         self._sampled_ahead: list[Batch] | None = None
+        self._policies.note_gap()
+
+    def time_steps(self, count: Callable[[int, list[Batch]], None]) -> float:
+        """The seconds that pass in the envs for each step of them all, from a few steps that `count` is told of."""
+        self._send_weights()
+        seconds: list[float] = []
+        while len(seconds) < _MOST_STEPS_TIMED and (len(seconds) < 2 or sum(seconds) < _SECONDS_TIMED):
+            before = self.sampler.timings
+            count(self.pool.num_envs, self.sampler.sample(1))
+            seconds.append(self.sampler.timings.since(before).seconds["env_step"])
+        self._policies.note_gap()
+        return max(float(np.median(seconds)), 1e-9) / self.pool.num_envs
 
     def require_open(self, steps: int) -> None:
         """Opens the envs again if a worker has been lost, or they have made room for an evaluation."""
@@ -81,8 +102,7 @@ class TrainingEnvs:
             self.release()
             self._open(steps)
             self._timings.add(self.sampler.timings.seconds)
-            self._policies.note_gap()
-            self.attach(self._policies, self._monitor, steps)
+            self.attach(self._run, self._policies, self._monitor, steps)
 
     def round(
         self,
@@ -127,7 +147,7 @@ class TrainingEnvs:
 
     def set_attr(self, name: str, value: Any) -> None:
         self.sampler.set_attr(name, value)
-        self._attributes[name] = value
+        self._attributes[name], self.is_altered = value, True
         if self.goal_env is not None:
             attributes.put(self.goal_env, name, value)
 

@@ -64,7 +64,8 @@ def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
             fixed[-1] |= {"model": describe_model(model), "network": describe_network(model.network)}
             fixed[-1]["masked"] = player.needs_mask
             tensors[f"fixed_players/{number}/acting"] = model.packing.pack(player.params)
-    write_checkpoint(file, header | {"groups": groups, "policies": entries, "fixed_players": fixed}, tensors)
+    players = {"groups": groups, "policies": entries, "fixed_players": fixed, "deterministic": policies.deterministic}
+    write_checkpoint(file, header | players, tensors)
 
 
 def _require_same_networks(policies: PolicyMap, checkpoint: Checkpoint) -> None:
@@ -109,6 +110,7 @@ def start_from(policies: PolicyMap, source: Checkpoint) -> None:
 def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
     """Fills a map that has no policies yet."""
     header = checkpoint.header
+    policies.deterministic = bool(header["deterministic"])
     ours = [[str(agent) for agent in group.agents] for group in policies.groups]
     if ours != [stored["agents"] for stored in header["groups"]]:
         raise UsageError(f"{checkpoint.path} is for other agents, or other groups of spaces, than this env has.")
@@ -133,4 +135,5 @@ def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
         player = read_fixed_player(checkpoint, stored["name"]) if "model" in stored else None
         policies.add_fixed_player(stored["name"], player, policies.groups[stored["group"]].agents[0])
         policies.recent_returns[stored["name"]].extend(map(float, stored["recent_returns"]))
+    policies.is_as_built = policies.learners == set(policies.group_of) == set(policies.default_lineup.values())
     policies.require_room()

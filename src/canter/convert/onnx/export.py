@@ -1,4 +1,4 @@
-"""A policy's deterministic action as one ONNX model.
+"""A policy's action as one ONNX model.
 
 The network is recorded twice, on different numbers of rows. Whatever differs between the two follows that number.
 """
@@ -17,12 +17,14 @@ from canter.data.group import MASK, MEMORY
 from canter.data.layout import Graphs, Sets
 from canter.data.ragged import Array, Field, Ragged
 from canter.errors import UsageError
+from canter.nets.actions.head import Head
 from canter.nets.model import Model
 from canter.nets.ops import Params
 
 _OPSET, _IR_VERSION = 19, 9
 _ROWS = 2, 3
 _BATCH = "batch"
+_NEARLY_ONE = np.float32(1 - 1e-7)
 
 
 class _Recording(NamedTuple):
@@ -32,10 +34,10 @@ class _Recording(NamedTuple):
     rows: Recorded
 
 
-def to_onnx(model: Model, params: Params, masked: bool) -> Any:
+def to_onnx(model: Model, params: Params, masked: bool, deterministic: bool) -> Any:
     try:
         with np.errstate(all="ignore"):
-            first, second = (_record(model, params, masked, rows) for rows in _ROWS)
+            first, second = (_record(model, params, masked, deterministic, rows) for rows in _ROWS)
         nodes, constants = _merged(first, second)
     except (NotImplementedError, AttributeError, TypeError) as error:
         if model.network.encoder is None:
@@ -56,7 +58,7 @@ def _declared(name: str, example: Array, first_axis: str) -> Any:
     return helper.make_tensor_value_info(name, kind, [first_axis, *example.shape[1:]])
 
 
-def _record(model: Model, params: Params, masked: bool, rows: int) -> _Recording:
+def _record(model: Model, params: Params, masked: bool, deterministic: bool, rows: int) -> _Recording:
     nodes: list[Node] = []
     declared, counts = [], []
 
@@ -78,6 +80,8 @@ def _record(model: Model, params: Params, masked: bool, rows: int) -> _Recording
         return Ragged(leaf.element.join(parts), offsets)
 
     inputs: dict[str, Field] = model.features.made_up_inputs(rows, rows + 3)
+    if model.frames.size:  # The features are of stacked fields, and the file takes them as the env gives them.
+        inputs |= {leaf.name: np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in model.obs.dense}
     names = {leaf.name: leaf.field_name for leaf in model.action.leaves}
     names = {key: name if key == name else f"action.{name}" for key, name in names.items()}
     taken = list(names.values())
@@ -100,9 +104,17 @@ def _record(model: Model, params: Params, masked: bool, rows: int) -> _Recording
     if model.memory_size:
         inputs[MEMORY] = given("state", np.zeros((rows, model.memory_size), np.float32))
     (out, memory), head = model.bind(ONNX, params)(inputs), model.head
-    actions = head.chooser()(out, head.constant(np, params), np.zeros((1, head.noises), np.float32))
+    noise = np.zeros((1, head.noises), np.float32) if deterministic else _noise(head, out)
+    actions = head.chooser()(out, head.constant(np, params), noise)
     outputs: dict[str, Any] = {names[key]: action for key, action in actions.items()}
     return _Recording(nodes, declared, outputs | ({} if memory is None else {"next_state": memory}), counts[0])
+
+
+def _noise(head: Head, out: Recorded) -> Any:
+    """Drawn by the runtime."""
+    like = out[:, np.zeros(head.noises, np.int64)]
+    uniform = like.record("RandomUniformLike", [like], np.full(like.shape, 0.5, np.float32))
+    return head.noise_from(np.minimum(uniform, _NEARLY_ONE))
 
 
 def _merged(first: _Recording, second: _Recording) -> tuple[list[Any], list[Any]]:

@@ -126,7 +126,7 @@ class Recorded(np.lib.mixins.NDArrayOperatorsMixin):
             raise NotImplementedError("it indexes with both an array and a number")
         return x
 
-    def astype(self, dtype: Any) -> "Recorded":
+    def astype(self, dtype: Any, copy: bool = True) -> "Recorded":
         if self.dtype == dtype:
             return self
         to = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

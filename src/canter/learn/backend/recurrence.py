@@ -22,6 +22,11 @@ def unroll(lstm: LSTM, params: Params, features: Tensor, recorded: Tensor, start
     return _outputs(lstm, weights, projected, starts.at[0].set(True)[..., None], states).reshape(-1, lstm.units)
 
 
+def unroll_from_empty(lstm: LSTM, params: Params, features: Tensor, starts: Tensor) -> Tensor:
+    """As `unroll`, where no state was recorded."""
+    return unroll(lstm, params, features, jnp.zeros((len(features), 2 * lstm.units)), starts)
+
+
 def _scan(lstm: LSTM, params: Params, projected: Tensor, starts: Tensor, recorded: list[Tensor]) -> Tensor:
     # Working the gates out again for the gradient is quicker than storing each at every step.
     step = jax.checkpoint(lstm.bind(JAX, params)[1], prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 from canter.data.layout import Space
 from canter.errors import UsageError, require_between, require_counts, warn
 from canter.learn.interface.batches import Rows, Windows
-from canter.learn.interface.schedules import Points, Schedule, require_schedule
+from canter.learn.interface.schedules import OpenFloat, OpenInt, OpenSchedule, Points, require_schedule
 from canter.learn.interface.trainable import Trainable
 from canter.nets.actions.head import Kind
 from canter.nets.network import Network
@@ -41,18 +41,19 @@ OTHER_NAMES = {
 class Algorithm:
     """The base of `OnPolicyAlgorithm` and `OffPolicyAlgorithm`."""
 
-    rollout_steps: int = 128
-    """Steps of each env in a round."""
+    rollout_steps: OpenInt = None
+    """Steps of each env in a round. By default at most 128 on-policy, 256 for DQN, and otherwise 64."""
     minibatch_size: int = 128
     """Transitions in each gradient step."""
-    learning_rate: Schedule = 1e-3
-    """Adam's step size: a number, or a schedule of (share of the total steps, value) pairs."""
-    gamma: float = 0.99
-    """The discount."""
+    learning_rate: OpenSchedule = None
+    """Adam's step size: a number, or a schedule of (share of the run, value) pairs. By default canter chooses."""
+    gamma: OpenFloat = None
+    """The discount. By default canter chooses it, from the first episodes."""
 
     policy_kind: ClassVar[Kind]
     default_network: ClassVar[Network]
     default_num_envs: ClassVar[int]
+    _open: ClassVar[tuple[str, ...]] = ("rollout_steps", "learning_rate", "gamma")  # Chosen by canter if None.
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         for name in settings.keys() & OTHER_NAMES.keys():
@@ -61,9 +62,15 @@ class Algorithm:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        require_counts(self, "rollout_steps", "minibatch_size")
-        require_schedule(self, "learning_rate")
-        require_between("gamma", self.gamma, 0, 1)
+        require_counts(self, *self._given("rollout_steps", "minibatch_size"))
+        if self._given("learning_rate"):
+            require_schedule(self, "learning_rate")
+        if self._given("gamma"):
+            require_between("gamma", self.gamma, 0, 1)
+
+    def _given(self, *names: str) -> list[str]:
+        """Those of the settings that are not left for canter to choose."""
+        return [name for name in names if getattr(self, name) is not None or name not in self._open]
 
     def networks(self) -> dict[str, Trainable]:
         """The networks by name, in the order in which they learn in each gradient step. Just one is the actor."""

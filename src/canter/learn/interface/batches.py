@@ -11,6 +11,23 @@ from canter.data.ragged import Field
 from canter.learn.backend.jax_ops import JAX
 from canter.nets.ops import Tensor
 
+HISTORY = "history"
+"""With off-policy memory, the line of the stretches that a minibatch comes from, and an input that is a `History`."""
+
+
+class History(NamedTuple):
+    """What led up to B observations: S stretches of L steps.
+
+    Attributes:
+        inputs: `[L * S, ...]`, time-major.
+        starts: `[L, S]`, where the memory is empty.
+        rows: `[B]`, where each of the observations is among the inputs.
+    """
+
+    inputs: dict[str, Field]
+    starts: Tensor
+    rows: Tensor
+
 
 class Windows(NamedTuple):
     """The minibatches of one call of the update.

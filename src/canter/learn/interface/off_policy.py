@@ -9,7 +9,7 @@ from gymnasium import spaces
 from canter.data.layout import Space
 from canter.errors import UsageError, require_counts
 from canter.learn.interface.algorithm import Algorithm
-from canter.learn.interface.batches import Rows, Windows
+from canter.learn.interface.batches import HISTORY, History, Rows, Windows
 from canter.nets.network import Network
 from canter.nets.ops import Tensor
 from canter.nets.readers.features import Inputs
@@ -58,25 +58,25 @@ class OffPolicyAlgorithm(Algorithm):
         coefficient             nets.temperature            a scalar
     """
 
-    rollout_steps: int = 64
-    """Steps of each env in a round."""
     buffer_size: int = 1_000_000
     """Transitions that each policy's replay holds."""
     warmup_steps: int | None = None
-    """Transitions that a policy takes at random before it learns. By default 1% of the run, from 1,000 to 10,000."""
+    """Transitions that a policy takes at random before it learns. By default 5% of the run, from 1,000 to 10,000."""
     updates: int | None = None
     """Gradient steps in a round. By default one for every two new transitions."""
     n_steps: int = 1
     """Real rewards in each target before it bootstraps."""
     her: int = 0
     """In a goal env, transitions that get a goal reached later in their episode, for each that keeps its own."""
+    sequence_length: int = 8
+    """With memory, the earlier steps that the networks see before each transition: from this many to twice as many."""
 
     default_network: ClassVar[Network] = Network(hidden=(128, 128), activation="relu")
     default_num_envs: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_counts(self, "buffer_size", "n_steps")
+        require_counts(self, *self._given("buffer_size", "n_steps"), "sequence_length")
         require_counts(self, "her", least=0)
         require_counts(self, "warmup_steps", least=0, optional=True)
         require_counts(self, "updates", optional=True)
@@ -84,23 +84,31 @@ class OffPolicyAlgorithm(Algorithm):
     def _read(self, nets: Any, windows: Windows, shared: Rows) -> tuple[Callable[[Tensor], Rows], dict[str, Tensor]]:
         def minibatch(number: Tensor) -> Transitions:
             columns = {name: column[number] for name, column in windows.columns.items()}
+
+            def observations(name: str) -> dict[str, Any]:
+                inputs = windows.observations(name, number)
+                if f"{HISTORY}/starts" in columns:
+                    stretches = windows.observations(HISTORY, number)
+                    inputs[HISTORY] = History(stretches, columns[f"{HISTORY}/starts"], columns[f"{HISTORY}/{name}"])
+                return inputs
+
             return Transitions(
-                obs=windows.observations("obs", number),
+                obs=observations("obs"),
                 action=columns["action"],
                 reward=columns["reward"],
                 discount=columns["discount"],
-                next_obs=windows.observations("next_obs", number),
+                next_obs=observations("next_obs"),
                 normalized=shared.normalized,
-                _between=lambda: (windows.observations("between", number), columns["between"]),
+                _between=lambda: (observations("between"), columns["between"]),
             )
 
         return minibatch, {}
 
     def _warm_up(self, progress: float) -> int:
-        """A long run can afford a long warm-up, without which it often settles on the first gait that it finds."""
+        """Without a long warm-up, a robot often settles on the first gait that it finds."""
         if self.warmup_steps is not None:
             return self.warmup_steps
-        return 1_000 if progress >= 0.01 else 10_000
+        return 1_000 if progress >= 0.05 else 10_000
 
     def check(self, action_space: Space, network: Network) -> None:
         name, kind = type(self).__name__, getattr(self, "policy_kind", None)
@@ -111,5 +119,7 @@ class OffPolicyAlgorithm(Algorithm):
             raise UsageError(
                 f"{name} needs {wanted.__name__} actions, and this env's are {action_space}. Use {others}."
             )
-        if network.memory:
-            raise UsageError(f"{name} cannot train a network with memory. Use PPO, or stack frames in the env.")
+        if self.her and (network.memory or (network.frames or 1) > 1):
+            raise UsageError(
+                "her gives a transition another goal, so it cannot go with memory or frames of the old one."
+            )

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from _typeshed import SupportsGetItem
 
 _ROWS_PER_COPY = 4096
+_NONE = np.zeros(0, np.int64)
 
 
 class Drawn(NamedTuple):
@@ -23,7 +24,7 @@ class Drawn(NamedTuple):
 
     Attributes:
         inputs: `[2 * K, ...]`: where each starts, then where each ends. If asked for, `[K * (L - 1), ...]` follow:
-            the observations on the way.
+            the observations on the way. Any others that were asked for come last.
         columns: `[K, L, ...]`, by name.
         valid: `[K, L]`, the real steps: fewer than L where an episode ended, or its next step has not happened yet.
         slots: `[K, L]`, where each step is in the buffer.
@@ -66,6 +67,7 @@ class ReplayBuffer:
             name: np.empty(capacity, dtype) for name, dtype in {**columns, TERMINATED: np.dtype(bool)}.items()
         }
         self._next = np.empty(capacity, np.int64)
+        self._previous = np.empty(capacity, np.int32)  # It holds only while that slot's `next` points back.
         self._run_left = np.empty(capacity, np.int32)  # How many of the slots after each hold its episode's next steps.
         self._free: list[int] = []
         self._tails: dict[int, int] = {}  # For each column with an open episode, the number of its newest transition.
@@ -87,12 +89,14 @@ class ReplayBuffer:
         evicted = self._next[slots[numbers >= self.capacity]]
         self._free += (~evicted[evicted < 0]).tolist()
         self.added += len(rows)
+        self._previous[slots] = np.roll(slots, 1)
 
         for row in rows[experience.continues[rows]].tolist():
             tail = self._tails.get(int(experience.column[row]), -1)
             if tail >= self.added - len(self):
                 self._free.append(~int(self._next[tail % self.capacity]))
                 self._next[tail % self.capacity] = slots[row - first]
+                self._previous[slots[row - first]] = tail % self.capacity
         for column in np.unique(experience.column).tolist():
             self._tails.pop(column, None)
         is_tail = is_last & ~(experience.outputs[TERMINATED] | experience.outputs[TRUNCATED])[rows]
@@ -116,26 +120,42 @@ class ReplayBuffer:
         self._tails.clear()
 
     def draw(self, rng: np.random.Generator, count: int, length: int, between: bool = False) -> Drawn:
-        """Uniformly, with replacement. `between` asks for the observations on the way too."""
-        slots, valid = np.empty((count, length), np.int64), np.ones((count, length), bool)
-        slots[:, 0] = last = rng.integers(len(self), size=count)
+        """Uniformly, with replacement."""
+        return self.windows(rng.integers(len(self), size=count), length, between)
+
+    def windows(self, first: Array, length: int, between: bool = False, more: Array = _NONE) -> Drawn:
+        """Those that start at these slots. `between` asks for the observations on the way, and `more` for others."""
+        slots, valid = np.empty((len(first), length), np.int64), np.ones((len(first), length), bool)
+        slots[:, 0] = last = first
         for step in range(1, length):
             following = self._next[last]
             valid[:, step] = goes_on = following >= 0
             slots[:, step] = last = np.where(goes_on, following, last)
-        following = self._next[last]
-        spare = (following < 0).nonzero()[0]
-        places = np.concatenate([slots[:, 0], np.maximum(following, 0), slots[:, 1 : length if between else 1].ravel()])
-        inputs = {}
+        places = np.concatenate([first, self._next[last], slots[:, 1 : length if between else 1].ravel(), more])
+        columns = {name: column.take(slots, 0) for name, column in self._rows.items()}
+        return Drawn(self._observations(places), columns, valid, slots)
+
+    def _observations(self, places: Array) -> dict[str, Field]:
+        """A place is a slot, or the complement of a spare."""
+        slots, spare, inputs = np.maximum(places, 0), (places < 0).nonzero()[0], {}
         for leaf in self._leaves:
-            spares = self._spares[leaf.name][~following[spare]]
+            spares = self._spares[leaf.name][~places[spare]]
             if leaf.name in self._on_device:
-                inputs[leaf.name] = self._on_device[leaf.name].take(places, count + spare, spares)
+                inputs[leaf.name] = self._on_device[leaf.name].take(slots, spare, spares)
                 continue
-            cells = self._inputs[leaf.name].take(places, 0)
-            cells[count + spare] = spares
+            cells = self._inputs[leaf.name].take(slots, 0)
+            cells[spare] = spares
             inputs[leaf.name] = leaf.pack(cells)
-        return Drawn(inputs, {name: column.take(slots, 0) for name, column in self._rows.items()}, valid, slots)
+        return inputs
+
+    def before(self, slots: Array) -> Array:
+        """The slot of the step before each, or its own if the buffer has none."""
+        earlier = self._previous[slots]
+        return np.where(self._next[earlier] == slots, earlier, slots)
+
+    def after(self, places: Array) -> Array:
+        """The place of the observation after each. None comes after a spare, which stays as it is."""
+        return np.where(places >= 0, self._next[np.maximum(places, 0)], places)
 
     def following(self, name: str, slots: Array) -> Array:
         """A dense field of the next observation of each."""
@@ -191,6 +211,8 @@ class ReplayBuffer:
         following = self._next[: len(self)]
         if len(self) and not -self.capacity <= following.min() <= following.max() < len(self):
             raise ValueError("the replay points outside itself")
+        self._previous[: len(self)] = 0
+        self._previous[following[following >= 0]] = (following >= 0).nonzero()[0]
         is_last = following != np.arange(1, len(self) + 1)
         self._run_left[: len(self)] = _distance_to_next(is_last)
         taken = set((~following[following < 0]).tolist())

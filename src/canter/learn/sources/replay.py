@@ -10,11 +10,12 @@ from canter.data.group import MASK, REWARD, SAMPLE
 from canter.data.layout import Leaf
 from canter.data.ragged import Array
 from canter.learn.backend.device import free_device_memory
-from canter.learn.interface.batches import Windows
+from canter.learn.interface.batches import HISTORY, Windows
 from canter.learn.interface.off_policy import OffPolicyAlgorithm
 from canter.learn.sources.buffer import Drawn, ReplayBuffer
 from canter.learn.sources.experience import Experience
 from canter.learn.sources.hindsight import DESIRED, Hindsight
+from canter.learn.sources.histories import Stretches, draw_stretches, stretch_shape
 from canter.learn.sources.source import Source
 from canter.machine import require_memory
 from canter.nets.model import Model
@@ -34,7 +35,7 @@ def n_step_return(rewards: Array, steps: Array, terminated: Array, gamma: float)
 
 def transition_bytes(leaves: Sequence[Leaf], model: Model) -> int:
     """What one takes in a replay, without the elements of any sets."""
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves) + 4 * model.head.width + 13
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves) + 4 * model.head.width + 17
 
 
 class Replay(Source):
@@ -52,6 +53,7 @@ class Replay(Source):
             32 * algorithm.minibatch_size * algorithm.n_steps, "The rewards of a minibatch", "Lower n_steps."
         )
         self._head, self._hindsight, self._new_rows = model.head, hindsight, 0
+        self._remembers = bool(model.lstms)
         self._row_bytes = transition_bytes(leaves, model) + _BYTES_PER_SET * sum(
             leaf.dtype == object for leaf in leaves
         )
@@ -69,22 +71,37 @@ class Replay(Source):
     def draw(
         self, rng: np.random.Generator, now: Any, reward_scale: float, reads: Collection[str]
     ) -> Iterator[Windows]:
-        """The columns are `[M, B, ...]`. The lines are `obs`, `next_obs` and, on the way between them, `between`."""
+        """The columns are `[M, B, ...]`. The lines are `obs`, `next_obs` and, on the way between them, `between`.
+
+        With memory there is the line `HISTORY` too, and for each of the others a column of its rows' places in that.
+        """
         size, passed = now.minibatch_size, now.n_steps - 1 if "between" in reads else 0
-        most = _CHUNK_BYTES // (((2 + passed) * self._row_bytes + 4 * now.n_steps) * size)
+        rows = {"obs": size, "next_obs": size, "between": passed * size}
+        if self._remembers:
+            rows[HISTORY] = math.prod(stretch_shape(size, now.sequence_length, now.n_steps))
+        most = _CHUNK_BYTES // (sum(rows.values()) * self._row_bytes + 4 * now.n_steps * size)
         updates, chunk = now.updates or math.ceil(self._new_rows / 2), max(1, min(most, _MOST_UPDATES_PER_CHUNK))
         for first in range(0, updates, chunk):
             count = min(chunk, updates - first)
-            drawn = self.buffer.draw(rng, count * size, now.n_steps, between=passed > 0)
+            drawn, of_memory = self._drawn(rng, now, count, passed)
             if self._hindsight:
                 drawn = self._hindsight.relabelled(drawn, self.buffer, rng)
             if MASK in drawn.inputs:  # At a time limit an env may offer no action, though the episode has a future.
                 drawn.inputs[MASK][~self._head.has_legal(drawn.inputs[MASK])] = True
             reduced = self._reduced(drawn, now.gamma, reward_scale, passed)
             columns = {name: column.reshape(count, size, *column.shape[1:]) for name, column in reduced.items()}
-            rows = np.split(np.arange((2 + passed) * count * size, dtype=np.int32), [count * size, 2 * count * size])
-            lines = zip(("obs", "next_obs", "between"), rows, strict=True)
-            yield Windows(np.int32(count), drawn.inputs, {name: at.reshape(count, -1) for name, at in lines}, columns)
+            *edges, end = count * np.cumsum(list(rows.values()))
+            parts = zip(rows, np.split(np.arange(end, dtype=np.int32), edges), strict=True)
+            lines = {name: places.reshape(count, -1) for name, places in parts}
+            yield Windows(np.int32(count), drawn.inputs, lines, columns | of_memory)
+
+    def _drawn(self, rng: np.random.Generator, now: Any, count: int, passed: int) -> tuple[Drawn, dict[str, Array]]:
+        """The windows of `count` minibatches, and any columns that memory needs."""
+        if not self._remembers:
+            return self.buffer.draw(rng, count * now.minibatch_size, now.n_steps, between=passed > 0), {}
+        stretches = draw_stretches(self.buffer, rng, count, now.minibatch_size, now.sequence_length, now.n_steps)
+        drawn = self.buffer.windows(stretches.slots, now.n_steps, passed > 0, stretches.places.ravel())
+        return drawn, _history_columns(stretches, drawn.steps, passed)
 
     def _reduced(self, drawn: Drawn, gamma: float, reward_scale: float, passed: int) -> dict[str, Array]:
         """Each window as one transition."""
@@ -102,3 +119,12 @@ class Replay(Source):
 
     def restore(self, tensors: Any) -> None:
         self.buffer.restore(tensors)
+
+
+def _history_columns(stretches: Stretches, steps: Array, passed: int) -> dict[str, Array]:
+    """For windows that are `steps` long."""
+    rows, width = stretches.rows, stretches.places.shape[-1]
+    between = rows[..., None] + width * np.arange(1, 1 + passed)
+    places = {"obs": rows, "next_obs": rows + width * steps.reshape(rows.shape), "between": between}
+    columns = {f"{HISTORY}/{name}": at.reshape(len(rows), -1).astype(np.int32) for name, at in places.items()}
+    return columns | {f"{HISTORY}/starts": stretches.starts}

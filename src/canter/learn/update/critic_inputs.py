@@ -30,7 +30,7 @@ class CriticInputs:
         private, self._state = (
             None if space is None else Layout(space, name) for space, name in ((fields, "obs"), (state, "state"))
         )
-        network = Network(one_hot_up_to=model.network.one_hot_up_to)
+        network = Network(one_hot_up_to=model.network.one_hot_up_to, flatten_up_to=model.network.flatten_up_to)
         self._features = [
             Features("critic/inputs", one, network, model.normalize) for one in (private, self._state) if one
         ]

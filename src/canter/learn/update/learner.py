@@ -70,7 +70,7 @@ class Learner:
     def __init__(
         self, algorithm: Algorithm, model: Model, critic: CriticInputs, traced: Sequence[str], example: Windows
     ) -> None:
-        self._algorithm, self._model, self._critic, self._traced = algorithm, model, critic, traced
+        self.algorithm, self._model, self._critic, self._traced = algorithm, model, critic, traced
         self.specs = specs = algorithm_at(algorithm, 0.0).networks()
         self.actor = checked_actor(specs, algorithm, critic)
         # The actor comes first, so that its first weights do not depend on the others.
@@ -95,7 +95,7 @@ class Learner:
             yield from itertools.repeat(jax.random.key(0))
 
         read: dict[str, Lines] = _Noting(job.windows.lines)
-        algorithm, statistics = with_settings(self._algorithm, job.settings), self._statistics.unpack(job.statistics[0])
+        algorithm, statistics = with_settings(self.algorithm, job.settings), self._statistics.unpack(job.statistics[0])
         shared = Rows(normalized=self._model.normalize, _keys=keys())
         minibatch, summary = algorithm._read(self._nets(arrays, statistics), job.windows._replace(lines=read), shared)
         batch = dataclasses.replace(minibatch(0), _keys=shared._keys)
@@ -149,7 +149,7 @@ class Learner:
         inputs = self._critic.shifted(statistics, self._model.features.shifted(statistics, windows.inputs))
         states = {name: inputs.pop(name) for name in self._critic.state_names}
         lines = {name: Lines.of(inputs, places) for name, places in windows.lines.items()}
-        algorithm = algorithm_at(self._algorithm, progress)
+        algorithm = algorithm_at(self.algorithm, progress)
         return Job(
             windows._replace(inputs=inputs, lines=lines, states=states),
             self._statistics.pack(statistics)[None],
@@ -160,7 +160,7 @@ class Learner:
 
     def update(self, arrays: State, job: Job) -> tuple[State, Report]:
         """A pure JAX function. It ignores zeros added along the first axis of any array in `job`."""
-        algorithm, statistics = with_settings(self._algorithm, job.settings), self._statistics.unpack(job.statistics[0])
+        algorithm, statistics = with_settings(self.algorithm, job.settings), self._statistics.unpack(job.statistics[0])
         specs = algorithm.networks()
         arrays = self._with_targets(arrays, job.copies, lambda is_due, new, old: jnp.where(is_due, new, old))
         shared = Rows(normalized=self._model.normalize, _keys=_keys(job.seed, 0))
@@ -246,7 +246,7 @@ class Learner:
         return arrays | {TARGET: self._targets.pack(targets, jnp)}
 
     def loss_name(self, name: str) -> str:
-        algorithm = type(self._algorithm).__name__
+        algorithm = type(self.algorithm).__name__
         return f"{algorithm}.loss" if self.specs[name].kind == "actor_critic" else f"{algorithm}'s loss for {name!r}"
 
 

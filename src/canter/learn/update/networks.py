@@ -12,17 +12,18 @@ import numpy as np
 from canter.data.group import MEMORY
 from canter.errors import UsageError
 from canter.learn.backend.jax_ops import JAX
-from canter.learn.backend.recurrence import unroll
+from canter.learn.backend.recurrence import unroll, unroll_from_empty
+from canter.learn.interface.batches import HISTORY
 from canter.learn.interface.trainable import Module, Sizes, Trainable
 from canter.learn.update.critic_inputs import CriticInputs
 from canter.nets.actions.distributions import EXPLORATION
 from canter.nets.actions.head import Head
-from canter.nets.layers import MLP
+from canter.nets.layers import LSTM, MLP
 from canter.nets.model import LAST_LAYER, Model
 from canter.nets.network import Network
 from canter.nets.ops import Params, Tensor
 from canter.nets.readers.dense import split_statistics
-from canter.nets.readers.features import Inputs
+from canter.nets.readers.features import Features, Inputs
 
 _MOST_UNROLLED = 2  # On a CPU, twin critics are quicker side by side than as one batched product.
 
@@ -114,7 +115,7 @@ class ActorCritic:
         features, entities = model.features.bind_with_entities(JAX, params)(inputs)
         for_actor = for_critic = features
         if model.lstms:
-            recorded = zip(model.lstms, JAX.split(inputs[MEMORY], 2), strict=True)
+            recorded = zip(model.lstms, JAX.split(inputs[MEMORY][:, model.frames.size :], 2), strict=True)
             for_actor, for_critic = [unroll(lstm, params, features, state, starts) for lstm, state in recorded]
         out = model.bind_actor(JAX, params)(for_actor, entities, inputs)
         value = self._critic.bind(JAX, params)(jnp.concatenate([for_critic, *self._more(params, inputs)], -1))[:, 0]
@@ -135,30 +136,38 @@ class Actor:
         return {name: array for name, array in self._model.init(rng).items() if name != EXPLORATION}
 
     def bind(self, params: Params) -> Any:
-        forward, head = self._model.bind(JAX, params), self._model.head
+        model, head = self._model, self._model.head
 
         def act(obs: Inputs, *normal: Tensor) -> Any:
-            if not normal and self._model.options["kind"] in ("stochastic", "squashed"):
-                return ActionDistribution(head, forward(obs)[0], params)
-            return head.distributions[0].for_loss(jnp, forward(obs)[0], *normal)
+            x, entities = model.features.bind_with_entities(JAX, params)(obs)
+            for lstm in model.lstms:
+                x = _remembered(model.features, lstm, params, obs)
+            out = model.bind_actor(JAX, params)(x, entities, obs)
+            if not normal and model.options["kind"] in ("stochastic", "squashed"):
+                return ActionDistribution(head, out, params)
+            return head.distributions[0].for_loss(jnp, out, *normal)
 
         return act
 
 
 class Ensemble:
-    """Copies of a module behind one encoder, which is not the actor's."""
+    """Copies of a module behind one encoder and any memory, which are not the actor's."""
 
     def __init__(self, model: Model, more: CriticInputs, module: Module, count: int) -> None:
         self._features, self._more, self._module = model.new_features("critic/encoder"), more, module
-        sizes = _sizes(model, self._features.size + more.size)
+        self._lstms = [LSTM("critic/lstm", self._features.size, model.network) for _ in model.lstms]
+        sizes = _sizes(model, model.core_size + more.size)
         self._copies = [Weights(f"critic/{number}", module, sizes) for number in range(count)]
 
     def init(self, rng: np.random.Generator) -> Params:
-        return _init(rng, self._features, *self._copies, self._more)
+        return _init(rng, self._features, *self._lstms, *self._copies, self._more)
 
     def bind(self, params: Params) -> Any:
         def apply(obs: Inputs, *args: Any) -> Any:
-            x = jnp.concatenate([self._features.bind(JAX, params)(obs), *self._more(params, obs)], -1)
+            x = self._features.bind(JAX, params)(obs)
+            for lstm in self._lstms:
+                x = _remembered(self._features, lstm, params, obs)
+            x = jnp.concatenate([x, *self._more(params, obs)], -1)
             trees = [copy.tree(params) for copy in self._copies]
             if len(trees) <= _MOST_UNROLLED:
                 return _stacked([self._module.apply(tree, x, *args) for tree in trees])
@@ -209,6 +218,12 @@ def build_network(name: str, spec: Trainable, model: Model, more: CriticInputs) 
         case "critics":
             return Ensemble(model, more, ActionValues(model.network, model.head.is_index), spec.count)
     return Ensemble(model, more, spec.kind, spec.count)
+
+
+def _remembered(features: Features, lstm: LSTM, params: Params, obs: Inputs) -> Tensor:
+    """The LSTM's output at each of a replay's observations, once it has read what led up to them."""
+    stretches, starts, rows = obs[HISTORY]
+    return unroll_from_empty(lstm, params, features.bind(JAX, params)(stretches), starts)[rows]
 
 
 def _sizes(model: Model, inputs: int) -> Sizes:

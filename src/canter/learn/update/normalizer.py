@@ -29,7 +29,7 @@ class Normalizer:
     """
 
     def __init__(self, model: Model, gamma: float, columns: int, *, by_return: bool, clip_rewards: bool) -> None:
-        self._model, self._gamma, self._clip_rewards = model, gamma, clip_rewards
+        self._model, self.gamma, self._clip_rewards = model, gamma, clip_rewards
         self._by_return = by_return
         self._discounted = np.zeros(columns)
 
@@ -39,7 +39,7 @@ class Normalizer:
             return {REWARD: np.clip(batch.reward, -1, 1)}
         if not self._model.normalize:
             return {}
-        return {RETURNS: discounted_sums(batch, self._gamma, self._discounted) if self._by_return else batch.reward}
+        return {RETURNS: discounted_sums(batch, self.gamma, self._discounted) if self._by_return else batch.reward}
 
     def updated(self, moments: Moments, experience: Experience, critic: CriticInputs) -> Moments:
         observed = {name: field[: experience.rows] for name, field in experience.inputs.items()}

@@ -194,7 +194,9 @@ class Gaussian(Continuous, Stochastic):
     def __init__(self, leaf: Leaf, units: Any = None) -> None:
         super().__init__(leaf, units)
         self.outputs = self.width
-        self.constant = (f"actor/log_std/{leaf.name}", np.zeros(self.width, np.float32))
+        # One or two numbers must swing fully to explore. With more, that much noise in each drowns what any one does.
+        deviation = min(max(math.sqrt(2 / max(self.width, 1)), 0.4), 1.0)
+        self.constant = (f"actor/log_std/{leaf.name}", np.full(self.width, math.log(deviation), np.float32))
 
     def sample(self, out: Array, constant: Array, noise: Array, xp: Any = np) -> Array:
         return out + xp.exp(constant) * noise[..., : self.width]  # type: ignore[no-any-return]

@@ -73,7 +73,7 @@ class Head:
     def noise_from(self, uniform: Array, xp: Any = np) -> Array:
         uniform = xp.maximum(uniform, 1e-30)
         parts = [p.distribution.noise(uniform[..., p.noise], xp) for p in self._parts]
-        return xp.concatenate(parts, -1, dtype=np.float32)  # type: ignore[no-any-return]
+        return xp.concatenate(parts, -1).astype(np.float32, copy=False)  # type: ignore[no-any-return]
 
     def mask(self, xp: Any, out: Tensor, legal: Tensor) -> Tensor:
         return xp.concatenate([p.distribution.mask(xp, out[..., p.out], legal[..., p.mask]) for p in self._parts], -1)

@@ -1,5 +1,6 @@
 """From the fields of an observation to one vector of features."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -42,7 +43,8 @@ def select(space: Space, keys: Sequence[str] | None, setting: str = "obs_keys") 
 def reader(leaf: Leaf, scaling: Scaling, name: str, network: Network) -> Numbers:
     if isinstance(leaf, Sets | Graphs):
         return (SetReader if isinstance(leaf, Sets) else GraphReader)(leaf, scaling, name, network)
-    axes = image_axes(leaf)
+    # An encoder of the user's gets any image as it is.
+    axes = image_axes(leaf) if network.encoder or math.prod(leaf.shape) > network.flatten_up_to else None
     return Image(leaf, axes, scaling, name) if axes else flat_reader(leaf, scaling, name, network)
 
 

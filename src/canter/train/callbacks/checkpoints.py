@@ -1,62 +1,116 @@
-"""When a run saves itself, and which of its checkpoints is the best."""
+"""When a run saves itself, and which of its policies is the best."""
 
 import itertools
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from canter.errors import warn
+from canter.policy import Policy
 from canter.score.evaluation import Evaluation
-from canter.store.checkpoint import BEST, LATEST, SUFFIX
+from canter.store.checkpoint import BEST, LATEST, SUFFIX, Checkpoint
 from canter.store.folder import RunFolder, read_header
+from canter.store.policies import read_model, read_player
 from canter.store.run import Run, same_scoring
-from canter.train.clock import Scores, mean
+from canter.train.clock import Clock, Scores, mean
 from canter.train.interrupts import uninterrupted
-from canter.train.progress import Stop
+from canter.train.policies import PolicyMap
+
+
+class Best(NamedTuple):
+    """The policies that learn, as they were at a step count, and the score for which they were chosen."""
+
+    steps: int
+    score: float | None
+    policies: Mapping[str, Policy]
 
 
 class Checkpoints:
-    """Keeps the best score and, if the run has a folder, the latest checkpoint and the best."""
+    """Keeps the best policies and, if the run has a folder, the latest checkpoint and the best.
 
-    def __init__(self, run: Run, scores: Scores, folder: RunFolder | None, save: Callable[[Path], object]) -> None:
-        self._run, self._scores, self._folder, self._save = run, scores, folder, save
+    Attributes:
+        best: None while nothing ranks them, and so the present ones stand for the best.
+    """
 
-    def begin(self, record: Mapping[str, Any]) -> None:
-        """Takes the score to beat from the best checkpoint itself, since a kill may have left the latest behind it."""
+    def __init__(
+        self,
+        policies: PolicyMap,
+        clock: Clock,
+        scores: Scores,
+        folder: RunFolder | None,
+        save: Callable[[Path], object],
+    ) -> None:
+        self._policies, self._clock, self._scores = policies, clock, scores
+        self._folder, self._save = folder, save
+        self.best: Best | None = None
+
+    def recall(self, record: Mapping[str, Any]) -> None:
+        """Takes the best from its own checkpoint, since a kill may have left the latest behind that."""
         if self._folder is None:
             return
-        path, self._scores.best_return = self._folder.path, None
-        if (best := read_header(path / BEST)) and same_scoring(best, record):
-            self._scores.best_return = best["counters"]["best_return"]
-        elif (path / BEST).exists():
+        self.best = self._scores.best_return = None
+        if (header := read_header(self._folder.path / BEST)) and same_scoring(header, record):
+            counters, checkpoint = header["counters"], Checkpoint(self._folder.path / BEST)
+            self._scores.best_return, self._scores.best_is_evaluated = (
+                counters["best_return"],
+                counters["best_is_evaluated"],
+            )
+            if counters["best_return"] is not None:
+                with checkpoint.reading():
+                    self.best = Best(counters["steps"], counters["best_return"], self._stored_policies(checkpoint))
+
+    def _stored_policies(self, checkpoint: Checkpoint) -> dict[str, Policy]:
+        models = []
+        for number, ours in enumerate(self._policies.models):
+            theirs = read_model(checkpoint, number, ours.network.encoder)
+            models.append(ours if ours.same_as(theirs) else theirs)
+        names = [entry["name"] for entry in checkpoint.header["policies"] if entry["frozen_at"] is None]
+        return {name: read_player(checkpoint, name, models.__getitem__) for name in names}
+
+    def begin(self, record: Mapping[str, Any]) -> None:
+        """At the start of each call of `train`, once the folder is held."""
+        if self._folder is None:
+            return
+        path = self._folder.path
+        if (path / BEST).exists() and not ((best := read_header(path / BEST)) and same_scoring(best, record)):
             names = (path / f"best-earlier-{number}{SUFFIX}" for number in itertools.count(1))
             kept = (path / BEST).rename(next(name for name in names if not name.exists()))
             warn(f"The env or the way of scoring has changed, so the best checkpoint so far is now {kept.name}.")
         if read_header(path / LATEST).get("run_id") != record["run_id"]:  # So that a run killed outright can resume.
             self._write(LATEST)
 
-    def after_round(self, evaluation: Evaluation | None, *, is_periodic: bool, is_due: bool) -> Stop | None:
-        """Counts a score and saves what is due. Says what ends the run, which only a periodic evaluation can."""
-        run, scores, is_best = self._run, self._scores, False
-        if evaluation:
-            score = evaluation.score(run.best_by)
-            if is_periodic and not math.isnan(score):
-                scores.evaluations_since_best += 1
-            is_best = scores.count_score(score)
-        elif is_due and not run.eval_every:
-            recent = scores.recent_info.get(run.best_by, ()) if run.best_by else scores.returns
-            is_best = scores.count_score(mean(recent))
-        if evaluation and is_periodic:
-            if run.stop_at is not None and evaluation.mean >= run.stop_at:
-                scores.stopped_by = "stop_at"
-            elif run.patience and scores.evaluations_since_best >= run.patience:
-                scores.stopped_by = "patience"
+    def after_evaluation(self, run: Run, evaluation: Evaluation, is_periodic: bool) -> None:
+        """Counts its score. Only a periodic evaluation can end the run."""
+        scores, score = self._scores, evaluation.score(run.best_by)
+        if is_periodic and not math.isnan(score):
+            scores.evaluations_since_best += 1
+        is_best = scores.count_score(score, is_evaluated=True, minimize=run.minimize)
+        if is_periodic and run.stop_at is not None and evaluation.mean >= run.stop_at:
+            scores.stopped_by = "stop_at"
+        elif is_periodic and run.patience and scores.evaluations_since_best >= run.patience:
+            scores.stopped_by = "patience"
         if is_best:
-            self._write(BEST)
-        if is_best or is_due:
+            self._keep(score)
             self._write(LATEST)
-        return scores.stopped_by
+
+    def save(self, run: Run, can_rank: bool) -> None:
+        """Writes the latest. Until the first evaluation, training's last episodes say whether it is the best too."""
+        scores = self._scores
+        recent = scores.recent_info.get(run.best_by, ()) if run.best_by else scores.returns
+        if not (run.eval_every or can_rank) and (scores.best_is_evaluated or not run.best_by):
+            self.best, scores.best_return, scores.best_is_evaluated = None, None, False
+        if not (run.eval_every or can_rank or run.best_by):
+            if self._clock.steps:
+                self._write(BEST)
+        elif not run.eval_every and scores.count_score(mean(recent), is_evaluated=False, minimize=run.minimize):
+            self._keep(mean(recent))
+        self._write(LATEST)
+
+    def _keep(self, score: float) -> None:
+        with uninterrupted():
+            self.best = Best(self._clock.steps, score, {name: self._policies[name] for name in self._policies.learners})
+            self._write(BEST)
 
     def _write(self, name: str) -> None:
         if self._folder:

@@ -8,30 +8,30 @@ from canter.data.timings import Timings
 from canter.diagnose.findings import Finding
 from canter.diagnose.learning_checks import LearningMonitor
 from canter.diagnose.monitor import Monitor
+from canter.diagnose.outlook import Curve
 from canter.errors import ContractError
+from canter.learn.interface.algorithm import algorithm_at
 from canter.learn.population import Metrics
 from canter.nets.model import LAST_LAYER
 from canter.score.evaluation import Evaluation
 from canter.store.run import Run
-from canter.train.clock import Clock, Scores, mean_over_policies
+from canter.train.clock import Clock, Scores, mean, mean_over_policies
 from canter.train.policies import PolicyMap
 
 log = logging.getLogger("canter")
 
+_LEAST_STEPS_TO_JUDGE = 20_000
+
 
 class RunDiagnosis:
-    """Feeds the monitors of `diagnose` from a run.
+    """Feeds the monitors of `diagnose` from a run. That of speed must be attached to the pool."""
 
-    Attributes:
-        monitor: Of speed. It must be attached to the pool.
-    """
-
-    def __init__(self, run: Run, policies: PolicyMap, clock: Clock, scores: Scores) -> None:
+    def __init__(self, run: Run, policies: PolicyMap, clock: Clock, scores: Scores, monitor: Monitor) -> None:
         self._policies, self._clock, self._scores, self._envs = policies, clock, scores, run.num_envs or 1
-        self._round_steps, self.monitor = self._envs * run.algorithm.rollout_steps, Monitor()
-        is_new = not (clock.steps or run.start_from)
-        self._learning = LearningMonitor(policies.models, run.algorithm.gamma, clips_rewards=run.atari, is_new=is_new)
-        self._compiles_before = self._compiles()
+        self._round_steps, self._monitor = self._envs * run.algorithm.rollout_steps, monitor
+        is_new = not (run.start_from or any(policies.state(name).transitions for name in policies.group_of))
+        self._learning = LearningMonitor(policies.models, clips_rewards=run.atari, is_new=is_new)
+        self._curve, self._compiles_before = Curve(is_new), self._compiles()
 
     def not_finite(self, batches: Sequence[Batch]) -> ContractError | None:
         for batch, population in zip(batches, self._policies.populations, strict=True):
@@ -46,12 +46,35 @@ class RunDiagnosis:
                 )
         return None
 
+    def add_returns(self, returns: Sequence[float]) -> None:
+        self._curve.add(self._clock.steps, returns)
+
+    def outlook(self, run: Run) -> Finding | None:
+        """None where returns say nothing of how good the policy is, as against opponents that change."""
+        is_self_play = self._policies.groups[0].multi_agent and not any(self._scores.returns)
+        if is_self_play or run.matchmaker or len(self._policies.learners) != 1:
+            return None
+        return self._curve.outlook(
+            has_past=bool(self._policies.models[0].memory_size),
+            horizon=1 / max(1 - algorithm_at(run.algorithm, self._policies.progress).gamma, 1e-9),
+            length=mean(length for _, length in self._scores.recent),
+        )
+
     def after_round(
-        self, batches: list[Batch], metrics: Mapping[str, Metrics], evaluation: Evaluation | None, timings: Timings
+        self,
+        run: Run,
+        batches: list[Batch],
+        metrics: Mapping[str, Metrics],
+        evaluation: Evaluation | None,
+        timings: Timings,
+        is_end: bool,
     ) -> list[Finding]:
-        """The findings that are new, which are logged too."""
-        findings = self.monitor.only_new(self._check_learning(batches, metrics, evaluation))
-        findings += self.monitor.after_round(batches, timings, self._compiles() - self._compiles_before)
+        """The findings that are new, which are logged too. `is_end` says whether the run's budget is spent."""
+        findings = self._monitor.only_new(self._check_learning(run, batches, metrics, evaluation))
+        outlook = self.outlook(run) if is_end and self._clock.steps >= _LEAST_STEPS_TO_JUDGE else None
+        if outlook and outlook.kind in ("stalled", "declined"):
+            findings += self._monitor.only_new([outlook])
+        findings += self._monitor.after_round(batches, timings, self._compiles() - self._compiles_before)
         for finding in findings:
             log.warning("%s", finding)
         return findings
@@ -60,7 +83,7 @@ class RunDiagnosis:
         return sum(population.compiled.compiles for population in self._policies.populations)
 
     def _check_learning(
-        self, batches: list[Batch], metrics: Mapping[str, Metrics], evaluation: Evaluation | None
+        self, run: Run, batches: list[Batch], metrics: Mapping[str, Metrics], evaluation: Evaluation | None
     ) -> Iterator[Finding]:
         policies, returns, means = self._policies, self._scores.returns, mean_over_policies(metrics)
         if self._learning.add_round(batches, self._round_steps, means, returns) and metrics:
@@ -68,6 +91,7 @@ class RunDiagnosis:
             population, state = policies.populations[policies.group_of[name]], policies.state(name)
             weights = population.actor_params(state)[LAST_LAYER].ravel()
             scale = population.normalizer.reward_scale(state.moments)
-            yield from self._learning.check(batches, means, returns, weights, scale)
+            now = {"gamma": algorithm_at(run.algorithm, 0.0).gamma, "progress": policies.progress}
+            yield from self._learning.check(batches, means, returns, weights, scale, **now)
         if evaluation:
             yield from self._learning.check_evaluation(evaluation.returns, returns)

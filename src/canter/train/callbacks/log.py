@@ -48,19 +48,29 @@ def _as_loggers(loggers: Any) -> list[Any]:
 class RunLog:
     """Makes the rows. TensorBoard's events cost more than CSV, and get about one round a second.
 
-    A logger is a function of a row, or has `log(row)`. It may also have `open(run)`, `end(error)` and `close()`.
+    A logger is a function of a row, or has `log(row)`. It may also have `open`, `chosen`, `end` and `close`.
     """
 
     def __init__(self, folder: RunFolder | None, metrics: Sequence[str], loggers: Any) -> None:
-        for at, name in enumerate(metrics):
-            if _is_canters(name) or name in metrics[:at]:
-                other = "canter" if _is_canters(name) else "another part of it"
-                raise UsageError(f"The algorithm logs {name!r}, and so does {other}. Give the metric another name.")
-        self._folder, self._metrics = folder, [*metrics, "updates"]
+        self._folder = folder
+        self.expect(metrics)
         self._unopened, self._loggers = _as_loggers(loggers), list[Any]()
         self._failed: set[int] = set()
         self._users_values: Row = {}
         self._users_columns: set[str] = set()
+
+    def expect(self, metrics: Sequence[str]) -> None:
+        """The names of the algorithm's."""
+        for at, name in enumerate(metrics):
+            if _is_canters(name) or name in metrics[:at]:
+                other = "canter" if _is_canters(name) else "another part of it"
+                raise UsageError(f"The algorithm logs {name!r}, and so does {other}. Give the metric another name.")
+        self._metrics = [*metrics, "updates"]
+
+    def update(self, record: Mapping[str, Any]) -> None:
+        """Tells the loggers of settings that canter has chosen since they were opened."""
+        for logger in self._loggers:
+            self._call(logger, "chosen", to_plain(shareable(record)))
 
     @contextmanager
     def writing(self, record: Mapping[str, Any], steps: int) -> Iterator[None]:

@@ -27,6 +27,10 @@ class WandbLogger:
         self._run.define_metric("*", step_metric="steps")
         self._has_failed = False
 
+    def chosen(self, run: Mapping[str, Any]) -> None:
+        if "config" not in self._options:
+            self._run.config.update(dict(run), allow_val_change=True)
+
     def log(self, row: Mapping[str, float]) -> None:
         self._run.log(dict(row))
 
@@ -65,10 +69,16 @@ class MLflowLogger:
         else:
             tags = {"canter_run_id": run["run_id"]}
             self._id = client.create_run(experiment, tags=tags, run_name=self._name).info.run_id
-            params = [self._mlflow.entities.Param(name, str(value)) for name, value in flat_settings(run).items()]
-            client.log_batch(self._id, params=params)
+        self.chosen(run)
         if run["changes"]:  # MLflow's parameters cannot change.
             client.set_tag(self._id, "canter_changes", json.dumps(run["changes"]))
+
+    def chosen(self, run: Mapping[str, Any]) -> None:
+        """A setting that is still open waits until it has been chosen."""
+        left_out = {*self._client.get_run(self._id).data.params, *run["open"]}
+        left_out |= {"memory"} if "frames" in run["open"] else set()
+        settings = {name: str(value) for name, value in flat_settings(run).items() if name not in left_out}
+        self._client.log_batch(self._id, params=[self._mlflow.entities.Param(*pair) for pair in settings.items()])
 
     def log(self, row: Mapping[str, float]) -> None:
         """Rows are written a few at a time, since each write takes a transaction or a request."""

@@ -1,0 +1,28 @@
+"""When one call of `train` ends: at a count of steps, at a time, or at whichever comes first."""
+
+import math
+from time import perf_counter
+
+
+class Budget:
+    """A call can only end between rounds, so it looks ahead by what the last round took.
+
+    Args:
+        target: The run's step count at which to stop.
+        seconds: From now.
+    """
+
+    def __init__(self, target: int | None, seconds: float | None) -> None:
+        self._target = math.inf if target is None else target
+        self._deadline = perf_counter() + (seconds or math.inf)
+        self._round_seconds = 0.0
+
+    def note_round(self, seconds: float) -> None:
+        """What a round has taken, without any compiling or evaluating."""
+        self._round_seconds = seconds
+
+    def rounds_left(self, steps: int, round_steps: int, reserve: float) -> int:
+        """With the next one, which is always taken. `reserve` is the seconds to leave over."""
+        by_steps, seconds = (self._target - steps) / round_steps, self._deadline - perf_counter() - reserve
+        by_time = seconds / self._round_seconds - 0.5 if self._round_seconds else 2 if seconds > 0 else 1
+        return max(math.ceil(by_steps if seconds == math.inf else min(by_steps, by_time)), 1)

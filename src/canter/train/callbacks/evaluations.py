@@ -1,0 +1,102 @@
+"""The run's own evaluations, which find its best policy. They play other episodes than any that are reported."""
+
+import math
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from canter.score.evaluation import Evaluation, is_far_below
+from canter.score.evaluator import MAX_STEPS
+from canter.store.run import Purpose, Run
+from canter.train.clock import Clock, Scores, mean
+from canter.train.policies import PolicyMap
+
+# They may take this many steps for each step of training. With no learning, a step of theirs takes less time.
+_SHARE = 0.06
+_EPISODE_STEPS = 50  # Starting an episode takes as long as about this many steps.
+_OPENING_ROUNDS = 2  # And starting the envs as long as about this many rounds.
+_LEAST_EPISODES, _MOST_EPISODES, _MOST_EVALUATIONS = 5, 50, 10
+
+
+class Plan(NamedTuple):
+    """One evaluation. Only one that `eval_every` asks for can end the run."""
+
+    episodes: int
+    max_steps: int = MAX_STEPS
+    is_periodic: bool = False
+
+
+class Evaluations:
+    """Without `eval_every`, they are taken as their allowance of steps permits. No clock steers that.
+
+    Args:
+        score: As `Evaluator.score`, of the present policies.
+    """
+
+    def __init__(self, clock: Clock, scores: Scores, policies: PolicyMap, score: Callable[..., Evaluation]) -> None:
+        self._clock, self._scores, self._policies, self._score = clock, scores, policies, score
+        self._step_seconds: float | None = None
+
+    def due(self, run: Run, round_steps: int, *, can_rank: bool, is_last: bool) -> Plan | None:
+        """After a round. `can_rank` says whether one that the user has not asked for would mean anything."""
+        clock = self._clock
+        if clock.evaluated_at == clock.steps:
+            return None
+        if run.eval_every:
+            is_periodic = clock.is_due(run.eval_every, round_steps)
+            return Plan(run.episodes_to_score, is_periodic=is_periodic) if is_periodic or is_last else None
+        if run.eval_every == 0 or not can_rank or not self._scores.recent:
+            return None
+        each, allowance = self._episode_steps(), _SHARE * clock.steps - clock.eval_steps
+        least, total = (run.eval_episodes or _LEAST_EPISODES) * each, clock.steps / (clock.progress(run) or 1.0)
+        if not clock.eval_steps:
+            allowance -= _OPENING_ROUNDS * round_steps
+        if is_last:  # The last weights are always a candidate beside any others, unless earlier calls are in debt.
+            is_due = allowance >= (0 if clock.eval_steps else least)
+        else:
+            leaves_last = allowance + _SHARE * (total - clock.steps) >= 2 * least
+            is_due = (
+                allowance >= least and leaves_last and clock.steps - clock.evaluated_at >= total / _MOST_EVALUATIONS
+            )
+        episodes = run.eval_episodes or min(max(int(allowance / each), _LEAST_EPISODES), _MOST_EPISODES)
+        # A policy that loops in an env with no time limit must not take over the run.
+        return Plan(episodes, 100 + 4 * int(max(length for _, length in self._scores.recent))) if is_due else None
+
+    def seconds_of_last(self, run: Run, training_step_seconds: float) -> float:
+        """About how long the evaluation of the last weights will take."""
+        if not (run.eval_every or self._clock.eval_steps) or not self._scores.recent:
+            return 0.0
+        each, allowance = self._episode_steps(), _SHARE * self._clock.steps - self._clock.eval_steps
+        episodes = min(max(allowance / each, _LEAST_EPISODES), _MOST_EPISODES)
+        episodes = run.episodes_to_score if run.eval_every or run.eval_episodes else episodes
+        return episodes * each * (self._step_seconds or training_step_seconds)
+
+    def _episode_steps(self) -> float:
+        return mean(length for _, length in self._scores.recent) + _EPISODE_STEPS
+
+    def take(self, run: Run, plan: Plan, round_steps: int) -> Evaluation:
+        """With the likeliest actions or, if those get stuck and sampling does better, with sampled ones."""
+        clock, began, is_first = self._clock, perf_counter(), not self._clock.eval_steps
+        rules: dict[str, Any] = {"max_steps": plan.max_steps, "purpose": Purpose.CHOOSING}
+        played = [likeliest := self._score(plan.episodes, deterministic=True, **rules)]
+        is_stuck = self._is_stuck(likeliest)
+        can_sample = any(model.head.is_stochastic and model.head.choices for model in self._policies.models)
+        if can_sample and (is_stuck or is_far_below(likeliest.returns, self._scores.returns)):
+            played.append(self._score(plan.episodes, deterministic=False, **rules))
+        is_better = played[-1].mean > likeliest.mean and (
+            is_stuck or is_far_below(likeliest.returns, played[-1].returns)
+        )
+        self._policies.deterministic = not is_better
+        steps = sum(episode.length + _EPISODE_STEPS for evaluation in played for episode in evaluation.episodes)
+        clock.evaluated_at = clock.steps
+        clock.eval_steps += steps + is_first * _OPENING_ROUNDS * round_steps
+        self._step_seconds = None if is_first else (perf_counter() - began) / steps
+        return played[-1] if is_better else likeliest
+
+    def _is_stuck(self, evaluation: Evaluation) -> bool:
+        """Whether some episode has run out of time with a poor return, where those of training end far sooner."""
+        length = mean(length for _, length in self._scores.recent)
+        return not math.isnan(length) and any(
+            episode.truncated and episode.length > 2 * length and value < mean(self._scores.returns)
+            for episode, value in zip(evaluation.episodes, evaluation.returns, strict=True)
+        )

@@ -1,0 +1,174 @@
+"""One call of `train`: the loop that samples, learns, and then evaluates, logs and saves as they fall due."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import perf_counter
+
+from canter.data.batch import Batch
+from canter.diagnose.findings import Finding
+from canter.errors import UsageError
+from canter.learn.interface.algorithm import settings_at
+from canter.learn.population import Metrics
+from canter.score.evaluation import Evaluation, standard_error
+from canter.store.env_record import MissingEnv
+from canter.train.budget import Budget
+from canter.train.clock import mean, mean_over_policies
+from canter.train.interrupts import exiting_on_sigterm, uninterrupted
+from canter.train.parts import Parts
+from canter.train.progress import Progress, Stop, Summary
+
+
+class Loop:
+    """Trains for that many more steps or seconds, or until `goes_on(progress)` is false."""
+
+    def __init__(
+        self, parts: Parts, steps: int | None, seconds: float | None, goes_on: Callable[[Progress], bool]
+    ) -> None:
+        self._parts, self._goes_on, self._findings = parts, goes_on, list[Finding]()
+        self._before, self._start = dataclasses.replace(parts.clock), perf_counter()
+        self._budget = Budget(None if steps is None else parts.clock.steps + steps, seconds)
+        parts.envs.require_open(parts.clock.steps)
+        if parts.run.eval_every:
+            parts.run.eval_factories()  # One that has not been passed again is refused now.
+        self._settle_totals(steps, seconds)
+
+    def _settle_totals(self, steps: int | None, seconds: float | None) -> None:
+        """The first call's budget is the run's, where it has none."""
+        parts, run, clock = self._parts, self._parts.run, self._parts.clock
+        if not (run.total_steps or run.total_time):
+            run = dataclasses.replace(
+                run, total_steps=steps and clock.steps + steps, total_time=seconds and clock.seconds + seconds
+            )
+        elif seconds and not (clock.steps or run.total_time):
+            run = dataclasses.replace(run, total_time=seconds)
+        if run.algorithm.learning_rate and settings_at(run.algorithm, 1.0).get("learning_rate") == 0:
+            last_start = clock.steps + ((steps or 1) - 1) // parts.round_steps * parts.round_steps
+            if dataclasses.replace(clock, steps=last_start).progress(run) == 1:
+                name = "total_time" if run.total_time else "total_steps"
+                more = f"{steps:,} more" if steps else "any more"
+                raise UsageError(
+                    f"The learning rate anneals to zero at {name}={getattr(run, name):,}, and this run is at "
+                    f"{clock.steps:,} steps, so it cannot take {more}. Set a higher {name}, in Trainer or in load."
+                )
+        parts.set_run(run)
+
+    def train(self) -> Summary:
+        parts, clock, timings = self._parts, self._parts.clock, self._parts.envs.timings()
+        with exiting_on_sigterm(), self._writing():
+            stopped_by = self._rounds()
+        parts.evaluator.key_watch.warn()
+        return Summary(
+            steps=clock.steps - self._before.steps,
+            agent_steps=clock.agent_steps - self._before.agent_steps,
+            seconds=perf_counter() - self._start,
+            mean_return=mean(parts.scores.returns),
+            time_shares=parts.envs.timings().since(timings).shares,
+            findings=self._findings,
+            info=parts.scores.mean_info(parts.run.info_keys),
+            stopped_by=stopped_by,
+            choices=parts.choices(),
+            best_steps=parts.checkpoints.best.steps if parts.checkpoints.best else clock.steps,
+            outlook=parts.diagnosis.outlook(parts.run),
+        )
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Holds the run's folder, if it has one, and leaves a checkpoint in it however the block ends."""
+        parts = self._parts
+        with contextlib.ExitStack() as stack:
+            if parts.folder:
+                stack.enter_context(parts.folder.holding(parts.record["run_id"], parts.lineage))
+            parts.choose_for_budget()
+            if parts.folder:
+                parts.folder.begin(parts.record, parts.clock.steps)
+            parts.checkpoints.begin(parts.record)
+            stack.enter_context(parts.log.writing(parts.record, parts.clock.steps))
+            try:
+                yield
+            except BaseException as error:
+                try:
+                    parts.checkpoints.save(parts.run, parts.can_rank)
+                except OSError as second:
+                    error.add_note(f"The run could not be saved: {second}")
+                raise
+            parts.checkpoints.save(parts.run, parts.can_rank)
+
+    def _rounds(self) -> Stop | None:
+        """Says what stopped them early."""
+        parts, clock, scores = self._parts, self._parts.clock, self._parts.scores
+        if clock.is_due(parts.run.eval_every, parts.round_steps):  # Its last evaluation may have been cut short.
+            self._evaluate(is_last=False)
+            if clock.evaluated_at > self._before.evaluated_at and scores.stopped_by:
+                return scores.stopped_by
+        first = before = parts.envs.timings()
+        began, left, reserve = self._start, 2, 0.0
+        while left > 1:
+            size = parts.round_steps
+            left = self._budget.rounds_left(clock.steps, size, reserve)
+            batches, metrics = parts.envs.round(self._learn, parts.diagnosis.not_finite, clock.steps, left == 1)
+            evaluation = self._evaluate(is_last=left == 1)
+            with parts.timings.measure("logging"):
+                now, timings = perf_counter(), parts.envs.timings()
+                in_round, seconds = timings.since(before), now - began
+                clock.seconds += seconds
+                parts.policies.progress = clock.progress(parts.run)
+                usual_seconds = max(seconds - in_round.seconds["compiling"] - in_round.seconds["evaluating"], 1e-6)
+                self._budget.note_round(usual_seconds)
+                reserve = parts.evaluations.seconds_of_last(parts.run, usual_seconds / size)
+                is_end = left == 1 and parts.policies.progress > 0.9
+                progress = Progress(
+                    steps=clock.steps,
+                    target_steps=clock.steps + (left - 1) * size,
+                    rounds=clock.rounds,
+                    seconds=clock.seconds,
+                    steps_per_second=size / seconds,
+                    episodes=batches[0].episodes,
+                    mean_return=mean(scores.returns),
+                    return_error=standard_error(scores.returns),
+                    mean_length=mean(length for _, length in scores.recent),
+                    info=scores.mean_info(parts.run.info_keys),
+                    metrics=mean_over_policies(metrics),
+                    by_policy=parts.policies.with_returns(metrics, batches[0].episodes),
+                    time_shares=timings.since(first).shares,
+                    evaluation=evaluation,
+                    findings=parts.diagnosis.after_round(parts.run, batches, metrics, evaluation, in_round, is_end),
+                )
+                self._findings += progress.findings
+                began, before = now, timings
+                parts.choose_from_round(batches)
+                if clock.is_due(parts.run.checkpoint_every, size):
+                    parts.checkpoints.save(parts.run, parts.can_rank)
+                with parts.log.recording(progress, clock, in_round, len(parts.policies) > 1):
+                    goes_on = self._goes_on(progress)
+            if not goes_on:
+                self._evaluate(is_last=True)
+                return "callback"
+            if scores.stopped_by:
+                return scores.stopped_by
+        return None
+
+    def _learn(self, batches: list[Batch], ids: Sequence[Mapping[str, int]]) -> dict[str, Metrics]:
+        """All that a round changes of the stored state."""
+        parts, policies, clock, scores = self._parts, self._parts.policies, self._parts.clock, self._parts.scores
+        with uninterrupted(), parts.timings.measure("learning"):
+            metrics = policies.learn(batches, ids)
+            clock.tick(parts.round_steps, batches)
+            clock.rounds += 1
+            parts.lineage[parts.name], scores.stopped_by = clock.steps, None
+            policies.progress = clock.progress(parts.run)
+            parts.diagnosis.add_returns(scores.add_episodes(batches[0].episodes, policies.learners))
+            scores.add_infos(infos := list(policies.final_infos(batches, ids)))
+            parts.evaluator.key_watch.add(infos)
+        return metrics
+
+    def _evaluate(self, is_last: bool) -> Evaluation | None:
+        """One of the run's own evaluations, if one is due."""
+        parts, run = self._parts, self._parts.run
+        can_rank = parts.can_rank and not isinstance(run.eval_env, MissingEnv)
+        if (plan := parts.evaluations.due(run, parts.round_steps, can_rank=can_rank, is_last=is_last)) is None:
+            return None
+        evaluation = parts.evaluations.take(run, plan, parts.round_steps)
+        with parts.timings.measure("logging"):
+            parts.checkpoints.after_evaluation(run, evaluation, plan.is_periodic)
+        return evaluation

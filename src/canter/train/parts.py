@@ -1,0 +1,201 @@
+"""The parts of a run, wired together, and built again if canter chooses another algorithm or network."""
+
+import contextlib
+import dataclasses
+import logging
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from canter.choose import pace
+from canter.choose.probe import Probe
+from canter.choose.settings import first_choices, say, with_choices
+from canter.data.batch import Batch
+from canter.data.timings import Timings
+from canter.diagnose.monitor import Monitor
+from canter.learn.catalogue import ALGORITHMS
+from canter.learn.population import Population
+from canter.score.evaluation import Evaluation
+from canter.score.evaluator import Evaluator, Players
+from canter.store.checkpoint import Checkpoint
+from canter.store.env_record import MissingEnv
+from canter.store.folder import RunFolder
+from canter.store.run import Choice, Run
+from canter.train import state
+from canter.train.build import build_policies, build_populations, describe, resolve
+from canter.train.callbacks.checkpoints import Checkpoints
+from canter.train.callbacks.diagnosis import RunDiagnosis
+from canter.train.callbacks.evaluations import Evaluations
+from canter.train.callbacks.log import RunLog
+from canter.train.clock import Clock, Scores, recall_counters
+from canter.train.interrupts import uninterrupted
+from canter.train.sampling import TrainingEnvs
+
+log = logging.getLogger("canter")
+
+_OF_THE_PACE = ("algorithm", "network", "num_envs", "rollout_steps")
+
+
+class Parts:
+    """Opens the envs and builds all the rest for them. If that fails, it leaves nothing open.
+
+    Attributes:
+        run: With a value for every setting.
+        record: The run as `run.json` has it.
+        name: Of this trainer, in the `lineage`.
+    """
+
+    def __init__(self, run: Run) -> None:
+        run, source = resolve(run)
+        history, self.name, self.timings = run._history, uuid.uuid4().hex, Timings()
+        self.lineage, self._closing = dict(history.lineage), contextlib.ExitStack()
+        self.folder = None if run.out is None else RunFolder(run.out)
+        if self.folder:
+            self.folder.require_free(history.run_id, self.lineage)
+        self.clock, self.scores = clock, scores = recall_counters(run) if history.checkpoint else (Clock(), Scores())
+        with self._closing as closing:
+            self.envs = TrainingEnvs(run, clock.steps, self.timings, run.algorithm.default_num_envs)
+            closing.callback(lambda: self.envs.close())
+            groups = self.envs.pool.layout.groups
+            run = first_choices(dataclasses.replace(run, num_envs=self.envs.pool.num_envs), groups)
+            self.policies = policies = build_policies(run, groups, self._populations(run, source), source)
+            policies.progress = clock.progress(run)
+            policies.named(run.eval_lineup)  # A wrong name shows now.
+            self.run = run = dataclasses.replace(run, _history=dataclasses.replace(run._history, checkpoint=None))
+            self.record = describe(run, self.envs.workers)
+            self._probe, self.monitor = Probe(), Monitor()
+            self.diagnosis = RunDiagnosis(run, policies, clock, scores, self.monitor)
+            self.evaluations = Evaluations(clock, scores, policies, self._score)
+            self.checkpoints = Checkpoints(policies, clock, scores, self.folder, self.write)
+            self.checkpoints.recall(self.record)
+            self.log = RunLog(self.folder, policies.populations[0].learner.metrics, run.loggers)
+            closing.callback(self.log.close)
+            self.envs.attach(run, policies, self.monitor, clock.steps)
+            size = f"{max(model.multiplications for model in policies.models):,}"
+            place = self.envs.sampler.place
+            log.info("Acting in the %s: an action takes about %s multiplications. act_in overrides this.", place, size)
+            self.evaluator = closing.enter_context(contextlib.closing(self.new_evaluator(run)))
+            if (run.eval_env is not None or run.eval_env_kwargs) and not isinstance(run.eval_env, MissingEnv):
+                gone = {agent: None for agent, name in policies.default_lineup.items() if name not in policies}
+                self.evaluator.require_fit(policies.players(), gone)  # Before any time is spent on training.
+            self._closing = closing.pop_all()
+
+    def _populations(self, run: Run, source: Checkpoint | None = None) -> list[Population]:
+        envs = self.envs
+        return build_populations(run, envs.pool.layout.groups, source, envs.goal_env, self.timings, envs.reusable)
+
+    @property
+    def round_steps(self) -> int:
+        return int(self.envs.pool.num_envs * self.run.algorithm.rollout_steps)
+
+    @property
+    def can_rank(self) -> bool:
+        """Whether a higher score means a better policy: one learns, against the same players, in the same env."""
+        run, policies = self.run, self.policies
+        is_fixed = run.matchmaker is None and not self.envs.is_altered
+        return is_fixed and len(policies.learners) == 1
+
+    def set_run(self, run: Run) -> None:
+        self.run, self.record = run, describe(run, self.envs.workers)
+
+    def choose_for_budget(self) -> None:
+        """Before a run's first step. With a budget of time, it times a few steps, which count."""
+        run, groups, is_open = self.run, self.policies.groups, set(self.run._history.open).__contains__
+        if not any(map(is_open, _OF_THE_PACE)):
+            return
+        step_seconds = self.envs.time_steps(self.clock.tick) if run.total_time else None
+        if is_open("algorithm"):
+            is_free = self.policies.is_as_built and not self.envs.is_altered and not run.start_from
+            choice = pace.choose_algorithm(groups, step_seconds if is_free else None)
+            if choice.value != "ppo":
+                run = self._with_algorithm(choice.value)
+            run = with_choices(run, {"algorithm": choice})
+        if step_seconds and is_open("rollout_steps"):
+            run = with_choices(run, pace.shorter_round(run, step_seconds))
+        say(run._history.choices)
+        self._adopt(with_choices(run, {}, _OF_THE_PACE))
+
+    def _with_algorithm(self, name: str) -> Run:
+        """An off-policy learner sees more of each episode with few envs: one for each worker."""
+        run, algorithm = self.run, ALGORITHMS[name]()
+        if "num_envs" in run._history.open:
+            run, workers = dataclasses.replace(run, num_envs=None), max(self.envs.workers, 1)
+            self.timings.add(self.envs.sampler.timings.seconds)
+            self.envs.close()
+            self.envs = TrainingEnvs(run, self.clock.steps, self.timings, workers)
+            self.envs.attach(self.run, self.policies, self.monitor, self.clock.steps)
+        network, history = run.network, dataclasses.replace(run._history, choices={})
+        if "network" in history.open:
+            network = algorithm.default_network.settled()
+        changes: dict[str, Any] = {"algorithm": algorithm, "network": network, "num_envs": self.envs.pool.num_envs}
+        return first_choices(dataclasses.replace(run, **changes, _history=history), self.policies.groups)
+
+    def choose_from_round(self, batches: Sequence[Batch]) -> None:
+        """Settles whatever the rounds so far have shown."""
+        run = self.run
+        if not run._history.open:
+            return
+        # Only the default policies can be built afresh.
+        closed = ["frames"] if not self.policies.is_as_built and "frames" in run._history.open else []
+        run = with_choices(run, {}, closed)
+        if (choices := self._probe.after_round(run, batches, self.policies.models[0])) or closed:
+            say(choices)
+            self._adopt(with_choices(run, choices))
+            if self.folder:
+                self.folder.write_record(self.record)
+            self.log.update(self.record)
+
+    def _adopt(self, run: Run) -> None:
+        """Makes the parts fit a run with new choices. Another network starts from new weights."""
+        old, policies = self.run, self.policies
+        forms = [(type(one.algorithm), one.network, one.algorithm.rollout_steps, one.num_envs) for one in (old, run)]
+        populations = self._populations(run) if forms[0] != forms[1] else None
+        with uninterrupted():
+            self.set_run(run)
+            if populations and forms[0][:2] == forms[1][:2]:
+                policies.move_to(populations)
+            elif populations:
+                policies.start_again(populations)
+            if populations:
+                self.diagnosis = RunDiagnosis(run, policies, self.clock, self.scores, self.monitor)
+                self.log.expect(populations[0].learner.metrics)
+                self.envs.start_actors(run)
+            elif run.algorithm.gamma != old.algorithm.gamma:
+                for population in policies.populations:
+                    population.set_gamma(run.algorithm.gamma)
+
+    def new_evaluator(self, run: Run) -> Evaluator:
+        workers = self.envs.workers if self.envs.pool.shares_memory else 1
+        return Evaluator(run, workers, self.envs.reusable, lambda: self.envs.release())
+
+    def _score(self, episodes: int, **rules: Any) -> Evaluation:
+        policies = self.policies
+        with self.timings.measure("evaluating"):
+            lineup = policies.lineup(policies.named(self.run.eval_lineup))
+            evaluation = self.evaluator.score(policies.players(), episodes, lineup=lineup, **rules)
+        self.envs.require_open(self.clock.steps)  # They may have made room for it.
+        return evaluation
+
+    def best_players(self) -> Players:
+        """The best of those that learn, and the others as they now are."""
+        players, best = self.policies.players(), self.checkpoints.best
+        if best is None:
+            return players
+        return players._replace(
+            named=lambda name: best.policies[name] if name in best.policies else self.policies[name],
+            deterministic=all(policy.deterministic for policy in best.policies.values()),
+        )
+
+    def choices(self) -> dict[str, Choice]:
+        choices = dict(self.run._history.choices)
+        if not self.best_players().deterministic:
+            choices["deterministic"] = Choice(False, "the likeliest actions get stuck, and sampled ones score better")
+        return choices
+
+    def write(self, file: Path) -> None:
+        more = {"lineage": self.lineage, "counters": vars(self.clock) | vars(self.scores)}
+        state.save(file, self.record | more | {"has_matchmaker": self.run.matchmaker is not None}, self.policies)
+
+    def close(self) -> None:
+        self._closing.close()

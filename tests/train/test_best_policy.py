@@ -1,0 +1,121 @@
+"""The best policy is what the user gets."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import toys
+from helpers import assert_same
+
+import canter
+from canter.cli.main import main
+from canter.diagnose.outlook import Curve
+
+QUICK = canter.PPO(rollout_steps=64, epochs=1, gamma=0.9)
+
+
+class Moody(toys.Counter):
+    """Pays what `mood` says, whatever the policy does, and notes the seed of each episode."""
+
+    mood, seeds = 0.0, []
+
+    def reset(self, *, seed=None, options=None):
+        Moody.seeds.append(seed)
+        return super().reset(seed=seed)
+
+    def pay(self, action):
+        return Moody.mood + 0.01 * self.lifetime % 0.02
+
+    def info(self):
+        return {"cost": -Moody.mood}
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"eval_every": 4096}, {"best_by": "cost", "minimize": True}], ids=["unasked", "periodic", "lowest"]
+)
+def test_a_run_that_declines_hands_over_its_best_policy_everywhere(settings, tmp_path, capsys):
+    kept, evaluated, Moody.mood = {}, [], -20.0
+
+    def watch(trainer, progress):
+        kept[progress.steps] = trainer.policy.params
+        evaluated.extend(episode.length for episode in getattr(progress.evaluation, "episodes", ()))
+        Moody.mood = -abs(progress.steps - 20_000) / 1000
+
+    with canter.Trainer(Moody, QUICK, num_envs=2, workers=0, out=tmp_path, **settings) as trainer:
+        summary = trainer.train(40_000, watch)
+        assert 16_000 < summary.best_steps < 25_000
+        assert summary.outlook.kind == "declined"
+        assert summary.outlook in summary.findings
+        assert 0 < sum(evaluated) < summary.steps / 10
+        assert_same(trainer.best_policy.params, kept[summary.best_steps])
+    assert_same(canter.load_policy(tmp_path).params, kept[summary.best_steps])
+    assert_same(canter.load_policy(tmp_path, latest=True).params, kept[summary.steps])
+    with canter.load(tmp_path, Moody, workers=0) as loaded:
+        loaded.train(1)
+        assert_same(loaded.best_policy.params, kept[summary.best_steps])
+    for flags, steps in ([], summary.best_steps), (["--latest"], loaded.steps):
+        assert main(["eval", str(tmp_path), "--env", f"{__file__}:Moody", "--workers", "0", *flags]) == 0
+        assert f"policy is that of step {steps:,}." in capsys.readouterr().out
+
+
+def test_it_is_chosen_on_other_episodes_than_those_reported_also_with_no_folder():
+    with canter.Trainer(Moody, QUICK, num_envs=2, workers=0, eval_every=128) as trainer:
+        Moody.mood = 1.0
+        trainer.train(128)
+        first, Moody.mood = trainer.policy.params, 0.0
+        Moody.seeds.clear()
+        trainer.train(128)
+        chosen_on = set(Moody.seeds) - {None}
+        Moody.seeds.clear()
+        trainer.evaluate(50, best=True)
+        assert len(chosen_on) == 10
+        assert not chosen_on & set(Moody.seeds)
+        assert_same(trainer.best_policy.params, first)
+
+
+def test_once_the_user_has_changed_the_envs_the_latest_is_the_best(tmp_path):
+    with canter.Trainer(Moody, QUICK, num_envs=2, workers=0, out=tmp_path) as trainer:
+        Moody.mood = 1.0
+        trainer.train(512)
+        trainer.set_attr("length", 4)
+        Moody.mood = 0.0
+        assert trainer.train(512).best_steps == 1024
+        assert_same(canter.load_policy(tmp_path).params, trainer.policy.params)
+
+
+def test_a_policy_whose_likeliest_action_loops_samples_in_evaluation_act_and_onnx(tmp_path):
+    with canter.Trainer(toys.Turnstile, QUICK, num_envs=2, workers=0, eval_every=256, out=tmp_path) as trainer:
+        assert trainer.train(256).choices["deterministic"].value is False
+        assert (trainer.evaluate(best=True).mean, trainer.evaluate(deterministic=True).mean) == (1, 0)
+    policy, obs = canter.load_policy(tmp_path), np.zeros((4000, 1), np.float32)
+    policy.params["actor/out/b"] = np.log(np.float32([0.2, 0.8]))
+    session = onnxruntime.InferenceSession(policy.to_onnx(tmp_path / "policy.onnx"))
+    assert session.run(["action"], {"obs": obs})[0].mean() == pytest.approx(0.8, abs=0.04)
+    assert policy.act_batch(obs)[0].mean() == pytest.approx(0.8, abs=0.04)
+    assert policy.act_batch(obs, deterministic=True)[0].all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind"),
+    [
+        (lambda t: 0, "stalled"),
+        (lambda t: 30 * t, "still_improving"),
+        (lambda t: 30 * min(3 * t, 1), "levelled_off"),
+        (lambda t: 30 * np.sin(3 * t), "declined"),
+    ],
+)
+def test_the_outlook_names_the_shape_of_a_noisy_curve(shape, kind):
+    for seed in range(10):
+        curve, rng = Curve(is_new=True), np.random.default_rng(seed)
+        for steps in range(1000):
+            curve.add(steps, rng.normal(shape(steps / 1000), 3, rng.integers(3)).tolist())
+        assert curve.outlook(has_past=False, horizon=100, length=10).kind == kind
+
+
+def test_a_rare_reward_gets_half_of_the_budget_to_be_found():
+    def steps_at_finding(total):
+        found = []
+        with canter.Trainer(toys.toy(pay=lambda self, action: 0.0), QUICK, workers=0, total_steps=total) as trainer:
+            trainer.train(8192, lambda _, now: found.extend(now.steps for f in now.findings if "reward" in f.kind))
+        return found
+
+    assert (steps_at_finding(12_000), steps_at_finding(100_000)) == ([6144], [])
