@@ -17,6 +17,7 @@ from canter.store.run import Choice, Run
 _LEAST_TRANSITIONS = 768  # Fewer than any default warm-up, so that no update is compiled for a network that is dropped.
 _MEMORY = 64
 _LEAST_EPISODES = 4
+_MOST_TO_WAIT, _LEAST_TO_WAIT = 0.25, 20_000  # A share of the budget, and steps. A late change would unsettle a critic.
 _SHORTEST_HORIZON, _USUAL_HORIZON, _LONGEST_HORIZON = 10, 100, 1000
 
 
@@ -29,13 +30,13 @@ class Probe:
         self._steps = self._rewarded = 0
         self._usual_reward: float | None = None
 
-    def after_round(self, run: Run, batches: Sequence[Batch], model: Model) -> dict[str, Choice]:
-        """The choices that it can now make."""
+    def after_round(self, run: Run, batches: Sequence[Batch], model: Model, progress: float) -> dict[str, Choice]:
+        """The choices that it can now make. `progress` is the share of the budget that has been spent."""
         choices: dict[str, Choice] = {}
         if "frames" in run._history.open:
             choices |= self._past(run, batches[0], model)
         if "gamma" in run._history.open:
-            choices |= self._horizon(run, batches)
+            choices |= self._horizon(run, batches, progress)
         return choices
 
     def _past(self, run: Run, batch: Batch, model: Model) -> dict[str, Choice]:
@@ -54,7 +55,7 @@ class Probe:
             return {"memory": memory, "frames": Choice(1, "memory reaches further back")}
         return {"frames": Choice(need.frames, f"the last few observations predict {gain}")}
 
-    def _horizon(self, run: Run, batches: Sequence[Batch]) -> dict[str, Choice]:
+    def _horizon(self, run: Run, batches: Sequence[Batch], progress: float) -> dict[str, Choice]:
         self._episodes += batches[0].episodes
         for batch in batches:
             if len(rewards := batch.reward[batch.active & ~batch.trajectory.done]):
@@ -64,7 +65,8 @@ class Probe:
                 self._rewarded += int((rewards != self._usual_reward).sum())
         # Short episodes end first, so it waits until about every env has ended one.
         if len(self._episodes) < max(_LEAST_EPISODES, run.num_envs or 1):
-            return {}
+            is_late = progress > _MOST_TO_WAIT and self._steps > _LEAST_TO_WAIT
+            return {"gamma": Choice(USUAL_GAMMA, "too few episodes have ended to go by")} if is_late else {}
         # Q-learning's errors add up over the horizon, where PPO's advantages reach only as far as gae_lambda lets them.
         longest = _LONGEST_HORIZON if isinstance(run.algorithm, OnPolicyAlgorithm) else _USUAL_HORIZON
         return {"gamma": choose_gamma(self._episodes, self._rewarded / max(self._steps, 1), longest)}

@@ -21,7 +21,7 @@ log = logging.getLogger("canter")
 
 USUAL_GAMMA = 0.99
 _MOST_IN_ROUND, _LEAST_ROLLOUT = 8192, 32
-_MOST_BYTES_TO_KEEP_ALL = 1024
+_MOST_BYTES_TO_KEEP_ALL = 256
 _FEW_NUMBERS = 2
 
 
@@ -48,6 +48,8 @@ def first_choices(run: Run, groups: Sequence[Group]) -> Run:
     """The run with a value for every setting. Those that must be measured get a first guess, and are marked open."""
     algorithm, network = run.algorithm, run.network or run.algorithm.default_network
     unset = {name for name in algorithm._open if getattr(algorithm, name) is None}
+    if type(algorithm) is PPO and "learning_rate" in unset and algorithm.target_kl is None:
+        unset.add("target_kl")  # It guards a rate that canter has chosen, and never limits the user's.
     choices = {name: choice for name, choice in _of_algorithm(run, groups) if name in unset}
     to_measure = {*run._history.open, *(unset & {"rollout_steps"})}
     if "gamma" in unset and type(algorithm) in ALGORITHMS.values():
@@ -97,6 +99,7 @@ def _of_ppo(algorithm: PPO, groups: Sequence[Group]) -> Iterator[tuple[str, Choi
         yield "minibatch_size", Choice(256, f"{many}, so gradients are noisy")
         yield "gae_lambda", Choice(0.95, f"{many}, so long sums of rewards are noisy")
         yield "entropy_coef", Choice(0.0, f"{many}, and a bonus would keep them from becoming precise")
+        yield "target_kl", Choice(0.05, f"{many}, whose small changes can add up to too large an update")
     else:
         rate = 1e-3
         yield "minibatch_size", Choice(128, "few or discrete actions learn sooner from small steps")

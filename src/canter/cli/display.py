@@ -58,15 +58,16 @@ class Display(logging.Handler):
             speed = (progress.steps - steps) / (progress.seconds - seconds)
         else:  # The first round's compile will not come again.
             speed = progress.steps_per_second / (1 - progress.time_shares["compiling"])
-        left = timedelta(seconds=round((progress.target_steps - progress.steps) / speed))
+        is_timed = progress.seconds_left is not None
+        left = progress.seconds_left if is_timed else (progress.target_steps - progress.steps) / speed
         figures = {
-            "steps": f"{progress.steps:,} / {progress.target_steps:,}",
+            "steps": f"{progress.steps:,}" + ("" if is_timed else f" / {progress.target_steps:,}"),
             "speed": f"{speed:,.0f} steps/s",
             "return": _number(progress.mean_return)
             + self._trend()
             + ("" if math.isnan(self._evaluated) else f" (evaluated {_number(self._evaluated)})"),
             **{f"info/{key}": _number(value) for key, value in progress.info.items()},
-            "left": str(left),
+            "left": str(timedelta(seconds=round(left or 0))),
             "time": describe_shares(progress.time_shares),
         }
         if self._live:
@@ -112,7 +113,10 @@ class Display(logging.Handler):
         for finding in self._findings:
             table.add_row(Text("finding", "dim"), Text(f"{finding.heading}: {finding.advice}", "yellow"))
         table.add_row()
-        table.add_row("", ProgressBar(progress.target_steps, progress.steps, width=_CURVE_WIDTH))
+        done = progress.steps / progress.target_steps
+        if progress.seconds_left is not None:
+            done = progress.seconds / (progress.seconds + progress.seconds_left)
+        table.add_row("", ProgressBar(1.0, done, width=_CURVE_WIDTH))
         for label in ("steps", "left", "speed", "time"):
             table.add_row(Text(label, "dim"), Text(figures[label]))
         return table

@@ -103,7 +103,10 @@ def _train(planned: Run, given: Mapping[str, Any], whole: Path) -> dict[str, Any
                 print(f"Stopped at {trainer.steps:,} steps, since {_STOPS[trainer.stopped_by]}.")
             episodes = trainer.settings.episodes_to_score  # A policy that stands still may make each take minutes.
             print(f"The run is saved. Playing {evaluate.counted_episodes(episodes)}; Ctrl-C skips that.", flush=True)
-            play, best = partial(trainer.evaluate, episodes, best=True), Checkpoint(handed_over(out))
+            play, best = (
+                partial(trainer.evaluate, episodes, best=True),
+                Checkpoint(handed_over(out, trainer.best_steps == trainer.steps)),
+            )
             evaluate.introduce(best, "best")
             result |= {"out": str(out), "steps": trainer.steps, "best_steps": trainer.best_steps}
             result |= evaluate.report(evaluation := play())

@@ -220,7 +220,10 @@ class Population:
         """With the frames that acting saw, so that all that follows takes them for the observation."""
         if not self.model.frames.size:
             return experience
-        return experience._replace(inputs=self.model.frames.stack(np, experience.inputs, experience.inputs[MEMORY])[0])
+        inputs, _ = self.model.frames.stack(np, experience.inputs, experience.inputs[MEMORY])
+        if not self.model.lstms:
+            del inputs[MEMORY]
+        return experience._replace(inputs=inputs)
 
     def _jobs(self, state: TrainState, experience: Experience, reward_scale: float, progress: float) -> Iterator[Job]:
         """Adds a round's experience to the policy's source, and draws the data for each call of the update."""

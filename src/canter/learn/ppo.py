@@ -32,7 +32,7 @@ class PPO(OnPolicyAlgorithm):
     value_coef: float = 0.5
     """The weight of the critic's squared error."""
     target_kl: float | None = None
-    """If set, a round's learning stops at the first minibatch whose KL divergence passes 1.5 times this."""
+    """A round's learning stops once a minibatch's KL divergence passes 1.5 times this. A default rate may set it."""
     anneal: bool | None = None
     """Lower learning_rate and clip_range linearly to zero over the run. False also keeps a default rate constant."""
 

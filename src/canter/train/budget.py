@@ -26,3 +26,6 @@ class Budget:
         by_steps, seconds = (self._target - steps) / round_steps, self._deadline - perf_counter() - reserve
         by_time = seconds / self._round_seconds - 0.5 if self._round_seconds else 2 if seconds > 0 else 1
         return max(math.ceil(by_steps if seconds == math.inf else min(by_steps, by_time)), 1)
+
+    def seconds_left(self) -> float | None:
+        return None if self._deadline == math.inf else max(self._deadline - perf_counter(), 0.0)

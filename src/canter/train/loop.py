@@ -120,6 +120,7 @@ class Loop:
                 progress = Progress(
                     steps=clock.steps,
                     target_steps=clock.steps + (left - 1) * size,
+                    seconds_left=self._budget.seconds_left(),
                     rounds=clock.rounds,
                     seconds=clock.seconds,
                     steps_per_second=size / seconds,
@@ -165,7 +166,8 @@ class Loop:
     def _evaluate(self, is_last: bool) -> Evaluation | None:
         """One of the run's own evaluations, if one is due."""
         parts, run = self._parts, self._parts.run
-        can_rank = parts.can_rank and not isinstance(run.eval_env, MissingEnv)
+        # Evaluations play on this machine, and would keep a whole cluster waiting.
+        can_rank = parts.can_rank and parts.envs.pool.shares_memory and not isinstance(run.eval_env, MissingEnv)
         if (plan := parts.evaluations.due(run, parts.round_steps, can_rank=can_rank, is_last=is_last)) is None:
             return None
         evaluation = parts.evaluations.take(run, plan, parts.round_steps)

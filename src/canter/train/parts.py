@@ -35,6 +35,7 @@ from canter.train.sampling import TrainingEnvs
 log = logging.getLogger("canter")
 
 _OF_THE_PACE = ("algorithm", "network", "num_envs", "rollout_steps")
+_MOST_STEPS_TO_LOSE = 4096
 
 
 class Parts:
@@ -66,7 +67,7 @@ class Parts:
             self.record = describe(run, self.envs.workers)
             self._probe, self.monitor = Probe(), Monitor()
             self.diagnosis = RunDiagnosis(run, policies, clock, scores, self.monitor)
-            self.evaluations = Evaluations(clock, scores, policies, self._score)
+            self.evaluations = Evaluations(clock, scores, policies, self._score, self.envs.fewest_episodes())
             self.checkpoints = Checkpoints(policies, clock, scores, self.folder, self.write)
             self.checkpoints.recall(self.record)
             self.log = RunLog(self.folder, policies.populations[0].learner.metrics, run.loggers)
@@ -101,17 +102,17 @@ class Parts:
 
     def choose_for_budget(self) -> None:
         """Before a run's first step. With a budget of time, it times a few steps, which count."""
-        run, groups, is_open = self.run, self.policies.groups, set(self.run._history.open).__contains__
-        if not any(map(is_open, _OF_THE_PACE)):
+        run, groups, unsettled = self.run, self.policies.groups, set(self.run._history.open)
+        if unsettled.isdisjoint(_OF_THE_PACE):
             return
         step_seconds = self.envs.time_steps(self.clock.tick) if run.total_time else None
-        if is_open("algorithm"):
-            is_free = self.policies.is_as_built and not self.envs.is_altered and not run.start_from
+        if "algorithm" in unsettled:
+            is_free = self.policies.is_as_built and not self.envs.is_altered and not run.critic_keys
             choice = pace.choose_algorithm(groups, step_seconds if is_free else None)
             if choice.value != "ppo":
                 run = self._with_algorithm(choice.value)
             run = with_choices(run, {"algorithm": choice})
-        if step_seconds and is_open("rollout_steps"):
+        if step_seconds and "rollout_steps" in unsettled:
             run = with_choices(run, pace.shorter_round(run, step_seconds))
         say(run._history.choices)
         self._adopt(with_choices(run, {}, _OF_THE_PACE))
@@ -136,10 +137,13 @@ class Parts:
         run = self.run
         if not run._history.open:
             return
-        # Only the default policies can be built afresh.
-        closed = ["frames"] if not self.policies.is_as_built and "frames" in run._history.open else []
+        # Only the default policies can be built afresh, and only while little would be lost.
+        can_rebuild = self.policies.is_as_built and self.clock.steps <= _MOST_STEPS_TO_LOSE + 2 * self.round_steps
+        closed = [] if can_rebuild or "frames" not in run._history.open else ["frames"]
         run = with_choices(run, {}, closed)
-        if (choices := self._probe.after_round(run, batches, self.policies.models[0])) or closed:
+        if (
+            choices := self._probe.after_round(run, batches, self.policies.models[0], self.policies.progress)
+        ) or closed:
             say(choices)
             self._adopt(with_choices(run, choices))
             if self.folder:

@@ -19,6 +19,8 @@ class Progress:
     """Env steps of the whole run, over all envs."""
     target_steps: int
     """Where this call of `train` will stop. With a budget of time, an estimate."""
+    seconds_left: float | None
+    """Of this call's budget of time, if it has one."""
     rounds: int
     """Of the whole run."""
     seconds: float

@@ -145,6 +145,12 @@ class TrainingEnvs:
                 self.sampler.set_lineups([policies.lineup({})] * len(envs))
             self._are_new = False
 
+    def fewest_episodes(self) -> int:
+        """That an evaluation pays for, however few it plays: one for each worker, different env or sub-env."""
+        if self.pool.is_batched:
+            return self.pool.num_envs
+        return max(self.workers, len(set(map(id, self._factories))))
+
     def set_attr(self, name: str, value: Any) -> None:
         self.sampler.set_attr(name, value)
         self._attributes[name], self.is_altered = value, True

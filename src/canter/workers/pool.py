@@ -52,6 +52,7 @@ class WorkerPool:
 
     Attributes:
         spans: The envs of each worker.
+        is_batched: Whether the factories make batches of envs.
         restarted: Workers that have been rebuilt. Whoever tracks their episodes takes them out again.
     """
 
@@ -95,7 +96,9 @@ class WorkerPool:
             for worker in range(len(self.spans)):
                 self.backend.start(worker)
             built = self._build_all(seeds)
-            if sizes := [reply for reply in built.values() if isinstance(reply, int)]:
+            sizes = [reply for reply in built.values() if isinstance(reply, int)]
+            self.is_batched = bool(sizes)
+            if sizes:
                 self._arrange_batches(sizes, wanted, is_allowed=seeds is not None)
                 built = self._build_all(seeds)
             everyone = range(len(self.spans))

@@ -28,7 +28,7 @@ class Rollouts(Source):
         rows = min(algorithm.minibatch_size, algorithm.rollout_steps * columns)
         order_bytes = 32 * algorithm.epochs * algorithm.rollout_steps * columns
         require_memory(order_bytes, "The order of a round's minibatches", "Lower epochs or rollout_steps.")
-        self._length = min(rows, algorithm.rollout_steps, algorithm.sequence_length or rows) if model.memory_size else 1
+        self._length = min(rows, algorithm.rollout_steps, algorithm.sequence_length or rows) if model.lstms else 1
         self._width, self._head = rows // self._length, model.head
         self._waiting: list[Experience] = []
 

@@ -31,10 +31,14 @@ class Evaluations:
 
     Args:
         score: As `Evaluator.score`, of the present policies.
+        fewest_episodes: Fewer would take as long.
     """
 
-    def __init__(self, clock: Clock, scores: Scores, policies: PolicyMap, score: Callable[..., Evaluation]) -> None:
+    def __init__(
+        self, clock: Clock, scores: Scores, policies: PolicyMap, score: Callable[..., Evaluation], fewest_episodes: int
+    ) -> None:
         self._clock, self._scores, self._policies, self._score = clock, scores, policies, score
+        self._fewest = max(fewest_episodes, _LEAST_EPISODES)
         self._step_seconds: float | None = None
 
     def due(self, run: Run, round_steps: int, *, can_rank: bool, is_last: bool) -> Plan | None:
@@ -48,7 +52,7 @@ class Evaluations:
         if run.eval_every == 0 or not can_rank or not self._scores.recent:
             return None
         each, allowance = self._episode_steps(), _SHARE * clock.steps - clock.eval_steps
-        least, total = (run.eval_episodes or _LEAST_EPISODES) * each, clock.steps / (clock.progress(run) or 1.0)
+        least, total = max(run.eval_episodes or 0, self._fewest) * each, clock.steps / (clock.progress(run) or 1.0)
         if not clock.eval_steps:
             allowance -= _OPENING_ROUNDS * round_steps
         if is_last:  # The last weights are always a candidate beside any others, unless earlier calls are in debt.
@@ -58,18 +62,21 @@ class Evaluations:
             is_due = (
                 allowance >= least and leaves_last and clock.steps - clock.evaluated_at >= total / _MOST_EVALUATIONS
             )
-        episodes = run.eval_episodes or min(max(int(allowance / each), _LEAST_EPISODES), _MOST_EPISODES)
         # A policy that loops in an env with no time limit must not take over the run.
-        return Plan(episodes, 100 + 4 * int(max(length for _, length in self._scores.recent))) if is_due else None
+        max_steps = 100 + 4 * int(max(length for _, length in self._scores.recent))
+        return Plan(self._episodes(run, allowance), max_steps) if is_due else None
 
     def seconds_of_last(self, run: Run, training_step_seconds: float) -> float:
         """About how long the evaluation of the last weights will take."""
         if not (run.eval_every or self._clock.eval_steps) or not self._scores.recent:
             return 0.0
-        each, allowance = self._episode_steps(), _SHARE * self._clock.steps - self._clock.eval_steps
-        episodes = min(max(allowance / each, _LEAST_EPISODES), _MOST_EPISODES)
-        episodes = run.episodes_to_score if run.eval_every or run.eval_episodes else episodes
-        return episodes * each * (self._step_seconds or training_step_seconds)
+        episodes = self._episodes(run, _SHARE * self._clock.steps - self._clock.eval_steps)
+        return episodes * self._episode_steps() * (self._step_seconds or training_step_seconds)
+
+    def _episodes(self, run: Run, allowance: float) -> int:
+        if run.eval_every or run.eval_episodes:
+            return run.episodes_to_score
+        return max(min(int(allowance / self._episode_steps()), _MOST_EPISODES), self._fewest)
 
     def _episode_steps(self) -> float:
         return mean(length for _, length in self._scores.recent) + _EPISODE_STEPS
@@ -89,7 +96,9 @@ class Evaluations:
         self._policies.deterministic = not is_better
         steps = sum(episode.length + _EPISODE_STEPS for evaluation in played for episode in evaluation.episodes)
         clock.evaluated_at = clock.steps
-        clock.eval_steps += steps + is_first * _OPENING_ROUNDS * round_steps
+        clock.eval_steps += (
+            steps * max(self._fewest, plan.episodes) // plan.episodes + is_first * _OPENING_ROUNDS * round_steps
+        )
         self._step_seconds = None if is_first else (perf_counter() - began) / steps
         return played[-1] if is_better else likeliest
 
