@@ -122,3 +122,13 @@ def test_a_small_board_is_read_as_a_vector():
     board, actions = toys.spaces.Box(0, 1, (6, 7, 2), np.int8), toys.spaces.Discrete(7)
     assert canter.Policy(board, actions).model.features.size == 84
     assert canter.Policy(board, actions, network=canter.Network(flatten_up_to=0)).model.features.size == 128
+
+
+def test_a_limit_on_the_kl_guards_only_a_rate_that_canter_has_chosen(tmp_path):
+    env = toys.toy(action_space=toys.spaces.Box(-1, 1, (8,)))
+    with canter.Trainer(env, workers=0) as trainer:
+        assert trainer.settings.algorithm.target_kl == 0.05
+        np.testing.assert_allclose(np.exp(trainer.policy.params["actor/log_std/action"]), 0.5)
+        trainer.save(tmp_path)
+    with canter.load(tmp_path, env, workers=0, learning_rate=0.01) as loaded:
+        assert loaded.settings.algorithm.target_kl is None

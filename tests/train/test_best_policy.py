@@ -119,3 +119,27 @@ def test_a_rare_reward_gets_half_of_the_budget_to_be_found():
         return found
 
     assert (steps_at_finding(12_000), steps_at_finding(100_000)) == ([6144], [])
+
+
+@pytest.mark.parametrize("change", ["call", "eval_env"])
+def test_a_best_that_can_no_longer_be_compared_is_kept_and_does_not_stay_the_best(change, tmp_path):
+    with canter.Trainer(Moody, QUICK, num_envs=2, workers=0, out=tmp_path, eval_env=Moody) as trainer:
+        Moody.mood = 1.0
+        trainer.train(100_000, lambda _, progress: not progress.evaluation)
+    given = {"eval_env": Moody} if change == "call" else {}
+    with canter.load(tmp_path, Moody, workers=0, **given) as loaded:
+        if change == "call":
+            loaded.call("run", id)
+        with pytest.warns(RuntimeWarning, match="is now best-earlier-1"):
+            assert loaded.train(1).best_steps == loaded.steps
+    assert_same(canter.load_policy(tmp_path).params, loaded.policy.params)
+    assert_same(canter.load_policy(tmp_path / "best-earlier-1.safetensors").params, trainer.policy.params)
+
+
+def test_a_first_evaluation_does_not_displace_a_better_policy_from_before_it():
+    with canter.Trainer(Moody, QUICK, num_envs=2, workers=0) as trainer:
+        Moody.mood, evaluations = 1.0, []
+        trainer.train(1024)
+        Moody.mood = 0.0
+        assert trainer.train(12_000, lambda _, now: evaluations.append(now.evaluation)).best_steps == 1024
+    assert any(evaluations)

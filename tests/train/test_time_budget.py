@@ -85,3 +85,10 @@ def test_train_needs_a_budget_and_tells_a_time_from_steps():
         for arguments, message in [((), "needs a budget"), (("5m",), "time='5m'")]:
             with pytest.raises(canter.UsageError, match=message):
                 trainer.train(*arguments)
+
+
+def test_a_time_leaves_the_users_total_steps_alone_and_no_untrained_policy_is_evaluated(tick):
+    algorithm, settings = canter.PPO(epochs=1, anneal=True), {"total_steps": 10**6, "eval_every": 10**5, "stop_at": 1}
+    with canter.Trainer("CartPole-v1", algorithm, num_envs=1, workers=0, **settings) as trainer:
+        assert [trainer.train(time=3, callback=tick).stopped_by for _ in range(2)] == [None, None]
+        assert trainer.settings.total_time is None

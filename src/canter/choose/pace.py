@@ -31,9 +31,9 @@ def choose_algorithm(groups: Sequence[Group], step_seconds: float | None) -> Cho
     return Choice("sac" if is_bounded else "dqn", f"{cost}, so it pays to learn from each one many times")
 
 
-def shorter_round(run: Run, step_seconds: float) -> dict[str, Choice]:
+def shorter_round(run: Run, seconds: float, step_seconds: float) -> dict[str, Choice]:
     """A run can only end between rounds, and learns little in a few."""
-    steps = max(int((run.total_time or 0) / _LEAST_ROUNDS / (step_seconds * (run.num_envs or 1))), _LEAST_ROLLOUT)
+    steps = max(int(seconds / _LEAST_ROUNDS / (step_seconds * (run.num_envs or 1))), _LEAST_ROLLOUT)
     if steps >= run.algorithm.rollout_steps or getattr(run.algorithm, "updates", None):
         return {}
     reason = f"a step takes {duration(step_seconds)}, and the budget should have room for {_LEAST_ROUNDS} rounds"

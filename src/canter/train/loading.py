@@ -79,6 +79,8 @@ def resumed(checkpoint: Checkpoint, algorithm: Algorithm | None, encoder: Encode
     _require_changeable(changes, before, type(algorithm).__name__)
     given_as_fixed = ["frames"] if changes.keys() & {"frames", "memory"} else []
     changes = {name: value for name, value in changes.items() if name not in FIXED}
+    if "learning_rate" in changes and "target_kl" in header["choices"]:  # It guarded the rate that canter chose.
+        changes = {"target_kl": None} | changes
     algorithm = replaced(algorithm, {name: changes[name] for name in changes.keys() & of_algorithm})
     of_run = {name: changes[name] for name in changes.keys() - of_algorithm}
     run = recall_run(checkpoint, encoder, algorithm=algorithm, out=out, **of_run)

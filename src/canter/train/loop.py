@@ -11,7 +11,6 @@ from canter.errors import UsageError
 from canter.learn.interface.algorithm import settings_at
 from canter.learn.population import Metrics
 from canter.score.evaluation import Evaluation, standard_error
-from canter.store.env_record import MissingEnv
 from canter.train.budget import Budget
 from canter.train.clock import mean, mean_over_policies
 from canter.train.interrupts import exiting_on_sigterm, uninterrupted
@@ -40,8 +39,6 @@ class Loop:
             run = dataclasses.replace(
                 run, total_steps=steps and clock.steps + steps, total_time=seconds and clock.seconds + seconds
             )
-        elif seconds and not (clock.steps or run.total_time):
-            run = dataclasses.replace(run, total_time=seconds)
         if run.algorithm.learning_rate and settings_at(run.algorithm, 1.0).get("learning_rate") == 0:
             last_start = clock.steps + ((steps or 1) - 1) // parts.round_steps * parts.round_steps
             if dataclasses.replace(clock, steps=last_start).progress(run) == 1:
@@ -79,7 +76,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             if parts.folder:
                 stack.enter_context(parts.folder.holding(parts.record["run_id"], parts.lineage))
-            parts.choose_for_budget()
+            parts.choose_for_budget(self._budget.seconds_left())
             if parts.folder:
                 parts.folder.begin(parts.record, parts.clock.steps)
             parts.checkpoints.begin(parts.record)
@@ -88,16 +85,17 @@ class Loop:
                 yield
             except BaseException as error:
                 try:
-                    parts.checkpoints.save(parts.run, parts.can_rank)
+                    parts.save()
                 except OSError as second:
                     error.add_note(f"The run could not be saved: {second}")
                 raise
-            parts.checkpoints.save(parts.run, parts.can_rank)
+            parts.save()
 
     def _rounds(self) -> Stop | None:
         """Says what stopped them early."""
         parts, clock, scores = self._parts, self._parts.clock, self._parts.scores
-        if clock.is_due(parts.run.eval_every, parts.round_steps):  # Its last evaluation may have been cut short.
+        # Its last evaluation may have been cut short.
+        if clock.rounds and clock.is_due(parts.run.eval_every, parts.round_steps):
             self._evaluate(is_last=False)
             if clock.evaluated_at > self._before.evaluated_at and scores.stopped_by:
                 return scores.stopped_by
@@ -139,7 +137,7 @@ class Loop:
                 began, before = now, timings
                 parts.choose_from_round(batches)
                 if clock.is_due(parts.run.checkpoint_every, size):
-                    parts.checkpoints.save(parts.run, parts.can_rank)
+                    parts.save()
                 with parts.log.recording(progress, clock, in_round, len(parts.policies) > 1):
                     goes_on = self._goes_on(progress)
             if not goes_on:
@@ -166,9 +164,9 @@ class Loop:
     def _evaluate(self, is_last: bool) -> Evaluation | None:
         """One of the run's own evaluations, if one is due."""
         parts, run = self._parts, self._parts.run
-        # Evaluations play on this machine, and would keep a whole cluster waiting.
-        can_rank = parts.can_rank and parts.envs.pool.shares_memory and not isinstance(run.eval_env, MissingEnv)
-        if (plan := parts.evaluations.due(run, parts.round_steps, can_rank=can_rank, is_last=is_last)) is None:
+        if (
+            plan := parts.evaluations.due(run, parts.round_steps, is_allowed=parts.can_evaluate, is_last=is_last)
+        ) is None:
             return None
         evaluation = parts.evaluations.take(run, plan, parts.round_steps)
         with parts.timings.measure("logging"):

@@ -95,25 +95,35 @@ class Parts:
         """Whether a higher score means a better policy: one learns, against the same players, in the same env."""
         run, policies = self.run, self.policies
         is_fixed = run.matchmaker is None and not self.envs.is_altered
-        return is_fixed and len(policies.learners) == 1
+        plays_itself = policies.groups[0].multi_agent and not run.eval_lineup
+        return is_fixed and not plays_itself and len(policies.learners) == 1
+
+    @property
+    def can_evaluate(self) -> bool:
+        """Whether it may without being asked. Evaluations play on this machine, and would keep a cluster waiting."""
+        return self.can_rank and self.envs.pool.shares_memory and not isinstance(self.run.eval_env, MissingEnv)
+
+    def save(self) -> None:
+        self.checkpoints.save(self.run, can_rank=self.can_rank, can_evaluate=self.can_evaluate)
 
     def set_run(self, run: Run) -> None:
         self.run, self.record = run, describe(run, self.envs.workers)
 
-    def choose_for_budget(self) -> None:
+    def choose_for_budget(self, seconds: float | None) -> None:
         """Before a run's first step. With a budget of time, it times a few steps, which count."""
         run, groups, unsettled = self.run, self.policies.groups, set(self.run._history.open)
-        if unsettled.isdisjoint(_OF_THE_PACE):
+        if self.clock.rounds:
             return
-        step_seconds = self.envs.time_steps(self.clock.tick) if run.total_time else None
+        seconds = run.total_time or seconds
+        step_seconds = self.envs.time_steps(self.clock.tick) if seconds and unsettled & set(_OF_THE_PACE) else None
         if "algorithm" in unsettled:
             is_free = self.policies.is_as_built and not self.envs.is_altered and not run.critic_keys
             choice = pace.choose_algorithm(groups, step_seconds if is_free else None)
             if choice.value != "ppo":
                 run = self._with_algorithm(choice.value)
             run = with_choices(run, {"algorithm": choice})
-        if step_seconds and "rollout_steps" in unsettled:
-            run = with_choices(run, pace.shorter_round(run, step_seconds))
+        if seconds and step_seconds and "rollout_steps" in unsettled:
+            run = with_choices(run, pace.shorter_round(run, seconds, step_seconds))
         say(run._history.choices)
         self._adopt(with_choices(run, {}, _OF_THE_PACE))
 

@@ -80,7 +80,7 @@ class Trainer:
         return Loop(self._parts, steps, None if time is None else as_seconds("time", time), goes_on).train()
 
     def save(self, path: PathLike) -> Path:
-        """Writes all that `load` needs to carry on, to a `.safetensors` file or into a folder. Returns the file."""
+        """Writes the present weights and all that `load` needs, to a `.safetensors` file or folder. Gives the file."""
         parts = self._parts
         with saving(file := checkpoint_file(path), parts.record["run_id"], parts.lineage, parts.folder):
             parts.write(file)

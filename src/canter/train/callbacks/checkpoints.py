@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from canter.errors import warn
 from canter.policy import Policy
-from canter.score.evaluation import Evaluation
+from canter.score.evaluation import Evaluation, standard_error
 from canter.store.checkpoint import BEST, LATEST, SUFFIX, Checkpoint
 from canter.store.folder import RunFolder, read_header
 from canter.store.policies import read_model, read_player
@@ -22,7 +22,7 @@ class Best(NamedTuple):
     """The policies that learn, as they were at a step count, and the score for which they were chosen."""
 
     steps: int
-    score: float | None
+    score: float
     policies: Mapping[str, Policy]
 
 
@@ -74,18 +74,25 @@ class Checkpoints:
             return
         path = self._folder.path
         if (path / BEST).exists() and not ((best := read_header(path / BEST)) and same_scoring(best, record)):
-            names = (path / f"best-earlier-{number}{SUFFIX}" for number in itertools.count(1))
-            kept = (path / BEST).rename(next(name for name in names if not name.exists()))
-            warn(f"The env or the way of scoring has changed, so the best checkpoint so far is now {kept.name}.")
+            self._set_aside("The env or the way of scoring has changed")
         if read_header(path / LATEST).get("run_id") != record["run_id"]:  # So that a run killed outright can resume.
             self._write(LATEST)
+
+    def _set_aside(self, cause: str) -> None:
+        """Keeps a best checkpoint that later ones cannot be compared with."""
+        self.best, self._scores.best_return, self._scores.best_is_evaluated = None, None, False
+        if self._folder and (best := self._folder.path / BEST).exists():
+            names = (best.with_name(f"best-earlier-{number}{SUFFIX}") for number in itertools.count(1))
+            kept = best.rename(next(name for name in names if not name.exists()))
+            warn(f"{cause}, so the best checkpoint so far is now {kept.name}.")
 
     def after_evaluation(self, run: Run, evaluation: Evaluation, is_periodic: bool) -> None:
         """Counts its score. Only a periodic evaluation can end the run."""
         scores, score = self._scores, evaluation.score(run.best_by)
         if is_periodic and not math.isnan(score):
             scores.evaluations_since_best += 1
-        is_best = scores.count_score(score, is_evaluated=True, minimize=run.minimize)
+        has_fallen = self._has_fallen(run, score)
+        is_best = not has_fallen and scores.count_score(score, is_evaluated=True, minimize=run.minimize)
         if is_periodic and run.stop_at is not None and evaluation.mean >= run.stop_at:
             scores.stopped_by = "stop_at"
         elif is_periodic and run.patience and scores.evaluations_since_best >= run.patience:
@@ -94,17 +101,27 @@ class Checkpoints:
             self._keep(score)
             self._write(LATEST)
 
-    def save(self, run: Run, can_rank: bool) -> None:
+    def _has_fallen(self, run: Run, score: float) -> bool:
+        """Whether a best that was never evaluated still stands, since both training and this score are below it."""
+        if self.best is None or self._scores.best_is_evaluated:
+            return False
+        recent, sign = self._recent(run), -1 if run.minimize else 1
+        fall = sign * (self.best.score - mean(recent))
+        return sign * (self.best.score - score) > 0 and fall > 3 * standard_error(recent)
+
+    def _recent(self, run: Run) -> list[float]:
+        return list(self._scores.recent_info.get(run.best_by, ())) if run.best_by else self._scores.returns
+
+    def save(self, run: Run, *, can_rank: bool, can_evaluate: bool) -> None:
         """Writes the latest. Until the first evaluation, training's last episodes say whether it is the best too."""
-        scores = self._scores
-        recent = scores.recent_info.get(run.best_by, ()) if run.best_by else scores.returns
-        if not (run.eval_every or can_rank) and (scores.best_is_evaluated or not run.best_by):
-            self.best, scores.best_return, scores.best_is_evaluated = None, None, False
-        if not (run.eval_every or can_rank or run.best_by):
-            if self._clock.steps:
+        scores, is_ranked = self._scores, can_rank or run.best_by is not None
+        if not run.eval_every:
+            if scores.best_return is not None and not (can_evaluate if scores.best_is_evaluated else is_ranked):
+                self._set_aside("The run can no longer be scored as it was")
+            if not is_ranked and self._clock.steps:
                 self._write(BEST)
-        elif not run.eval_every and scores.count_score(mean(recent), is_evaluated=False, minimize=run.minimize):
-            self._keep(mean(recent))
+            elif scores.count_score(score := mean(self._recent(run)), is_evaluated=False, minimize=run.minimize):
+                self._keep(score)
         self._write(LATEST)
 
     def _keep(self, score: float) -> None:

@@ -11,8 +11,8 @@ from canter.store.run import Purpose, Run
 from canter.train.clock import Clock, Scores, mean
 from canter.train.policies import PolicyMap
 
-# They may take this many steps for each step of training. With no learning, a step of theirs takes less time.
-_SHARE = 0.06
+# They may take this many steps for each step of training. With one env to a worker, a step can take twice as long.
+_SHARE = 0.05
 _EPISODE_STEPS = 50  # Starting an episode takes as long as about this many steps.
 _OPENING_ROUNDS = 2  # And starting the envs as long as about this many rounds.
 _LEAST_EPISODES, _MOST_EPISODES, _MOST_EVALUATIONS = 5, 50, 10
@@ -41,15 +41,15 @@ class Evaluations:
         self._fewest = max(fewest_episodes, _LEAST_EPISODES)
         self._step_seconds: float | None = None
 
-    def due(self, run: Run, round_steps: int, *, can_rank: bool, is_last: bool) -> Plan | None:
-        """After a round. `can_rank` says whether one that the user has not asked for would mean anything."""
+    def due(self, run: Run, round_steps: int, *, is_allowed: bool, is_last: bool) -> Plan | None:
+        """After a round. `is_allowed` says whether it may take one that the user has not asked for."""
         clock = self._clock
         if clock.evaluated_at == clock.steps:
             return None
         if run.eval_every:
             is_periodic = clock.is_due(run.eval_every, round_steps)
             return Plan(run.episodes_to_score, is_periodic=is_periodic) if is_periodic or is_last else None
-        if run.eval_every == 0 or not can_rank or not self._scores.recent:
+        if run.eval_every == 0 or not is_allowed or not self._scores.recent:
             return None
         each, allowance = self._episode_steps(), _SHARE * clock.steps - clock.eval_steps
         least, total = max(run.eval_episodes or 0, self._fewest) * each, clock.steps / (clock.progress(run) or 1.0)
