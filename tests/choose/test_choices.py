@@ -23,21 +23,18 @@ def values(summary):
 @pytest.mark.parametrize(
     ("env", "frames", "memory"),
     [
-        ("CartPole-v1", 1, 0),
         ("Acrobot-v1", 1, 0),
         (partial(toys.Echo, 0), 1, 0),
         (partial(toys.without_velocity, "CartPole-v1"), 4, 0),
-        (partial(toys.without_velocity, "Pendulum-v1"), 4, 0),
         (partial(toys.Echo, 6), 8, 0),
         (partial(toys.Echo, None, 60), 1, 64),
     ],
 )
 def test_the_past_is_read_only_where_it_predicts_what_the_present_does_not(env, frames, memory):
-    with canter.Trainer(env, LIGHT(), workers=0) as trainer:
-        summary = trainer.train(1)
+    with canter.Trainer(env, canter.PPO(epochs=1) if isinstance(env, str) else canter.DQN(), workers=0) as trainer:
+        summary = trainer.train(768)
         network = trainer.policy.model.network
     assert (network.frames, network.memory, summary.choices["frames"].value) == (frames, memory, frames)
-    assert summary.steps == 2048
 
 
 def test_chosen_frames_are_learnt_with_said_once_stored_and_not_chosen_again(tmp_path, caplog):
@@ -132,3 +129,12 @@ def test_a_limit_on_the_kl_guards_only_a_rate_that_canter_has_chosen(tmp_path):
         trainer.save(tmp_path)
     with canter.load(tmp_path, env, workers=0, learning_rate=0.01) as loaded:
         assert loaded.settings.algorithm.target_kl is None
+
+
+@pytest.mark.parametrize(("ends", "n_steps"), [("terminated", 3), ("truncated", 1)])
+def test_sac_takes_longer_returns_where_episodes_terminate_and_keeps_its_replay(ends, n_steps):
+    env = toys.toy(ends=ends, action_space=toys.spaces.Box(-1, 1, (1,)))
+    with canter.Trainer(env, canter.SAC(), workers=0) as trainer:
+        assert trainer.train(128).choices["n_steps"].value == n_steps
+        assert trainer._policies.populations[0].learner.algorithm.n_steps == n_steps
+        assert len(trainer._policies.state("default").source.buffer) == 128

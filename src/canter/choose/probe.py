@@ -35,8 +35,8 @@ class Probe:
         choices: dict[str, Choice] = {}
         if "frames" in run._history.open:
             choices |= self._past(run, batches[0], model)
-        if "gamma" in run._history.open:
-            choices |= self._horizon(run, batches, progress)
+        if wanted := {"gamma", "n_steps"}.intersection(run._history.open):
+            choices |= {name: one for name, one in self._horizon(run, batches, progress).items() if name in wanted}
         return choices
 
     def _past(self, run: Run, batch: Batch, model: Model) -> dict[str, Choice]:
@@ -66,10 +66,17 @@ class Probe:
         # Short episodes end first, so it waits until about every env has ended one.
         if len(self._episodes) < max(_LEAST_EPISODES, run.num_envs or 1):
             is_late = progress > _MOST_TO_WAIT and self._steps > _LEAST_TO_WAIT
-            return {"gamma": Choice(USUAL_GAMMA, "too few episodes have ended to go by")} if is_late else {}
+            reason = "too few episodes have ended to go by"
+            return {"gamma": Choice(USUAL_GAMMA, reason), "n_steps": Choice(1, reason)} if is_late else {}
         # Q-learning's errors add up over the horizon, where PPO's advantages reach only as far as gae_lambda lets them.
         longest = _LONGEST_HORIZON if isinstance(run.algorithm, OnPolicyAlgorithm) else _USUAL_HORIZON
-        return {"gamma": choose_gamma(self._episodes, self._rewarded / max(self._steps, 1), longest)}
+        gamma = choose_gamma(self._episodes, self._rewarded / max(self._steps, 1), longest)
+        if all(episode.truncated for episode in self._episodes):
+            return {"gamma": gamma, "n_steps": Choice(1, "episodes end only at a time limit, and one step costs least")}
+        return {
+            "gamma": gamma,
+            "n_steps": Choice(3, "episodes can terminate, and longer returns show the cause sooner"),
+        }
 
 
 def choose_gamma(episodes: Sequence[Episode], rewarded: float, longest: int = _LONGEST_HORIZON) -> Choice:

@@ -13,6 +13,7 @@ from canter.learn.dqn import DQN
 from canter.learn.interface.algorithm import replaced
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.ppo import PPO
+from canter.learn.sac import SAC
 from canter.nets.network import Network
 from canter.store.checkpoint import to_plain
 from canter.store.run import Choice, Run
@@ -23,6 +24,7 @@ USUAL_GAMMA = 0.99
 _MOST_IN_ROUND, _LEAST_ROLLOUT = 8192, 32
 _MOST_BYTES_TO_KEEP_ALL = 256
 _FEW_NUMBERS = 2
+_NOT_MEASURED = "your own algorithm may build it into its update, so it is not measured"
 
 
 def with_choices(run: Run, choices: Mapping[str, Choice], closed: Collection[str] = ()) -> Run:
@@ -52,9 +54,9 @@ def first_choices(run: Run, groups: Sequence[Group]) -> Run:
         unset.add("target_kl")  # It guards a rate that canter has chosen, and never limits the user's.
     choices = {name: choice for name, choice in _of_algorithm(run, groups) if name in unset}
     to_measure = {*run._history.open, *(unset & {"rollout_steps"})}
-    if "gamma" in unset and type(algorithm) in ALGORITHMS.values():
-        algorithm = replaced(algorithm, {"gamma": choices.pop("gamma").value})
-        to_measure.add("gamma")
+    if type(algorithm) in ALGORITHMS.values():
+        guesses = {name: choices.pop(name).value for name in unset & {"gamma", "n_steps"}}
+        algorithm, to_measure = replaced(algorithm, guesses), to_measure | guesses.keys()
     if network.memory is None and network.frames is None:
         to_measure.add("frames")
     run = with_choices(dataclasses.replace(run, algorithm=algorithm, network=network.settled()), choices)
@@ -63,7 +65,7 @@ def first_choices(run: Run, groups: Sequence[Group]) -> Run:
 
 def _of_algorithm(run: Run, groups: Sequence[Group]) -> Iterator[tuple[str, Choice]]:
     algorithm = run.algorithm
-    yield "gamma", Choice(USUAL_GAMMA, "your own algorithm may build it into its update, so it is not measured")
+    yield "gamma", Choice(USUAL_GAMMA, _NOT_MEASURED)
     if isinstance(algorithm, OnPolicyAlgorithm):
         envs = run.num_envs or 1
         steps = max(min(128, _MOST_IN_ROUND // envs), _LEAST_ROLLOUT)
@@ -79,11 +81,9 @@ def _of_algorithm(run: Run, groups: Sequence[Group]) -> Iterator[tuple[str, Choi
 
 
 def _of_off_policy(run: Run, groups: Sequence[Group]) -> Iterator[tuple[str, Choice]]:
-    yield "learning_rate", _falling(1e-3)
-    if (numbers := _continuous_numbers(groups)) > _FEW_NUMBERS:
-        yield "n_steps", Choice(1, f"the action has {numbers} numbers, so old actions would mislead longer returns")
-    else:
-        yield "n_steps", Choice(3, "with few actions, longer returns carry news of a reward back sooner")
+    is_small_sac = isinstance(run.algorithm, SAC) and _continuous_numbers(groups) <= _FEW_NUMBERS
+    yield "learning_rate", _falling(2e-3 if is_small_sac else 1e-3)
+    yield "n_steps", Choice(1, _NOT_MEASURED)
     size = max(sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in group.obs.leaves) for group in groups)
     is_dense = all(group.obs.dense == group.obs.leaves for group in groups)
     frames = (run.network and run.network.frames) or 1

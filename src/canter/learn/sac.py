@@ -18,7 +18,7 @@ class SAC(OffPolicyAlgorithm):
     """Soft actor-critic, for bounded Box actions."""
 
     n_steps: OpenInt = None
-    """Real rewards in each target before it bootstraps. By default 3, or 1 for more than two action numbers."""
+    """Real rewards in each target before it bootstraps. By default 3 if episodes can terminate, and otherwise 1."""
     tau: float = 0.02
     """How far the target critics move towards the critics after each gradient step."""
 

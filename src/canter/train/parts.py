@@ -163,21 +163,22 @@ class Parts:
     def _adopt(self, run: Run) -> None:
         """Makes the parts fit a run with new choices. Another network starts from new weights."""
         old, policies = self.run, self.policies
-        forms = [(type(one.algorithm), one.network, one.algorithm.rollout_steps, one.num_envs) for one in (old, run)]
-        populations = self._populations(run) if forms[0] != forms[1] else None
+        starts_again = (type(old.algorithm), old.network) != (type(run.algorithm), run.network)
+        acts_anew = starts_again or old.algorithm.rollout_steps != run.algorithm.rollout_steps
+        # gamma is an argument of the update, but n_steps decides its shapes.
+        learns_anew = acts_anew or getattr(old.algorithm, "n_steps", 1) != getattr(run.algorithm, "n_steps", 1)
+        populations = self._populations(run) if learns_anew else None
         with uninterrupted():
             self.set_run(run)
-            if populations and forms[0][:2] == forms[1][:2]:
-                policies.move_to(populations)
-            elif populations:
-                policies.start_again(populations)
             if populations:
-                self.diagnosis = RunDiagnosis(run, policies, self.clock, self.scores, self.monitor)
+                (policies.start_again if starts_again else policies.move_to)(populations)
                 self.log.expect(populations[0].learner.metrics)
-                self.envs.start_actors(run)
             elif run.algorithm.gamma != old.algorithm.gamma:
                 for population in policies.populations:
                     population.set_gamma(run.algorithm.gamma)
+            if acts_anew:
+                self.diagnosis = RunDiagnosis(run, policies, self.clock, self.scores, self.monitor)
+                self.envs.start_actors(run)
 
     def new_evaluator(self, run: Run) -> Evaluator:
         workers = self.envs.workers if self.envs.pool.shares_memory else 1

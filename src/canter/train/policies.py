@@ -74,7 +74,7 @@ class PolicyMap(Mapping[str, Policy]):
         self.is_as_built = True
 
     def move_to(self, populations: Sequence[Population]) -> None:
-        """Hands the policies, which have not learnt yet, to other populations of the same networks."""
+        """Hands the policies to other populations of the same networks."""
         for old, new in zip(self.populations, populations, strict=True):
             new.states = old.states
         self.populations, self.models = populations, [one.model for one in populations]
