@@ -7,13 +7,16 @@ from .diagnose.doctor import doctor as doctor
 from .errors import ContractError as ContractError
 from .errors import UsageError as UsageError
 from .errors import WorkerError as WorkerError
+from .learn.bc import BC as BC
 from .learn.dqn import DQN as DQN
 from .learn.interface.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
 from .learn.interface.on_policy import OnPolicyAlgorithm as OnPolicyAlgorithm
 from .learn.interface.trainable import Trainable as Trainable
+from .learn.iql import IQL as IQL
 from .learn.ppo import PPO as PPO
 from .learn.sac import SAC as SAC
 from .learn.td3 import TD3 as TD3
+from .logs.dataset import Dataset as Dataset
 from .nets.network import Network as Network
 from .policy import Policy as Policy
 from .store.policies import load_policy as load_policy

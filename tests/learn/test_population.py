@@ -32,7 +32,10 @@ def test_a_policy_gets_the_same_update_in_a_population_as_alone(chunk):
     assert len(set(batch.active.sum(0))) > 2  # They have played unevenly.
     crowd.compiled = Compiled(crowd.learner.update, device, Timings(), work=0, chunk=chunk)
     crowd.learn(batch, ids, 0.0)
-    alone = Population(QUICK, crowd.model, batch.group, 2, seed=0, clip_rewards=False, device=device, timings=Timings())
+    algorithm = trainer.settings.algorithm
+    alone = Population(
+        algorithm, crowd.model, batch.group, 2, seed=0, clip_rewards=False, device=device, timings=Timings()
+    )
     alone.add("cart_3")
     before = alone.weights("cart_3", 0.0)
     alone.learn(batch, {"cart_3": ids["cart_3"]}, 0.0)

@@ -11,6 +11,7 @@ from canter.data.group import Group
 from canter.learn.catalogue import ALGORITHMS
 from canter.learn.dqn import DQN
 from canter.learn.interface.algorithm import replaced
+from canter.learn.interface.offline import OfflineAlgorithm
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.ppo import PPO
 from canter.learn.sac import SAC
@@ -57,7 +58,7 @@ def first_choices(run: Run, groups: Sequence[Group]) -> Run:
     if type(algorithm) in ALGORITHMS.values():
         guesses = {name: choices.pop(name).value for name in unset & {"gamma", "n_steps"}}
         algorithm, to_measure = replaced(algorithm, guesses), to_measure | guesses.keys()
-    if network.memory is None and network.frames is None:
+    if network.memory is None and network.frames is None and not isinstance(algorithm, OfflineAlgorithm):
         to_measure.add("frames")
     run = with_choices(dataclasses.replace(run, algorithm=algorithm, network=network.settled()), choices)
     return dataclasses.replace(run, _history=dataclasses.replace(run._history, open=sorted(to_measure)))

@@ -15,6 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from canter.data.constraints import Constraint
 from canter.data.ragged import Array
 from canter.diagnose.findings import Finding
 from canter.train.progress import Progress
@@ -66,7 +67,7 @@ class Display(logging.Handler):
             "return": _number(progress.mean_return)
             + self._trend()
             + ("" if math.isnan(self._evaluated) else f" (evaluated {_number(self._evaluated)})"),
-            **{f"info/{key}": _number(value) for key, value in progress.info.items()},
+            **_measures(progress),
             "left": str(timedelta(seconds=round(left or 0))),
             "time": describe_shares(progress.time_shares),
         }
@@ -106,9 +107,7 @@ class Display(logging.Handler):
             table.add_row(
                 "", Text(f"{''.join(bars[h] for h in heights)}  {_number(curve.min())} to {_number(curve.max())}")
             )
-        for label, text in (
-            {f"info/{key}": figures[f"info/{key}"] for key in progress.info} | _policies(progress)
-        ).items():
+        for label, text in (_measures(progress) | _policies(progress)).items():
             table.add_row(Text(label, "dim"), Text(text))
         for finding in self._findings:
             table.add_row(Text("finding", "dim"), Text(f"{finding.heading}: {finding.advice}", "yellow"))
@@ -139,6 +138,17 @@ class Display(logging.Handler):
     def __exit__(self, *exception: object) -> None:
         logging.getLogger("canter").removeHandler(self)
         self.close()
+
+
+def _measures(progress: Progress) -> dict[str, str]:
+    """The info keys, each constraint against its limit, and the error on a log's held-out episodes."""
+    limited = {Constraint.parse(text).measure for text in progress.constraints}
+    shown = {f"info/{key}": _number(value) for key, value in progress.info.items() if key not in limited}
+    for text, (value, holds, _) in progress.constraints.items():
+        shown[text] = "-" if math.isnan(value) else f"at {_number(value)}, {'kept' if holds else 'not kept'}"
+    if "held_out_error" in progress.metrics:
+        shown["held-out error"] = f"{progress.metrics['held_out_error']:.1%}"
+    return shown
 
 
 def _policies(progress: Progress) -> dict[str, str]:

@@ -11,8 +11,9 @@ from typing import Any
 
 from canter.cli import video
 from canter.cli.flags import POSITIONAL, parse, typed
+from canter.collect.fixed_players import as_player
 from canter.data.group import RANDOM_POLICY
-from canter.errors import require_count
+from canter.errors import UsageError, require_count
 from canter.machine import usable_cores
 from canter.score.evaluation import Evaluation, is_far_below
 from canter.score.evaluator import MAX_STEPS, Evaluator, Players
@@ -30,8 +31,8 @@ _MOST_POLICIES_SHOWN = 10
 class Command:
     """Evaluate a stored run, as its own evaluations do: on its held-out env and with its lineup, if it has them."""
 
-    run: str = field(metadata=POSITIONAL)
-    """A run's folder, which means its best policy, or a checkpoint file."""
+    run: str | None = field(default=None, metadata=POSITIONAL)
+    """A run's folder, which means its best policy, or a checkpoint file. Without it, --baseline plays --env alone."""
     latest: bool = False
     """From a folder, take the last weights and not the best."""
     env: str | None = None
@@ -42,6 +43,10 @@ class Command:
     """Arguments for the env that is played, over the stored ones: KEY=VALUE pairs, or one JSON object."""
     held_out: bool = True
     """Use the run's eval_env and eval_env_kwargs. Otherwise play the env that it was trained on."""
+    baseline: str | None = None
+    """A rule as file.py:name, or another run, to play the same episodes and be compared with."""
+    constraints: tuple[str, ...] | None = None
+    """Limits to check, such as "fill_rate >= 0.97". By default the run's own."""
     episodes: int = 20
     """How many to play."""
     max_steps: int = MAX_STEPS
@@ -67,20 +72,19 @@ class Command:
 def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     command = parse(Command, argv, "eval")
     require_count("episodes", command.episodes)
-    # The settings are the run's present ones, whichever weights play.
-    stored = _to_play(command, Checkpoint(command.run))
-    checkpoint = checkpoint_with(command.run, stored.eval_lineup.values(), command.latest)
-    introduce(checkpoint, "best" if checkpoint.path.name == BEST else "stored")
-    players, training = Players.stored(checkpoint, stored.eval_lineup), training_returns(checkpoint)
-    del checkpoint  # On Windows, a file that stays open cannot be replaced by its run.
+    baseline = None if command.baseline is None else as_player("baseline", command.baseline)
+    stored, players, training = _alone(command) if command.run is None else _stored(command, command.run)
     if command.video:
         video.require_filmable(command.video, stored)
     workers = min(usable_cores(), command.episodes) if command.workers is None else command.workers
     rules: dict[str, Any] = {"deterministic": command.deterministic, "max_steps": command.max_steps}
-    is_likeliest = players.deterministic if command.deterministic is None else command.deterministic
     with contextlib.closing(Evaluator(stored, workers)) as evaluator:
+        if players is None:
+            assert baseline is not None
+            players, baseline = evaluator.alone(baseline), None
+        is_likeliest = players.deterministic if command.deterministic is None else command.deterministic
         play = partial(evaluator.score, players, command.episodes, **rules)
-        result = report(evaluation := play(trace=command.trace))
+        result = report(evaluation := play(trace=command.trace, baseline=baseline))
         evaluator.key_watch.warn()
         explain_gap(stored, evaluation, training, play if is_likeliest else None)
     if command.trace:
@@ -88,6 +92,28 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     if command.video:
         video.film(command.video, stored, players, **rules)
     return 0, result
+
+
+def _stored(command: Command, path: str) -> tuple[Run, Players | None, list[float]]:
+    """The run with its present settings, whichever weights play, and their last returns of training.
+
+    It leaves no checkpoint open. On Windows, that could not be replaced by its run.
+    """
+    stored = _to_play(command, Checkpoint(path))
+    checkpoint = checkpoint_with(path, stored.eval_lineup.values(), command.latest)
+    introduce(checkpoint, "best" if checkpoint.path.name == BEST else "stored")
+    return stored, Players.stored(checkpoint, stored.eval_lineup), training_returns(checkpoint)
+
+
+def _alone(command: Command) -> tuple[Run, Players | None, list[float]]:
+    if not (command.baseline and command.env):
+        raise UsageError("Name a run, as in: canter eval runs/a. Or score a rule, with --env and --baseline.")
+    settings: dict[str, Any] = {
+        "info_keys": command.info_keys or (),
+        "constraints": command.constraints,
+        "seed": command.seed or 0,
+    }
+    return Run(env=command.env, env_kwargs=command.env_kwargs, eval_lineup=command.lineup, **settings), None, []
 
 
 def _to_play(command: Command, checkpoint: Checkpoint) -> Run:
@@ -101,7 +127,7 @@ def _to_play(command: Command, checkpoint: Checkpoint) -> Run:
             elif header["eval_env"] or header["env"]["short_name"] != named["short_name"]:
                 held_out = False  # It is another env, to be played as it is.
     given: dict[str, Any] = {"env": env, "eval_env": eval_env, "seed": command.seed, "info_keys": command.info_keys}
-    given["eval_lineup"] = command.lineup or None
+    given |= {"eval_lineup": command.lineup or None, "constraints": command.constraints}
     given = {name: value for name, value in given.items() if value is not None}
     if not (held_out and (header["eval_env"] or eval_env)):
         given["env_kwargs"] = command.env_kwargs
@@ -135,6 +161,8 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
     for key in evaluation.info:
         if not math.isnan(mean := evaluation.score(key)):
             print(f"Mean {info_title(key)} {mean:.5g}")
+    for subject, verdict in evaluation.verdicts().items():
+        print(f"{subject}: {verdict}")
     ranked = sorted(by_policy.items(), key=lambda item: -item[1]) if len(by_policy) > 1 else []
     for name, mean in ranked[:_MOST_POLICIES_SHOWN]:
         print(f"  {name}: {mean:.5g}")
@@ -148,6 +176,13 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
     info = {
         key: [one if isinstance(one, float) else str(one) for one in values] for key, values in evaluation.info.items()
     }
+    if evaluation.constraints:
+        result["constraints"] = {text: outcome._asdict() for text, outcome in evaluation.constraints.items()}
+    if evaluation.baseline and (difference := evaluation.versus_baseline):
+        result["versus_baseline"] = difference._asdict() | {
+            "verdict": difference.verdict,
+            "baseline": evaluation.baseline.mean,
+        }
     return result | ({"info": info} if info else {})
 
 

@@ -6,6 +6,7 @@ import itertools
 import os
 import statistics
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -26,6 +27,7 @@ from canter.errors import UsageError, as_seconds, require_count
 from canter.learn.backend.device import keep_compiled_updates
 from canter.learn.catalogue import algorithm_name, find_algorithm, recall_algorithm
 from canter.learn.interface.algorithm import replaced
+from canter.learn.interface.offline import OfflineAlgorithm
 from canter.nets.network import Network
 from canter.score.evaluator import Players
 from canter.store.checkpoint import LATEST, Checkpoint, checkpoint_file, handed_over
@@ -37,10 +39,22 @@ from canter.train.loading import resumed
 from canter.train.trainer import Trainer
 
 _RUNS = Path("runs")
-_STEPS = 1_000_000
+_STEPS, _UPDATES, _EPISODES_TO_COMPARE = 1_000_000, 50_000, 50
 _MOST_TO_START, _NEAR_ENOUGH = 0.1, 0.03  # Shares of a budget of time.
 _STOPS = {"stop_at": "an evaluation reached --stop-at", "patience": "--patience evaluations brought no new best"}
-_NOT_STORED = ("algo", "eval_env", "seeds", "loggers", "workers", "ray", "ray_address", "device", "video")
+_NOT_STORED = (
+    "algo",
+    "eval_env",
+    "baseline",
+    "demonstrations",
+    "seeds",
+    "loggers",
+    "workers",
+    "ray",
+    "ray_address",
+    "device",
+    "video",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +62,7 @@ class Command(SharedFlags):
     """Train an agent. The algorithm's flags below are those of --algo. Write a schedule as 0:1e-3,1:1e-5."""
 
     steps: int | None = None
-    """The run's total of env steps, also with --resume. Without --time, a million by default."""
+    """The run's total of env steps, also with --resume. By default a million, or 50,000 updates of bc or iql."""
     time: str | None = None
     """The run's total of time, such as 90s, 5m or 1h30m, also with --resume. With --steps, the first to end counts."""
     resume: bool = False
@@ -69,7 +83,7 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
         raise UsageError("--seeds takes different seeds, and goes with neither --seed nor --video.")
     if command.seeds and command.resume and not given.get("out"):
         raise UsageError("With --seeds, --resume needs --out: the folder that holds the runs.")
-    if not (command.resume or given.get("env")):
+    if not (command.resume or given.get("env") or given.get("demonstrations")):
         raise UsageError("Name an env, as in: canter train CartPole-v1")
     keep_compiled_updates(platformdirs.user_cache_path("canter"))
     with _folder(given) as out:
@@ -81,7 +95,8 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
 def _train(planned: Run, given: Mapping[str, Any], whole: Path) -> dict[str, Any]:
     """`whole` is the folder of the command that this run is part of."""
     out, began = Path(str(planned.out)), time.time() if given.get("seeds") else psutil.Process().create_time()
-    planned.eval_factories()  # The run ends with an evaluation, so an eval_env that is missing is refused now.
+    if can_play := (planned.env or planned.eval_env) is not None or bool(given.get("video")):
+        planned.eval_factories()  # The run ends with an evaluation, so an eval_env that is missing is refused now.
     if film := given.get("video"):
         video.require_filmable(film, planned)
     with Display() as display, Trainer(planned) as trainer:
@@ -93,15 +108,19 @@ def _train(planned: Run, given: Mapping[str, Any], whole: Path) -> dict[str, Any
                 summary = trainer.train(callback=display.show, **left)
                 result = dataclasses.asdict(summary)
                 result["choices"] = {name: choice._asdict() for name, choice in summary.choices.items()}
+                result["constraints"] = {text: outcome._asdict() for text, outcome in summary.constraints.items()}
                 display.close()
-                print(
-                    f"Took {summary.steps:,} steps in {summary.seconds:.1f} s: {describe_shares(summary.time_shares)}"
-                )
+                spent = f"{summary.steps:,} {_unit(trainer.settings)} in {summary.seconds:.1f} s"
+                print(f"Took {spent}: {describe_shares(summary.time_shares)}")
                 if summary.outlook and summary.outlook not in summary.findings:
                     print(summary.outlook.message, summary.outlook.advice)
             if trainer.stopped_by:
                 print(f"Stopped at {trainer.steps:,} steps, since {_STOPS[trainer.stopped_by]}.")
+            if not can_play:
+                return result | {"out": str(out), "steps": trainer.steps}
             episodes = trainer.settings.episodes_to_score  # A policy that stands still may make each take minutes.
+            if trainer.settings.baseline is not None:
+                episodes = trainer.settings.eval_episodes or _EPISODES_TO_COMPARE
             print(f"The run is saved. Playing {evaluate.counted_episodes(episodes)}; Ctrl-C skips that.", flush=True)
             play, best = (
                 partial(trainer.evaluate, episodes, best=True),
@@ -129,8 +148,12 @@ def _budget(command: Command) -> dict[str, Any]:
     return {name: total for name, total in budget.items() if total}
 
 
+def _unit(run: Run) -> str:
+    return "updates" if isinstance(run.algorithm, OfflineAlgorithm) else "steps"
+
+
 def _described_budget(run: Run) -> str:
-    steps = [f"to {run.total_steps:,} steps"] if run.total_steps else []
+    steps = [f"to {run.total_steps:,} {_unit(run)}"] if run.total_steps else []
     return " or ".join(steps + ([f"for {timedelta(seconds=round(run.total_time))}"] if run.total_time else []))
 
 
@@ -153,10 +176,31 @@ def _train_seeds(command: Command, given: Mapping[str, Any], parent: Path) -> di
             with Trainer(_new(command, {**given, "seed": seed}, out)) as trainer:
                 trainer.save(out)
         results = [_train(_resumed(command, given, out), given, parent) for out in folders.values()]
-    means = [result["mean"] for result in results]
-    print(f"Mean return over seeds {statistics.fmean(means):.5g}, from {min(means):.5g} to {max(means):.5g}")
+    overall: dict[str, Any] = {"out": str(parent), "runs": results}
+    if means := [result["mean"] for result in results if "mean" in result]:
+        overall["mean"] = statistics.fmean(means)
+        print(f"Mean return over seeds {overall['mean']:.5g}, from {min(means):.5g} to {max(means):.5g}")
+    if verdicts := Counter(result["versus_baseline"]["verdict"] for result in results if "versus_baseline" in result):
+        print(
+            "Against the baseline: " + ", ".join(f"{verdict} in {count}" for verdict, count in verdicts.most_common())
+        )
+    if results[0].get("constraints"):
+        overall |= _within_limits(dict(zip(folders.values(), results, strict=True)))
     print(f"To compare them: {typed('canter', 'report', str(parent))}")
-    return {"out": str(parent), "mean": statistics.fmean(means), "runs": results}
+    return overall
+
+
+def _within_limits(results: Mapping[Path, Mapping[str, Any]]) -> dict[str, Any]:
+    """Says which seeds keep the constraints, and which of those is best."""
+    kept = {
+        out: result["mean"]
+        for out, result in results.items()
+        if all(one["holds"] for one in result["constraints"].values())
+    }
+    best = max(kept, key=kept.__getitem__, default=None)
+    which = f" Their mean return is {statistics.fmean(kept.values()):.5g}, and the best is {best}." if best else ""
+    print(f"{len(kept)} of {len(results)} seeds keep the constraints.{which}")
+    return {"within_constraints": list(map(str, kept)), "best": best and str(best)}
 
 
 def _new(command: Command, given: Mapping[str, Any], out: Path) -> Run:
@@ -170,9 +214,9 @@ def _new(command: Command, given: Mapping[str, Any], out: Path) -> Run:
     return Run(
         algorithm=algorithm if "algo" in given else None,
         network=dataclasses.replace(network, **layers) if (layers := among(given, Network)) else None,
-        **_budget(command) or {"total_steps": _STEPS},
+        **_budget(command) or {"total_steps": _UPDATES if isinstance(algorithm, OfflineAlgorithm) else _STEPS},
         policy_for=str if command.policy_per_agent else None,
-        **run_settings({**given, "out": out}),
+        **run_settings({"env": None, **given, "out": out}),
     )
 
 
@@ -199,7 +243,7 @@ def _folder(given: Mapping[str, Any]) -> Iterator[Path]:
     elif given.get("out"):
         yield Path(given["out"]).expanduser()
     else:
-        name = f"{folder_name(given['env'])}-{time.strftime('%Y%m%d-%H%M%S')}"
+        name = f"{folder_name(given.get('env') or Path(given['demonstrations']).stem)}-{time.strftime('%Y%m%d-%H%M%S')}"
         for number in itertools.count(1):
             with contextlib.suppress(FileExistsError):
                 (folder := _RUNS / (name if number == 1 else f"{name}-{number}")).mkdir(parents=True)

@@ -12,6 +12,7 @@ from canter.cli.flags import Flag, flags_of, parse_flags, peek
 from canter.errors import UsageError, require_choice, suggest, whole
 from canter.learn.catalogue import ALGORITHMS, find_algorithm
 from canter.learn.interface.algorithm import OTHER_NAMES
+from canter.learn.interface.offline import OfflineAlgorithm
 from canter.machine import usable_cores
 from canter.store.run import Run
 from canter.store.settings_file import LACKS, from_toml, read_config
@@ -27,7 +28,7 @@ class SharedFlags:
     """The flags that both commands have, beside those of `Run`."""
 
     algo: str = "ppo"
-    """ppo, dqn, sac, td3, or your own class as file.py:Name. With --time and none of its flags, canter chooses."""
+    """ppo, dqn, sac, td3, bc, iql, or your own as file.py:Name. With --time and none of its flags, canter chooses."""
     config: str | None = None
     """A TOML file of any of these settings. Flags override it."""
     ray: bool = False
@@ -96,6 +97,8 @@ def given_settings(
         algo = stored_algo(in_file | early)
     algorithm = find_algorithm(algo := str(algo or "ppo"))
     algo = algo if ":" in algo else algo.lower()
+    if issubclass(algorithm, OfflineAlgorithm):  # Its steps are updates.
+        argv = [re.sub(r"^--updates\b", "--steps", word) for word in argv]
     if len(tables) > 1 or not all(issubclass(algorithm, ALGORITHMS[table]) for table in tables):
         raise UsageError(f"{path} has settings for {' and '.join(tables)}, but the algorithm is {algo}.")
 
@@ -146,5 +149,5 @@ def _refuse_others_name(flags: Mapping[str, Flag], algo: str, name: str) -> None
     if OTHER_NAMES.get(name) in flags:
         ours = flags[OTHER_NAMES[name]]
         raise UsageError(f"{algo} has no setting {name}. Did you mean {ours.name} ({ours.spelling})?")
-    if owners := [other for other, kind in ALGORITHMS.items() if name in kind.__dataclass_fields__]:
+    if owners := [other for other, kind in ALGORITHMS.items() if name in flags_of(kind)]:
         raise UsageError(f"{name} is a setting of {' and '.join(owners)}, not of {algo}. Choose with --algo.")

@@ -1,6 +1,7 @@
 """Players that a run does not train: scripts, and policies from other runs. Each acts for some columns."""
 
 import inspect
+import os
 import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,19 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canter.collect.actors import fitter
-from canter.collect.callables import pickled
-from canter.data.group import MASK, bounds, choice_counts
+from canter.collect.callables import Copier, pickled
+from canter.data.group import MASK, STATUS, bounds, choice_counts
 from canter.data.ragged import Array, Tree
-from canter.envs.buffers import StepBuffers
-from canter.errors import ContractError, UsageError
+from canter.envs.buffers import OPENING, StepBuffers
+from canter.envs.lookup import import_source
+from canter.errors import ContractError, UsageError, suggest
 from canter.policy import Policy
+from canter.store.policies import load_policy
 
 
 class Script(NamedTuple):
-    """A function from one observation and its mask to one action."""
+    """A function from one observation and its mask to one action. With `is_copied`, each episode has its own."""
 
     name: str
     function: Callable[[Tree, Array | None], Tree]
+    is_copied: bool = False
 
     def act(self, obs: Tree, state: None = None, deterministic: bool = True, mask: Any = None) -> tuple[Tree, None]:
         """As `Policy.act`."""
@@ -37,6 +41,30 @@ def require_script(name: str, function: Any) -> None:
         raise UsageError(f"Script {name!r} must be a function of (obs, mask), not {function!r}.") from None
 
 
+def names_code(source: object) -> bool:
+    """Whether it is `file.py:name` or `module:name`, and not a path."""
+    where, _, name = source.rpartition(":") if isinstance(source, str) else ("", "", "")
+    return bool(where) and name.isidentifier() and not os.path.exists(str(source))
+
+
+def as_player(setting: str, source: Any) -> FixedPlayer:
+    """What a user gives as a baseline or a teacher: a rule or its name, or a policy or its run."""
+    if names_code(source):
+        where, _, name = source.rpartition(":")
+        if not hasattr(module := import_source(where), name):
+            raise UsageError(f"{where} has nothing called {name!r}.{suggest(name, vars(module))}")
+        source = getattr(module, name)
+    elif isinstance(source, str | os.PathLike):
+        if os.fspath(source).endswith(".py"):
+            raise UsageError(f"Name the rule in that file too, as in {os.fspath(source)}:my_rule.")
+        source = load_policy(source)
+    if not isinstance(source, Policy):
+        require_script(setting, source() if isinstance(source, type) else source)
+        source = Script(setting, source, is_copied=True)
+    as_weights(setting, source)  # One that cannot be sent is refused now.
+    return source  # type: ignore[no-any-return]
+
+
 def as_weights(name: str, player: FixedPlayer) -> Array:
     """It travels as weights do, in an array of bytes."""
     return pickled(player, f"Player {name!r}", "Open files, locks and connections on its first call.")
@@ -45,7 +73,7 @@ def as_weights(name: str, player: FixedPlayer) -> Array:
 def player_of(weights: Array, buffers: StepBuffers, entropy: list[int], deterministic: bool) -> "Player":
     player = pickle.loads(weights.data)
     if isinstance(player, Script):
-        return _ScriptPlayer(player, buffers)
+        return _ScriptPlayer(player, buffers, entropy)
     return _PolicyPlayer(player, buffers, np.random.default_rng(entropy), deterministic)
 
 
@@ -61,7 +89,9 @@ class Player:
 
 
 class _ScriptPlayer(Player):
-    def __init__(self, script: Script, buffers: StepBuffers) -> None:
+    def __init__(self, script: Script, buffers: StepBuffers, entropy: list[int]) -> None:
+        self._copier = Copier(script.function, entropy) if script.is_copied else None
+        self._copies: dict[int, Any] = {}
         self._script, self._buffers, leaves = script, buffers, buffers.group.action.dense
         self._fitters = [(leaf, fitter(leaf)) for leaf in leaves]
         if MASK in buffers.inputs:  # What to add to each part of an action to get its entry in a mask.
@@ -70,11 +100,18 @@ class _ScriptPlayer(Player):
             self._to_entry = counts.cumsum() - counts - lows
 
     def act(self, columns: Array, actions: dict[str, Array]) -> None:
-        (name, function), buffers = self._script, self._buffers
+        name, buffers = self._script.name, self._buffers
+        is_team = buffers.group.multi_agent
+        for column in (
+            ((buffers.inputs[STATUS] & OPENING).nonzero()[0] if is_team else (*buffers.ended, *buffers.just_reset))
+            if self._copies
+            else ()
+        ):
+            self._copies.pop(int(column), None)
         for column in columns.tolist():
             mask = buffers.inputs[MASK][column] if MASK in buffers.inputs else None
             try:
-                action = function(
+                action = self._function(column)(
                     buffers.group.obs.value(buffers.inputs, column), None if mask is None else mask.copy()
                 )
             except Exception as error:
@@ -88,6 +125,19 @@ class _ScriptPlayer(Player):
                 raise UsageError(f"Script {name!r} chose {action}, which the action mask does not allow.")
             for (leaf, _), part in zip(self._fitters, parts, strict=True):
                 actions[leaf.name][column] = part
+
+    def _function(self, column: int) -> Any:
+        if self._copier is None:
+            return self._script.function
+        if column not in self._copies:
+            copy = self._copier.copy()
+            self._copies[column] = copy = copy() if isinstance(copy, type) else copy
+            getattr(copy, "reset", lambda: None)()
+        return self._copies[column]
+
+    def restart(self, columns: slice) -> None:
+        for column in range(len(self._buffers.reward))[columns]:
+            self._copies.pop(column, None)
 
 
 class _PolicyPlayer(Player):

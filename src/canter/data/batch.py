@@ -132,9 +132,14 @@ class Batch:
         """Each of the collector's `info_keys` that some step reported, with a mask under `_key` of those that did."""
         if INFO not in self.trajectory.inputs:
             return {}
-        infos = np.where(self.active, self._following(INFO), np.array(None))
+        infos = self.step_infos
         flat = batch_infos(((row, info) for row, info in enumerate(infos.flat) if info), infos.size)
         return map_tree(lambda array: array.reshape(*infos.shape, *array.shape[1:]), flat)  # type: ignore[no-any-return]
+
+    @property
+    def step_infos(self) -> Array:
+        """`[T, N]`: the dict that came with each reward, or None."""
+        return np.where(self.active, self._following(INFO), np.array(None))
 
     @property
     def nbytes(self) -> int:
@@ -161,6 +166,11 @@ class Batch:
     def __repr__(self) -> str:
         steps, columns = self.reward.shape
         return f"Batch(steps={steps}, columns={columns}, episodes={len(self.episodes)})"
+
+
+def episodes_of(batches: Sequence[Batch]) -> list[Episode]:
+    """Those that ended in a round. Each group's batch has them all, and a round on logs has no batch."""
+    return batches[0].episodes if batches else []
 
 
 @dataclasses.dataclass(frozen=True)

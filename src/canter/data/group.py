@@ -24,6 +24,7 @@ MASK, MEMORY, INFO, STATUS, STATE = "mask", "memory", "info", "status", "env_sta
 RESETTING, IS_STAND_IN = "resetting", "is_stand_in"
 # What a step leaves behind, beside the leaves of its action.
 REWARD, TERMINATED, TRUNCATED, POLICY = "reward", "terminated", "truncated", "policy"
+COSTS = "costs"  # With constraints: what a step adds towards passing each limit.
 EXTRA = "extras/"
 LOG_PROB, SAMPLE = EXTRA + "log_prob", EXTRA + "sample"
 

@@ -1,6 +1,7 @@
 """A space, resolved once into flat leaves, so that no step has to walk it or ask for types."""
 
 import copy
+import math
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, reduce
@@ -36,6 +37,12 @@ class Leaf:
     def field_name(self) -> str:
         """What users call it: its keys joined by dots, or `obs` or `action` if it is the whole space."""
         return ".".join(str(getattr(key, "name", key)) for key in self.path) or self.name
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        """In a trace or a log: `obs`, `obs[0]` or `obs.goal[0]`, for each of its numbers."""
+        name = f"{self.name.partition('[')[0]}.{self.field_name}" if self.path else self.name
+        return [f"{name}[{at}]" for at in range(math.prod(self.shape))] if self.shape else [name]
 
     def convert(self, value: Any) -> Any:
         """One value from an env as a cell, or a `ContractError`."""

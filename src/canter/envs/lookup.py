@@ -85,7 +85,7 @@ def factories(
     return [EnvFactory(env, kwargs, atari)] * (num_envs or default)
 
 
-def asked_for(env: EnvLike, num_envs: int | None) -> int | None:
+def asked_for(env: EnvLike | None, num_envs: int | None) -> int | None:
     """The number of envs, if the user has chosen it. Otherwise a batched env has its own size."""
     return len(env) if isinstance(env, list | tuple) else whole(num_envs)
 

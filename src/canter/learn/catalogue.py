@@ -11,17 +11,19 @@ import numpy as np
 
 from canter.envs.lookup import import_source
 from canter.errors import UsageError, suggest, warn
+from canter.learn.bc import BC
 from canter.learn.dqn import DQN
 from canter.learn.interface.algorithm import Algorithm, replaced, settings_at
 from canter.learn.interface.off_policy import OffPolicyAlgorithm
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.interface.schedules import OpenSchedule, Points, Schedule
+from canter.learn.iql import IQL
 from canter.learn.ppo import PPO
 from canter.learn.sac import SAC
 from canter.learn.td3 import TD3
 from canter.store.checkpoint import to_plain
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "dqn": DQN, "sac": SAC, "td3": TD3}
+ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "dqn": DQN, "sac": SAC, "td3": TD3, "bc": BC, "iql": IQL}
 
 _KINDS = (OnPolicyAlgorithm, OffPolicyAlgorithm)
 
@@ -61,8 +63,8 @@ def traced_settings(algorithm: Algorithm) -> list[str]:
 def require_algorithm(algorithm: Any) -> None:
     if not isinstance(algorithm, _KINDS):
         raise UsageError(
-            "algorithm must be canter.PPO(), DQN(), SAC() or TD3(), or an instance of your own subclass of "
-            f"canter.OnPolicyAlgorithm or canter.OffPolicyAlgorithm, not {algorithm!r}."
+            "algorithm must be canter.PPO(), DQN(), SAC(), TD3(), BC() or IQL(), or an instance of your own "
+            f"subclass of canter.OnPolicyAlgorithm or canter.OffPolicyAlgorithm, not {algorithm!r}."
         )
 
 
@@ -92,7 +94,8 @@ def recall_algorithm(stored: Mapping[str, Any], given: Algorithm | None) -> Algo
                 f"This run used its own algorithm, {name[1:]}. "
                 "Opening a run never runs code that it names: pass it again as algorithm= (--algo)."
             )
-        return ALGORITHMS[name](**settings)
+        fields = ALGORITHMS[name].__dataclass_fields__
+        return ALGORITHMS[name](**{key: value for key, value in settings.items() if fields[key].init})
     require_algorithm(given)
     kind, fields = type(given), {field.name: field for field in dataclasses.fields(given) if field.init}
     if name in ALGORITHMS and not isinstance(given, ALGORITHMS[name]):

@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -17,27 +17,42 @@ from canter.data.ragged import Array
 from canter.data.timings import Timings
 from canter.errors import UsageError
 from canter.learn.backend.compiled import Compiled, State
+from canter.learn.bc import BC
 from canter.learn.catalogue import traced_settings
 from canter.learn.interface.algorithm import algorithm_at, with_settings
 from canter.learn.interface.batches import Windows
+from canter.learn.interface.offline import OfflineAlgorithm
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
-from canter.learn.sources.experience import Experience, divide
+from canter.learn.sources.demonstrations import Demonstrations, as_experience
+from canter.learn.sources.experience import RETURNS, Experience, divide
 from canter.learn.sources.hindsight import Hindsight
 from canter.learn.sources.replay import Replay, transition_bytes
 from canter.learn.sources.rollouts import Rollouts
-from canter.learn.sources.source import Source
+from canter.learn.sources.source import Pay, Source
 from canter.learn.update.critic_inputs import CriticInputs
-from canter.learn.update.learner import STEPS, Job, Learner, Report
+from canter.learn.update.learner import STEPS, Job, Learner, Lessons, Report
 from canter.learn.update.normalizer import Moments, Normalizer
 from canter.learn.update.optimizer import BAD_GRADIENT, SOUND
+from canter.logs.steps import Steps
 from canter.machine import require_memory
 from canter.nets.actions.distributions import EXPLORATION
 from canter.nets.model import LAST_BIAS, LAST_LAYER, Model
 from canter.nets.ops import Params
 
 _JOBS_AT_ONCE = 64
+_LESSON = BC(minibatch_size=64)  # How minibatches to imitate are drawn.
 
 Metrics = dict[str, float]
+
+
+class Guidance(NamedTuple):
+    """What steers a round's learning, beside the env's rewards: constraints, and the weight of any demonstrations."""
+
+    pay: Pay = Pay()
+    imitation: float = 0.0
+
+
+_UNGUIDED = Guidance()
 
 
 @dataclass
@@ -95,9 +110,11 @@ class Population:
         timings: Timings,
         critic_fields: Space | None = None,
         hindsight: Hindsight | None = None,
+        costs: int = 0,
     ) -> None:
         self.model, self._algorithm, self._seed = model, algorithm, seed
-        self._hindsight, self._device = hindsight, device
+        self._hindsight, self._device, self._costs = hindsight, device, costs
+        self._demonstrations: Demonstrations | None = None
         self._columns, self._is_on_policy = num_envs * len(group.agents), isinstance(algorithm, OnPolicyAlgorithm)
         self._critic = CriticInputs(model, critic_fields, group.state_space)
         leaves = *model.features.layout.leaves, *self._critic.leaves, *(hindsight.leaves if hindsight else ())
@@ -140,7 +157,7 @@ class Population:
     def new_source(self) -> Source:
         if self._is_on_policy:
             return Rollouts(self._algorithm, self.model, self._columns)
-        return Replay(self._algorithm, self.model, self._leaves, self._device, self._hindsight)
+        return Replay(self._algorithm, self.model, self._leaves, self._device, self._hindsight, self._costs)
 
     def _made_up_windows(self) -> Windows:
         """One minibatch of zeros, from a source that has room for no more."""
@@ -153,11 +170,11 @@ class Population:
         least = with_settings(algorithm_at(self._algorithm, 0.0), {"epochs": 1, "updates": 1, "buffer_size": 1})
         source = self.new_source() if self._is_on_policy else Replay(least, model, self._leaves, self._device)
         source.add(Experience(inputs, np.ones(1, np.int64), outputs, np.zeros(1, np.int64), np.zeros(1, bool)))
-        return next(source.draw(np.random.default_rng(0), least, 1.0, {"between"}))
+        return next(source.draw(np.random.default_rng(0), least, Pay(), {"between"}))
 
     def require_room(self) -> None:
         """Refuses replays that could not all fit once full. What they hold already is not among the free memory."""
-        if self._is_on_policy:
+        if isinstance(self._algorithm, OnPolicyAlgorithm | OfflineAlgorithm):
             return
         learning = [state.source for state in self.states.values() if not state.frozen]
         size, each = self._algorithm.buffer_size, transition_bytes(self._leaves, self.model)
@@ -192,7 +209,46 @@ class Population:
             params[EXPLORATION] = self.model.head.distributions[0].exploration(amount, is_warm)
         return self.model.packing.pack(params)  # type: ignore[no-any-return]
 
-    def learn(self, batch: Batch, ids: Mapping[str, int], progress: float) -> dict[str, Metrics]:
+    def set_demonstrations(self, steps: Steps) -> None:
+        """Those that an offline algorithm learns from, and that any other can be guided to imitate."""
+        is_offline = isinstance(self._algorithm, OfflineAlgorithm)
+        read = {MASK, *(leaf.name for leaf in self.model.obs.leaves)}
+        leaves = [leaf for leaf in self._leaves if is_offline or leaf.name in read]
+        self._demonstrations = Demonstrations(
+            self._algorithm if is_offline else _LESSON, self.model, leaves, self._device, steps
+        )
+
+    def take_in(self, name: str, steps: Steps) -> None:
+        """Has a new policy's statistics follow some recorded steps. They also start its replay, if they fit in one."""
+        state, experience = self.states[name], as_experience(steps, self.model)
+        has_rewards = REWARD in steps.outputs and not self._is_on_policy
+        if has_rewards and self.model.normalize:
+            experience.outputs[RETURNS] = experience.outputs[REWARD]
+        critic = CriticInputs(self.model) if self._is_on_policy else self._critic
+        self._set_moments(state, self.normalizer.updated(state.moments, experience, critic))
+        if has_rewards and not (self._costs or isinstance(self._algorithm, OfflineAlgorithm)):
+            state.source = self.new_source()
+            state.source.add(self.normalizer.clipped(experience))
+            state.transitions += experience.rows
+
+    def learn_offline(self, progress: float) -> dict[str, Metrics]:
+        """A round of an offline algorithm, for each policy that is not frozen."""
+        source = self._demonstrations
+        assert source is not None
+        now = with_settings(algorithm_at(self._algorithm, progress), {"updates": self._algorithm.rollout_steps})
+
+        def jobs(state: TrainState) -> Iterator[Job]:
+            for windows in source.draw(
+                state.rng, now, Pay(self.normalizer.reward_scale(state.moments)), self.learner.reads
+            ):
+                yield self.learner.job(windows, state.statistics, progress, {}, state.rng)
+
+        reports = self._run({name: jobs(state) for name, state in self.states.items() if not state.frozen})
+        return {name: self._metrics(of_policy) for name, of_policy in reports.items()}
+
+    def learn(
+        self, batch: Batch, ids: Mapping[str, int], progress: float, guidance: Guidance = _UNGUIDED
+    ) -> dict[str, Metrics]:
         """Updates each policy that acted in `batch` and is not frozen. Returns their metrics: none in a warm-up."""
         queues, new_moments = {}, {}
         names = {ids[name]: name for name, state in self.states.items() if name in ids and not state.frozen}
@@ -210,7 +266,8 @@ class Population:
             if not (self._is_on_policy and self.actor_params(state)[LAST_LAYER].any()):
                 self._set_moments(state, moments)
             state.transitions += experience.rows
-            queues[name] = self._jobs(state, experience, self.normalizer.reward_scale(moments), progress)
+            pay = guidance.pay._replace(scale=guidance.pay.scale * self.normalizer.reward_scale(moments))
+            queues[name] = self._jobs(state, experience, guidance._replace(pay=pay), progress)
         reports = self._run(queues)
         for name, moments in new_moments.items():
             self._set_moments(self.states[name], moments)
@@ -225,11 +282,11 @@ class Population:
             del inputs[MEMORY]
         return experience._replace(inputs=inputs)
 
-    def _jobs(self, state: TrainState, experience: Experience, reward_scale: float, progress: float) -> Iterator[Job]:
+    def _jobs(self, state: TrainState, experience: Experience, guidance: Guidance, progress: float) -> Iterator[Job]:
         """Adds a round's experience to the policy's source, and draws the data for each call of the update."""
         if state.source is None:
             state.source = self.new_source()
-            self._start_values(state, experience.outputs[REWARD] * reward_scale, experience.outputs[TERMINATED])
+            self._start_values(state, guidance.pay.of(experience.outputs), experience.outputs[TERMINATED])
         state.source.add(experience)
         if state.transitions < self._algorithm._warm_up(progress) and not state.arrays[STEPS]:
             return
@@ -237,10 +294,18 @@ class Population:
         intervals = {name: spec.target_interval for name, spec in self.learner.specs.items() if spec.target_interval}
         copies = {name: state.transitions % interval < experience.rows for name, interval in intervals.items()}
         for windows in state.source.draw(
-            state.rng, algorithm_at(self._algorithm, progress), reward_scale, self.learner.reads
+            state.rng, algorithm_at(self._algorithm, progress), guidance.pay, self.learner.reads
         ):
-            yield self.learner.job(windows, state.statistics, progress, copies, state.rng)
+            lessons = self._lessons(state.rng, int(windows.number), guidance.imitation)
+            yield self.learner.job(windows, state.statistics, progress, copies, state.rng, lessons)
             copies = dict.fromkeys(copies, False)
+
+    def _lessons(self, rng: np.random.Generator, count: int, weight: float) -> Lessons | None:
+        if not (weight and self._demonstrations):
+            return None
+        return Lessons(
+            next(self._demonstrations.draw(rng, with_settings(_LESSON, {"updates": count}), Pay(), ())), weight
+        )
 
     def _start_values(self, state: TrainState, rewards: Array, terminated: Array) -> None:
         """Where a new greedy policy's first rewards are mostly costs, starts its Q-values a little below their sum.

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from canter.data.group import choice_counts
 from canter.data.layout import Layout, Leaf, Space
-from canter.data.ragged import Field
+from canter.data.ragged import Array, Field
 from canter.nets.ops import Tensor
 from canter.nets.readers.images import image_axes
 
@@ -38,6 +38,16 @@ class Frames:
         if isinstance(space, spaces.Tuple):
             return spaces.Tuple(self._replaced(part, (*path, at)) for at, part in enumerate(space.spaces))
         return self._spaces.get(path, space)
+
+    def state_at(self, inputs: Mapping[str, Field], previous: Array) -> Array:
+        """What acting would have had in each row. `previous` gives the row before, or at an episode's start its own."""
+        parts = [np.ones((len(previous), 1), np.float32)]
+        for leaf in self._leaves:
+            rows = previous
+            for _ in range(self._count - 1):
+                parts.append(inputs[leaf.name][rows].reshape(len(rows), -1))
+                rows = previous[rows]
+        return np.concatenate(parts, 1, dtype=np.float32)
 
     def stack(self, xp: Any, inputs: Mapping[str, Field], state: Tensor) -> tuple[dict[str, Field], Tensor]:
         """The inputs with their fields stacked, and the next state. Only the first `size` numbers of `state` count."""

@@ -13,7 +13,7 @@ from canter.data.ragged import Array
 from canter.report import charts
 from canter.report.page import read_columns, reading, score_titles, title_of, write_page
 from canter.store.env_record import could_be_secret, same_env
-from canter.store.folder import flat_settings, read_run
+from canter.store.folder import flat_settings, read_run, read_verdicts
 
 _POINTS, _RESAMPLES, _LONGEST_LABEL = 100, 2000, 40
 _OF_NO_BEARING = ("seed", "checkpoint_every", "timeout", "restarts")
@@ -23,6 +23,7 @@ class _Run(NamedTuple):
     seed: int
     settings: dict[str, Any]
     columns: dict[str, Array]
+    verdicts: dict[str, str]
 
 
 def write_comparison(folders: Sequence[Path], page: Path | None, shown: Collection[str] = ()) -> Path:
@@ -31,7 +32,12 @@ def write_comparison(folders: Sequence[Path], page: Path | None, shown: Collecti
     for folder in folders:
         run = read_run(folder)
         with reading(folder):
-            member = _Run(run["settings"]["seed"], _settings(run, stand_ins), read_columns(folder))
+            member = _Run(
+                run["settings"]["seed"],
+                _settings(run, stand_ins),
+                read_columns(folder),
+                read_verdicts(folder).get("verdicts", {}),
+            )
             titles.add(title_of(run, folder))
         groups.setdefault(json.dumps(member.settings, sort_keys=True), []).append(member)
     page = page or Path(os.path.commonpath([folder.resolve() for folder in folders])) / "report.html"
@@ -119,6 +125,12 @@ def _sections(groups: Sequence[Sequence[_Run]]) -> Iterator[str]:
     rows = [("seeds", [", ".join(str(run.seed) for run in group) for group in groups])]
     rows += [(key, [str(one.get(key, "")) for one in settings]) for key in differing]
     rows += [(f"{title}, at the end", [_last(group, name) for group in groups]) for name, title in titles.items()]
+    for subject in dict.fromkeys(subject for group in groups for run in group for subject in run.verdicts):
+        said = [
+            [f"seed {run.seed}: {run.verdicts[subject]}" for run in group if subject in run.verdicts]
+            for group in groups
+        ]
+        rows.append((subject, list(map("; ".join, said))))
     yield '<div class="scroll"><table><tr><th></th>' + "".join(f"<th>{escape(text)}</th>" for text in labels) + "</tr>"
     for heading, cells in rows:
         yield "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in (heading, *cells)) + "</tr>"

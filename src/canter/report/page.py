@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from canter.data.constraints import Constraint
 from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.files import write_text
@@ -24,6 +25,7 @@ from canter.store.folder import (
     read_json,
     read_run,
     read_table,
+    read_verdicts,
 )
 from canter.store.run import Choice
 
@@ -83,11 +85,16 @@ def score_titles(columns: Iterable[str]) -> dict[str, str]:
 
 def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
     columns = read_columns(folder)
-    yield f'<p class="lead">{_lead(columns, run["total_steps"])}</p><h2>Findings</h2>'
+    yield f'<p class="lead">{_lead(columns, run["total_steps"])}</p>'
+    if last := read_verdicts(folder):
+        yield f"<h2>The policy of step {last['steps']:,}, over {last['episodes']:,} episodes</h2>"
+        yield _table(last["verdicts"])
+    yield "<h2>Findings</h2>"
     findings = read_json(folder / FINDINGS) if (folder / FINDINGS).exists() else []
     yield from map(_finding, findings) if findings else ["<p>None.</p>"]
     if columns:
-        yield from _charts(columns, read_table(folder / POLICY_METRICS))
+        limits = list(map(Constraint.parse, run["settings"]["constraints"]))
+        yield from _charts(columns, read_table(folder / POLICY_METRICS), limits)
     tables = {
         "Chosen by canter": {name: str(Choice(**choice)) for name, choice in run["choices"].items()},
         "Algorithm": run["algorithm"]["settings"],
@@ -104,18 +111,24 @@ def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
     }
     yield '<h2>Settings</h2><div class="grid">'
     for heading, table in filter(lambda pair: pair[1], tables.items()):
-        rows = "".join(f"<tr><td>{escape(key)}</td><td>{escape(str(value))}</td></tr>" for key, value in table.items())
-        yield f"<div><h3>{heading}</h3><table>{rows}</table></div>"
+        yield f"<div><h3>{heading}</h3>{_table(table)}</div>"
     yield "</div>"
 
 
-def _charts(columns: Mapping[str, Array], policy_rows: list[dict[str, str]]) -> Iterator[str]:
+def _table(table: Mapping[str, Any]) -> str:
+    rows = "".join(f"<tr><td>{escape(key)}</td><td>{escape(str(value))}</td></tr>" for key, value in table.items())
+    return f"<table>{rows}</table>"
+
+
+def _charts(columns: Mapping[str, Array], policy_rows: list[dict[str, str]], limits: list[Constraint]) -> Iterator[str]:
     steps = columns["steps"]
     scores = {"Return": ("mean_return", "eval_return")}
     scores |= {info_title(name[5:]): (name, f"eval_{name}") for name in columns if name.startswith("info/")}
     for title, names in scores.items():
         both = zip(("training, last 100 episodes", "evaluation"), (columns[name] for name in names), strict=True)
         series = {label: (steps, values) for label, values in both if np.isfinite(values).any()}
+        for limit in [limit for limit in limits if series and names[0] == f"info/{limit.measure}"]:
+            series[limit.text] = steps, np.full(len(steps), limit.limit)
         empty = "<p>No episode has ended yet.</p>" if title == "Return" else "<p>No episode has ended with it.</p>"
         yield f"<h2>{escape(title)}</h2>" + (charts.lines(series, wide=True) if series else empty)
     if by_policy := _policy_returns(policy_rows):

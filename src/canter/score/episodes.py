@@ -8,10 +8,12 @@ from canter.collect.episodes import EpisodeTracker, Names
 from canter.collect.rollout_loop import ActorSpec, RolloutLoop
 from canter.collect.weights import WeightUpdate
 from canter.data.batch import Episode
+from canter.data.constraints import Constraint
 from canter.data.group import INFO, Agent, Group
 from canter.data.trajectory import Trajectory
 from canter.errors import ContractError
 from canter.nets.model import Model
+from canter.score.tally import Tally
 from canter.score.trace import Row, rows_of
 from canter.workers.worker import Worker
 
@@ -25,6 +27,7 @@ class Rules(NamedTuple):
     names: Names
     max_steps: int
     traced: bool
+    constraints: Sequence[Constraint]
     watch: Callable[[Any], None] | None
 
 
@@ -52,7 +55,8 @@ def _play_wave(worker: Worker, rules: Rules, updates: Sequence[WeightUpdate], wa
     loop = RolloutLoop(envs, rules.spec._replace(entropy=tuple(wave.values())))
     loop.set_weights(updates)
     tracker, waiting, steps = EpisodeTracker(groups, len(places), rules.names), dict(wave), 0
-    builder = BatchBuilder(groups, [places], rules.names) if rules.traced else None
+    builder = BatchBuilder(groups, [places], rules.names) if rules.traced or rules.constraints else None
+    tallies = [Tally(rules.constraints, len(places) * len(group.agents)) for group in groups]
     infos: list[dict[Agent, Any]] = [{} for _ in places]
     rows: list[list[Row]] = [[] for _ in places]
     while waiting and steps < rules.max_steps:
@@ -61,6 +65,11 @@ def _play_wave(worker: Worker, rules: Rules, updates: Sequence[WeightUpdate], wa
         # It stops at any reset, so these steps all belong to the episodes that were open before them.
         resets, most = envs.timer.resets, 1 if rules.watch else min(_STEPS_AT_ONCE, rules.max_steps - steps)
         trajectories = loop.run(most, stop=lambda resets=resets: envs.timer.resets > resets)  # type: ignore[misc]
+        for batch, tally in zip(builder.build(trajectories) if builder else (), tallies, strict=False):
+            if rules.constraints:
+                tally.add(batch)
+            for env, row in rows_of(batch, waiting, envs.config.info_keys) if rules.traced else ():
+                rows[env].append(row)
         for model, group, trajectory in zip(rules.spec.acting, groups, trajectories, strict=True):
             read = [leaf.name for leaf in model.obs.leaves] if isinstance(model, Model) else []
             if bad := trajectory.first_not_finite(read):
@@ -70,16 +79,17 @@ def _play_wave(worker: Worker, rules: Rules, updates: Sequence[WeightUpdate], wa
             for env, agent, info in _final_infos(group, trajectory):
                 infos[env] = infos[env] | {agent: info}
         steps += trajectories[0].steps
-        for batch in builder.build(trajectories) if builder else ():
-            for env, row in rows_of(batch, waiting, envs.config.info_keys):
-                rows[env].append(row)
         for episode in tracker.add(trajectories, places):
             if episode.env in waiting:
                 yield Played(waiting.pop(episode.env), episode, True, infos[episode.env], rows[episode.env])
     for episode in tracker.cut(places):
         if (env := episode.env) in waiting:
-            cells = [(b.group, b.inputs[INFO]) for b in envs.group_buffers if INFO in b.inputs]
-            latest = {a: cell[env * len(g.agents) + at] for g, cell in cells for at, a in enumerate(g.agents)}
+            latest = {
+                agent: (buffers.inputs[INFO][column] or {}) | tally.totals(column)
+                for buffers, tally in zip(envs.group_buffers, tallies, strict=True)
+                for column, agent in enumerate(buffers.group.agents, env * len(buffers.group.agents))
+                if INFO in buffers.inputs
+            }
             yield Played(waiting[env], episode, False, latest | infos[env], rows[env])
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from canter.data.batch import Episode
 from canter.data.group import RANDOM_POLICY, Agent
 from canter.score.infos import finite_mean
+from canter.score.verdicts import Difference, Outcome, standard_error
 
 _ROUNDING = 1e-6
 
@@ -23,14 +24,6 @@ def mean_return(episode: Episode, opponents: Collection[str] = ()) -> float:
     returns = [episode.returns[agent] for agent in counted_agents(episode, opponents)]
     total = sum(returns)  # In a zero-sum game this must be exactly 0, or rounding would decide which policy is best.
     return 0.0 if abs(total) < _ROUNDING * sum(map(abs, returns)) else total / max(len(returns), 1)
-
-
-def standard_error(values: Sequence[float]) -> float:
-    """Of their mean. One value has none that can be measured."""
-    if len(values) < 2:
-        return math.inf
-    mean = statistics.fmean(values)
-    return math.sqrt(statistics.fmean([(value - mean) * (value - mean) for value in values]) / (len(values) - 1))
 
 
 def is_far_below(returns: Sequence[float], others: Sequence[float]) -> bool:
@@ -61,12 +54,29 @@ class Evaluation:
         unfinished: How many of them were stopped at `max_steps`. They count with what they had earned by then.
         info: For each of `info_keys`, its value at the end of each episode, or NaN. With several agents, their mean.
         opponents: The players that do not learn. `returns` and `info` leave them out, as they do random play.
+        constraints: For each, by its text, the mean `value` and whether that `holds`.
+        baseline: The same episodes as the run's baseline played them, if it has one.
     """
 
     episodes: list[Episode]
     unfinished: int
     info: dict[str, list[Any]] = field(default_factory=dict)
     opponents: Collection[str] = ()
+    constraints: dict[str, Outcome] = field(default_factory=dict)
+    baseline: "Evaluation | None" = None
+
+    @property
+    def versus_baseline(self) -> Difference | None:
+        """The paired difference in return: its `mean`, the `low` and `high` of its 95% interval, and a `verdict`."""
+        return None if self.baseline is None else Difference.paired(self.returns, self.baseline.returns)
+
+    def verdicts(self) -> dict[str, str]:
+        """In words, how it stands to the baseline and to each constraint."""
+        said = {text: str(outcome) for text, outcome in self.constraints.items()}
+        if self.baseline is None:
+            return said
+        said = {text: f"{ours} (the baseline: {self.baseline.constraints[text]})" for text, ours in said.items()}
+        return {"Against the baseline": f"{self.versus_baseline}. It returns {self.baseline.mean:.5g}"} | said
 
     @property
     def returns(self) -> list[float]:

@@ -1,6 +1,7 @@
 """`Evaluator`: the one way that policies are played and scored."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -15,11 +16,13 @@ from canter.data.group import RANDOM_POLICY, Agent, Group
 from canter.envs.global_random import restoring_globals
 from canter.errors import ContractError, UsageError, require_count, whole
 from canter.nets.model import Model
+from canter.nets.network import Network
 from canter.policy import Policy
 from canter.score.episodes import Played, Rules, play
 from canter.score.evaluation import Evaluation, counted_agents
 from canter.score.infos import KeyWatch, as_number, finite_mean
 from canter.score.trace import trace_file, write_trace
+from canter.score.verdicts import Outcome
 from canter.store.checkpoint import Checkpoint, PathLike
 from canter.store.policies import read_model, read_player
 from canter.store.run import Purpose, Run
@@ -59,6 +62,14 @@ class Players(NamedTuple):
             learners = [entry["name"] for entry in checkpoint.header["policies"] if entry["frozen_at"] is None]
         return cls(policies.__getitem__, default_lineup, learners, models, checkpoint.header["deterministic"])
 
+    def replaced_by(self, baseline: FixedPlayer) -> "Players":
+        """The same, with the baseline in the seats of those that learn."""
+        seats = self.learners or set(self.default_lineup.values())
+        return self._replace(
+            named=lambda name: baseline if name in seats else self.named(name),
+            deterministic=baseline.deterministic if isinstance(baseline, Policy) else True,
+        )
+
 
 class Evaluator:
     """Plays episodes on a run's held-out env, or else on copies of its training env.
@@ -88,8 +99,13 @@ class Evaluator:
         trace: PathLike | None = None,
         watch: Callable[[Any], None] | None = None,
         purpose: Purpose = Purpose.EVALUATION,
+        baseline: FixedPlayer | None = None,
     ) -> Evaluation:
         """As `Trainer.evaluate`. `watch` is given the first env before each step, and `purpose` picks the episodes."""
+        if baseline is not None:
+            same: dict[str, Any] = {"max_steps": max_steps, "lineup": lineup, "purpose": purpose}
+            ours = self.score(players, episodes, deterministic=deterministic, trace=trace, watch=watch, **same)
+            return dataclasses.replace(ours, baseline=self.score(players.replaced_by(baseline), episodes, **same))
         deterministic = players.deterministic if deterministic is None else deterministic
         require_count("episodes", episodes := whole(episodes))
         require_count("max_steps", max_steps := whole(max_steps))
@@ -98,7 +114,8 @@ class Evaluator:
             chosen = _lineup(groups, players, self._run.eval_lineup if lineup is None else lineup)
             acting, weights = _fitted(pool, players, chosen)
             file = None if trace is None else trace_file(trace, groups)
-            rules = Rules(ActorSpec(acting, (), deterministic), weights.names, max_steps, file is not None, watch)
+            spec, limits = ActorSpec(acting, (), deterministic), self._run.limits
+            rules = Rules(spec, weights.names, max_steps, file is not None, limits, watch)
             # Each of a list of envs plays as many episodes as the others.
             seeds = self._run.seeds(purpose, episodes + -episodes % self._different_envs)
             prepare_for(pool, acting)
@@ -108,12 +125,24 @@ class Evaluator:
         opponents = {name for name in chosen.values() if name is not None and name not in players.learners}
         infos = [[play.infos.get(agent) or {} for agent in counted_agents(play.episode, opponents)] for play in played]
         self.key_watch.add(info for play in played for info in play.infos.values() if info is not None)
+        info = {key: [_value(key, of_agents) for of_agents in infos] for key in self._run.measures}
         return Evaluation(
             [play.episode._replace(env=k % pool.num_envs) for k, play in enumerate(played)],
             sum(not play.has_ended for play in played),
-            {key: [_value(key, of_agents) for of_agents in infos] for key in self._run.info_keys},
+            info,
             opponents,
+            {limit.text: Outcome.of(limit, info[limit.measure]) for limit in limits},
         )
+
+    def alone(self, baseline: FixedPlayer) -> Players:
+        """Players for which no run is needed: the baseline in every seat."""
+        with self._open() as pool:
+            groups = pool.layout.groups
+        lineup = {str(agent): "baseline" for group in groups for agent in group.agents}
+        models = [
+            Model(group.obs.space, group.action.space, Network(hidden=()), masks=self._run.masks) for group in groups
+        ]
+        return Players(lambda name: baseline, lineup, ["baseline"], models, True).replaced_by(baseline)
 
     def require_fit(self, players: Players, lineup: Lineup) -> None:
         """Raises unless those players could play here."""
@@ -146,7 +175,7 @@ class Evaluator:
             made = made[:1] if self._takes_turns else made[:1] * max(self._workers, 1)
         else:
             self._different_envs = len(made)
-        options: dict[str, Any] = {"workers": self._workers, "masks": run.masks, "info_keys": run.info_keys}
+        options: dict[str, Any] = {"workers": self._workers, "masks": run.masks, "info_keys": run.keys_to_keep}
         if self._workers:
             options |= {"timeout": run.timeout, "restarts": run.restarts}
         try:

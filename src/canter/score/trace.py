@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from canter.data.batch import Batch
-from canter.data.group import INFO, Group
+from canter.data.group import MASK, Group
 from canter.data.layout import Dense, Leaf
 from canter.data.ragged import Field
 from canter.errors import UsageError, warn
@@ -40,30 +40,29 @@ def _is_too_wide(leaf: Leaf) -> bool:
 def rows_of(batch: Batch, envs: Collection[int], info_keys: Sequence[str]) -> Iterator[tuple[int, Row]]:
     """Each transition of those envs, with its env. The info is that which came with the reward."""
     group, trajectory, policies = batch.group, batch.trajectory, batch.policy
-    infos = trajectory.table(INFO)[trajectory.next_index()] if info_keys else None
+    infos = batch.step_infos if info_keys else None
     env_of, agent_of = batch.env.tolist(), batch.agent
     for step, column in np.argwhere(batch.active & np.isin(batch.env, list(envs))).tolist():
         row: Row = (
             {"agent": _text(agent_of[column]), "policy": _text(policies[step, column])} if group.multi_agent else {}
         )
-        for root, leaves, fields in (
-            ("obs", group.obs, trajectory.inputs),
-            ("action", group.action, trajectory.outputs),
-        ):
+        for leaves, fields in ((group.obs, trajectory.inputs), (group.action, trajectory.outputs)):
             for leaf in leaves.leaves:
-                row |= _cells(f"{root}.{leaf.field_name}" if leaf.path else root, leaf, fields[leaf.name][step, column])
+                row |= _cells(leaf, fields[leaf.name][step, column])
         row |= {name: getattr(batch, name)[step, column].item() for name in ("reward", "terminated", "truncated")}
+        if (
+            group.mask_source in ("info", "method")
+            and (mask := trajectory.inputs[MASK][step, column]).size <= _MOST_COLUMNS
+        ):
+            row |= {f"mask[{at}]": int(is_legal) for at, is_legal in enumerate(mask)}
         info = {} if infos is None else infos[step, column] or {}
         yield env_of[column], row | {f"info/{key}": _text(info.get(key, "")) for key in info_keys}
 
 
-def _cells(name: str, leaf: Leaf, value: Field) -> Row:
+def _cells(leaf: Leaf, value: Field) -> Row:
     if not isinstance(leaf, Dense):
-        return {name: _text(value)}
-    if _is_too_wide(leaf):
-        return {}
-    names = [f"{name}[{at}]" for at in range(value.size)] if leaf.shape else [name]
-    return dict(zip(names, np.ravel(value).astype(str).tolist(), strict=True))
+        return {leaf.column_names[0]: _text(value)}
+    return {} if _is_too_wide(leaf) else dict(zip(leaf.column_names, np.ravel(value).astype(str).tolist(), strict=True))
 
 
 def _text(value: Any) -> Any:

@@ -17,7 +17,7 @@ import numpy as np
 from canter.envs.lookup import EnvLike, import_source, is_registered_id
 from canter.errors import UsageError, warn
 
-HIDDEN = "(hidden)"
+HIDDEN, _NO_ENV = "(hidden)", "<no env>"
 _SECRET_NAME = re.compile(r"key|token|secret|pass|pw|auth|cred|account|(^|_)(pin|otp|code|id)($|_)", re.IGNORECASE)
 
 
@@ -35,12 +35,16 @@ class MissingEnv:
         )
 
     @staticmethod
-    def refuse(env: EnvLike) -> EnvLike:
+    def refuse(env: EnvLike | None) -> EnvLike:
         """Raises if `env` is missing, and otherwise returns it."""
+        if env is None:
+            raise UsageError(
+                "This needs an env, and the run has none. Give it one (--env). Only BC and IQL train without."
+            )
         return env() if isinstance(env, MissingEnv) else env
 
 
-def describe_env(env: EnvLike, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def describe_env(env: EnvLike | None, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(env, MissingEnv):
         return dict(env.record)
     name = _short_name(env) if isinstance(env, str) else env
@@ -86,8 +90,10 @@ def shareable(record: Mapping[str, Any], shown: Collection[str] = ()) -> dict[st
 
 def recall_env(
     stored: Mapping[str, Any], env: EnvLike | None, given: Mapping[str, Any]
-) -> tuple[EnvLike, dict[str, Any]]:
+) -> tuple[EnvLike | None, dict[str, Any]]:
     """The env to use and its arguments. The stored ones serve unless it has another name, and a warning says so."""
+    if stored["short_name"] == _NO_ENV:
+        return env, dict(given)
     if env is None and not is_registered_id(stored["name"]):
         return MissingEnv(stored, "env"), dict(given)
     env = stored["name"] if env is None else env
@@ -163,6 +169,8 @@ def _file(env: Any) -> Path | None:
 
 def _short_name(env: Any) -> str:
     """The same for a class and for `file.py:Class`, wherever the file has moved."""
+    if env is None:
+        return _NO_ENV
     if isinstance(env, partial):
         return _short_name(env.func)
     return env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)

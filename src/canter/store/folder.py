@@ -1,6 +1,7 @@
 """The folder of a run: its settings, metrics and findings."""
 
 import csv
+import dataclasses
 import io
 import json
 import os
@@ -17,7 +18,7 @@ from canter.store.checkpoint import BEST, LATEST, RUN, Checkpoint, PathLike, req
 from canter.store.migrate import FORMAT_VERSION, migrate_record
 
 METRICS, POLICY_METRICS, FINDINGS = "metrics.csv", "policies.csv", "findings.json"
-_LOCK = ".lock"
+EVALUATION, _LOCK = "evaluation.json", ".lock"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
@@ -44,6 +45,11 @@ def read_run(folder: Path) -> dict[str, Any]:
         return migrate_record(run)
     except (LookupError, TypeError, AttributeError) as error:
         raise UsageError(f"{folder / RUN} is not as canter wrote it ({type(error).__name__}: {error}).") from error
+
+
+def read_verdicts(folder: Path) -> dict[str, Any]:
+    """How the last evaluation stood to the run's baseline and constraints. It is empty if there has been none."""
+    return read_json(folder / EVALUATION) if (folder / EVALUATION).exists() else {}
 
 
 def flat_settings(run: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,6 +160,12 @@ class RunFolder:
         self.write_record(record)
         for table in (self.path / METRICS, self.path / POLICY_METRICS):
             _drop_rows_after(table, steps)
+
+    def conclude(self, finding: Any, steps: int) -> None:
+        """Puts what the end of a call of `train` has shown among the findings, in place of what the last one did."""
+        found = read_json(self.path / FINDINGS) if (self.path / FINDINGS).exists() else []
+        new = [{"steps": steps, "is_conclusion": True, **dataclasses.asdict(finding)}] if finding else []
+        write_json(self.path / FINDINGS, [*(one for one in found if not one.get("is_conclusion")), *new])
 
     def write_record(self, record: Mapping[str, Any]) -> None:
         write_json(self.path / RUN, {"format_version": FORMAT_VERSION, **record})

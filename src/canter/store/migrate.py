@@ -105,12 +105,13 @@ def _record_from_3(record: Header) -> None:
 def _record_from_4(record: Header) -> None:
     record |= {"total_time": None, "choices": {}, "open": []}
     record["network"] |= _NETWORK_BEFORE_5
-    record["settings"]["minimize"] = False
+    record["settings"] |= {"minimize": False, "constraints": []}
 
 
 def _checkpoint_from_4(header: Header) -> None:
     counters, header["deterministic"] = header["counters"], True
     counters |= {"eval_steps": 0, "best_is_evaluated": bool(header["settings"]["eval_every"])}
+    counters |= {"best_outcomes": {}, "multipliers": {}, "weaned": None}
     is_off_policy = "buffer_size" in header["algorithm"]["settings"]
     for group in header["groups"]:
         group["model"]["options"]["on_policy"] = not is_off_policy

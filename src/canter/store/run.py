@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from canter.data.constraints import Constraint
 from canter.envs.build import Factory
 from canter.envs.lookup import EnvLike, as_kwargs, factories
 from canter.errors import UsageError, as_seconds, require_between, require_choice, require_counts
@@ -24,7 +25,7 @@ FIXED = {"fixed": True}
 APART = {"apart": True}
 """Marks a field that is not among the header's plain `settings`: it has an entry of its own, or is not stored."""
 
-_EVAL_EVERY_TO_STOP, _EVAL_EPISODES = 20_000, 10
+_EVAL_EVERY_TO_STOP, _EVAL_EPISODES, _EPISODES_TO_JUDGE = 20_000, 10, 50
 
 
 class Choice(NamedTuple):
@@ -68,17 +69,17 @@ class History:
 class Purpose(IntEnum):
     """What a seed is for. Seeds for different purposes, or of different runs, have nothing to do with one another."""
 
-    ENVS, ACTING, MATCHMAKING, EVALUATION, CHOOSING = range(5)
+    ENVS, ACTING, MATCHMAKING, EVALUATION, CHOOSING, TEACHING = range(6)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
     """Every setting of a run. Each is a keyword of `Trainer` and, unless it is code, a flag and a TOML key."""
 
-    env: EnvLike = field(metadata=APART)
+    env: EnvLike | None = field(metadata=APART)
     """A registered id, module:thing or file.py:thing. In Python also a callable that makes one, or a list of such."""
     algorithm: Any = field(default=None, metadata=APART)
-    """`PPO()`, `DQN()`, `SAC()`, `TD3()` or one of your own. By default canter chooses."""
+    """`PPO()`, `DQN()`, `SAC()`, `TD3()`, for logs alone `BC()` or `IQL()`, or your own. By default canter chooses."""
     network: Network | None = field(default=None, metadata=APART | FIXED)
     """By default canter chooses, for the algorithm and the spaces."""
     env_kwargs: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
@@ -91,6 +92,12 @@ class Run:
     """A folder for settings, metrics and checkpoints. In Python none by default, and for the command one in runs/."""
     start_from: PathLike | None = field(default=None, metadata=APART | FIXED)
     """A stored run whose weights and normaliser this one begins with. Its algorithm and network become the defaults."""
+    baseline: str | Any = field(default=None, metadata=APART)
+    """What evaluations compare the policy with: another run, or a function of (obs, mask), as file.py:name."""
+    demonstrations: str | Any = field(default=None, metadata=APART)
+    """What to start from: a CSV log, a Minari id, a rule or a run. In Python also a `Dataset` or batches."""
+    constraints: Sequence[str] = field(default=(), metadata=FIXED)
+    """Limits on info keys, such as "fill_rate >= 0.97" at an episode's end, "sum(cost) <= 25" or "mean(speed) <= 3"."""
     num_envs: int | None = None
     """Copies of the env. By default 16 for PPO, and 1 for DQN, SAC and TD3, or a batched env's own size."""
     seed: int = 0
@@ -108,7 +115,7 @@ class Run:
     eval_every: int | None = None
     """Steps between the evaluations that find the best policy, or 0. By default they fit in a tenth of the run."""
     eval_episodes: int | None = None
-    """Episodes in each of those evaluations. By default 10, or without eval_every from 5 to 50."""
+    """Episodes in each of those evaluations. By default 10, or 50 with constraints. Without eval_every, what fits."""
     info_keys: Sequence[str] = ()
     """Keys of the env's info whose values at the end of an episode are logged."""
     best_by: str | None = None
@@ -167,6 +174,9 @@ class Run:
             raise UsageError(f"info_keys must be a list of keys, as in ['profit'], not {keys!r}.")
         if isinstance(self.critic_keys, str) or not isinstance(self.critic_keys, Iterable):
             raise UsageError(f"critic_keys must be a list of keys, not {self.critic_keys!r}.")
+        texts = [self.constraints] if isinstance(self.constraints, str) else self.constraints or ()
+        if not isinstance(texts, Iterable):
+            raise UsageError(f"constraints must be a list, as in ['fill_rate >= 0.97'], not {texts!r}.")
         if not isinstance(self.best_by, str | None):
             raise UsageError(f"best_by must be a key of the env's info, not {self.best_by!r}.")
         if self.minimize and self.best_by is None:
@@ -184,13 +194,28 @@ class Run:
             "eval_every": self.eval_every or (_EVAL_EVERY_TO_STOP if can_stop else self.eval_every),
             "info_keys": tuple(dict.fromkeys([*keys, self.best_by] if self.best_by else keys)),
             "critic_keys": tuple(self.critic_keys),
+            "constraints": tuple(dict.fromkeys(Constraint.parse(text).text for text in texts)),
         }
         for name, value in tidied.items():
             object.__setattr__(self, name, value)
 
     @property
     def episodes_to_score(self) -> int:
-        return self.eval_episodes or _EVAL_EPISODES
+        return self.eval_episodes or (_EPISODES_TO_JUDGE if self.constraints else _EVAL_EPISODES)
+
+    @property
+    def limits(self) -> list[Constraint]:
+        return list(map(Constraint.parse, self.constraints))
+
+    @property
+    def measures(self) -> list[str]:
+        """The names of the numbers that are kept of each episode, beside its return."""
+        return list(dict.fromkeys([*self.info_keys, *(limit.measure for limit in self.limits)]))
+
+    @property
+    def keys_to_keep(self) -> list[str]:
+        """Of the env's infos, from which those come."""
+        return list(dict.fromkeys([*self.info_keys, *(limit.key for limit in self.limits)]))
 
     def seeds(self, purpose: Purpose, count: int, steps: int = 0) -> list[int]:
         """Below 2**31, which every env takes. A resumed run passes its `steps`, so as not to repeat its episodes."""
@@ -233,7 +258,7 @@ def same_scoring(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
     def rules(header: Mapping[str, Any]) -> list[Any]:
         settings = header["settings"]
-        measure = [settings["best_by"], settings["minimize"]]
+        measure = [settings["best_by"], settings["minimize"], list(settings["constraints"])]
         if not is_evaluated:
             return [header["env"], *measure]
         episodes = [header["eval_env_kwargs"], header["eval_lineup"], settings["eval_episodes"], settings["seed"]]

@@ -46,7 +46,7 @@ _OF_THE_RUN = ("num_envs", "normalize")
 
 def default_space(algorithm: Algorithm, fixed: Any = ()) -> Space:
     """Of the nearest of canter's algorithms, without what is `fixed` or has been set to other than its default."""
-    space = next((_DEFAULT_SPACES[name] for name, kind in ALGORITHMS.items() if isinstance(algorithm, kind)), _COMMON)
+    space = next((space for name, space in _DEFAULT_SPACES.items() if isinstance(algorithm, ALGORITHMS[name])), _COMMON)
     defaults = {field.name: field.default for field in dataclasses.fields(algorithm)}
     return {
         name: values

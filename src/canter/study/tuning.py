@@ -47,6 +47,8 @@ class Finalist:
     settings: dict[str, Any]
     scores: list[float]
     """On each fresh seed. A run that diverged has the worst infinity."""
+    missed: int = 0
+    """On how many of those seeds it did not keep the constraints."""
 
     @property
     def mean(self) -> float:
@@ -68,7 +70,7 @@ class Tuning:
     untuned_score: float
     """The same for the settings that the study started from."""
     finalists: list[Finalist]
-    """From best to worst."""
+    """From best to worst. Those that miss the constraints on fewer seeds come first."""
     config: Path
     """The file for `canter train --config`."""
     study: Any
@@ -90,7 +92,8 @@ def tune(
     """Searches for the settings that score best after `steps`, with Optuna.
 
     The score is the mean return of an evaluation, or the mean of `best_by`. A trial worse than the median half way,
-    or later, is stopped. Call it again with the same `out` to carry on, or from other processes to share the work.
+    or later, is stopped, and one that ends outside any constraints counts as stopped. Call it again with the same
+    `out` to carry on, or from other processes to share the work.
 
     Args:
         env: As for `Trainer`.
@@ -150,29 +153,37 @@ class _Runs:
 
     def trainer(self, settings: Mapping[str, Any], seed: int) -> Trainer:
         algorithm, network, of_run = applied(settings, self.algorithm, self.network)
-        options = (
-            {"eval_every": 0} if not self._options.keys() & {"stop_at", "patience"} else {}
-        )  # A trial scores itself.
+        # A trial scores itself. But a run aims at its constraints by its own evaluations.
+        needs_own = any(self._options.get(name) is not None for name in ("stop_at", "patience")) or self._options.get(
+            "constraints"
+        )
+        options = {} if needs_own else {"eval_every": 0}
         return Trainer(self._env, algorithm, network=network, seed=seed, **options | self._options | of_run)
 
     def score(
         self, settings: Mapping[str, Any], seed: int, goes_on: Callable[[int, float], bool] | None = None
-    ) -> tuple[float, float]:
-        """The last score of a run, and its seconds of training. `goes_on(quarter, score)` may stop it early."""
+    ) -> tuple[float, bool, float]:
+        """A run's last score, whether that keeps the constraints, and its seconds of training.
+
+        `goes_on(quarter, score)` may stop it early.
+        """
         scores: dict[int, float] = {}
 
         def evaluate(trainer: Trainer, progress: Progress) -> bool:
             quarter = _QUARTERS * progress.steps // progress.target_steps
             if not goes_on or quarter in scores or not _FIRST_EVALUATED <= quarter < _QUARTERS:
                 return True
-            scores[quarter] = _score(trainer)
+            scores[quarter], is_within = _score(trainer)
+            if not is_within:  # Its score says little yet, and must not raise the median.
+                return True
             return goes_on(quarter, scores[quarter])
 
         with self.trainer(settings, seed) as trainer:
             summary = trainer.train(self._steps, evaluate)
             others = sum(summary.time_shares[phase] for phase in ("callbacks", "compiling", "evaluating"))
             seconds = summary.seconds * (1 - others)
-            return scores[max(scores)] if summary.stopped_by == "callback" else _score(trainer), seconds
+            score, is_within = (scores[max(scores)], True) if summary.stopped_by == "callback" else _score(trainer)
+            return score, is_within, seconds
 
     def identity(self) -> dict[str, Any]:
         options = {name: value for name, value in self._options.items() if name not in _OF_THE_MACHINE}
@@ -225,15 +236,16 @@ class _Runs:
 def _is_plain(value: Any, name: str) -> bool:
     """Whether a flag could give it. Of the lists, only those of keys can be."""
     if isinstance(value, list):
-        return name.endswith("_keys") and all(isinstance(key, str) for key in value)
+        return name.endswith(("_keys", "constraints")) and all(isinstance(key, str) for key in value)
     return isinstance(value, str | int | float)
 
 
-def _score(trainer: Trainer) -> float:
-    score = trainer.evaluate(trainer.settings.episodes_to_score).score(trainer.settings.best_by)
+def _score(trainer: Trainer) -> tuple[float, bool]:
+    evaluation = trainer.evaluate(trainer.settings.episodes_to_score, best=bool(trainer.settings.constraints))
+    score = evaluation.score(trainer.settings.best_by)
     if math.isnan(score):
         raise UsageError(f"No episode of the evaluation ended with a number for best_by={trainer.settings.best_by!r}.")
-    return score
+    return score, all(outcome.holds for outcome in evaluation.constraints.values())
 
 
 def _run_trial(shared: SharedStudy, trial: Any, settings: dict[str, Any], runs: _Runs) -> None:
@@ -246,7 +258,7 @@ def _run_trial(shared: SharedStudy, trial: Any, settings: dict[str, Any], runs: 
 
     trial.set_user_attr("settings", settings)
     try:
-        score, seconds = runs.score(settings, runs.seed, goes_on)
+        score, is_within, seconds = runs.score(settings, runs.seed, goes_on)
     except _DIVERGED as error:
         # Optuna's samplers pass over a failed trial, and try its settings all the more. A pruned one counts as bad.
         trial.set_user_attr("error", str(error))
@@ -254,10 +266,11 @@ def _run_trial(shared: SharedStudy, trial: Any, settings: dict[str, Any], runs: 
         log.info("Trial %d failed with %s: %s", trial.number, described(settings), error)
         return
     trial.set_user_attr("training_seconds", seconds)
-    shared.tell(trial, "PRUNED" if is_pruned else "COMPLETE", None if is_pruned else score)
-    log.info(
-        "Trial %d %s %.5g with %s", trial.number, "stopped at" if is_pruned else "scored", score, described(settings)
-    )
+    if not is_within:
+        trial.set_user_attr("score_outside_constraints", score)
+    shared.tell(trial, *(("PRUNED", None) if is_pruned or not is_within else ("COMPLETE", score)))
+    outcome = "stopped at" if is_pruned else "scored" if is_within else "missed the constraints at"
+    log.info("Trial %d %s %.5g with %s", trial.number, outcome, score, described(settings))
 
 
 def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Finalist]:
@@ -265,6 +278,8 @@ def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Fi
     worst = math.inf if runs.minimize else -math.inf
     complete = [one for one in shared.ended() if one.state.name == "COMPLETE"]
     complete.sort(key=lambda one: one.value, reverse=not runs.minimize)
+    if not complete and any("score_outside_constraints" in one.user_attrs for one in shared.ended()):
+        raise UsageError("No trial has kept the constraints. Give each more steps, in a new folder, or loosen them.")
     if not complete:
         raise FloatingPointError("Every trial failed. Try canter train on the env, to see why.")
     if not seeds:
@@ -274,16 +289,21 @@ def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Fi
     for number, settings in chosen.items():
         key = f"scores of {json.dumps(settings)}"
         scores = [worst if score is None else score for score in shared.study.user_attrs.get(key, [])]
+        missed = shared.study.user_attrs.get(f"missed with {json.dumps(settings)}", [])
         while len(scores) < seeds:
             try:
-                scores.append(runs.score(settings, runs.seed + 1 + len(scores))[0])
+                score, is_within, _ = runs.score(settings, runs.seed + 1 + len(scores))
+                if not is_within:
+                    shared.study.set_user_attr(f"missed with {json.dumps(settings)}", missed := [*missed, len(scores)])
+                scores.append(score)
             except _DIVERGED:
                 scores.append(worst)
             shared.study.set_user_attr(key, [score if math.isfinite(score) else None for score in scores])
-        finalists.append(Finalist(number, settings, scores[:seeds]))
+        finalists.append(Finalist(number, settings, scores[:seeds], len(set(missed) & set(range(seeds)))))
         who = "The untuned settings" if number is None else f"Trial {number}"
-        log.info("%s scored %s on fresh seeds", who, ", ".join(f"{score:.5g}" for score in scores[:seeds]))
-    return sorted(finalists, key=lambda one: one.mean, reverse=not runs.minimize)
+        outside = f", and missed the constraints on {finalists[-1].missed}" if finalists[-1].missed else ""
+        log.info("%s scored %s on fresh seeds%s", who, ", ".join(f"{score:.5g}" for score in scores[:seeds]), outside)
+    return sorted(finalists, key=lambda one: (one.missed, one.mean if runs.minimize else -one.mean))
 
 
 def described(settings: Mapping[str, Any]) -> str:

@@ -20,6 +20,7 @@ from canter.errors import UsageError
 from canter.learn.backend.device import find_device
 from canter.learn.catalogue import describe_algorithm, recall_algorithm, require_algorithm
 from canter.learn.interface.algorithm import require_schedulable, warn_of_undeclared_settings
+from canter.learn.interface.offline import OfflineAlgorithm
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.population import Population
 from canter.learn.ppo import PPO
@@ -33,6 +34,7 @@ from canter.store.checkpoint import Checkpoint, to_plain
 from canter.store.policies import describe_network, read_network
 from canter.store.run import History, Run
 from canter.train import state
+from canter.train.offline import with_dataset
 from canter.train.policies import PolicyMap, default_lineup
 
 log = logging.getLogger("canter")
@@ -60,7 +62,7 @@ def resolve(run: Run) -> tuple[Run, Checkpoint | None]:
         run = dataclasses.replace(run, algorithm=PPO(), _history=History(open=to_measure))
     require_algorithm(run.algorithm)
     warn_of_undeclared_settings(run.algorithm)
-    return run, source
+    return with_dataset(run) if isinstance(run.algorithm, OfflineAlgorithm) else run, source
 
 
 def _inherit(run: Run, source: Checkpoint) -> Run:
@@ -109,6 +111,7 @@ def build_populations(
             device=find_device(run.device),
             timings=timings,
             critic_fields=select(group.obs.space, run.critic_keys, "critic_keys") if run.critic_keys else None,
+            costs=len(run.constraints),
             hindsight=None if goal_env is None else Hindsight(goal_env, group.obs, run.algorithm.her),
         )
         population.compiled = reusable.shared(population.recipe, population.compiled)

@@ -9,10 +9,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from canter.data.batch import Batch, Episode
+from canter.data.batch import Batch, Episode, episodes_of
 from canter.data.group import RANDOM_POLICY
 from canter.score.evaluation import mean_return
 from canter.score.infos import as_number
+from canter.score.verdicts import Outcome, shortfall
 from canter.store.env_record import same_env
 from canter.store.run import Run, same_scoring
 from canter.train.progress import Stop
@@ -44,7 +45,7 @@ class Clock:
     def tick(self, steps: int, batches: Sequence[Batch]) -> None:
         self.steps += steps
         self.agent_steps += sum(int(batch.active.sum()) for batch in batches)
-        self.episodes += len(batches[0].episodes)
+        self.episodes += len(episodes_of(batches))
 
     def progress(self, run: Run) -> float:
         """How far the schedules have run, from 0 to 1."""
@@ -67,9 +68,15 @@ class Scores:
     """The score of the best policy: its return, or its mean of `best_by`."""
     best_is_evaluated: bool = False
     """Whether that is an evaluation's, and not the mean of training's last episodes."""
+    best_outcomes: dict[str, Sequence[float | None]] = field(default_factory=dict)
+    """The best policy's value for each constraint, and the standard error of that. None is for what is unknown."""
     evaluations_since_best: int = 0
     stopped_by: Stop | None = None
     """`stop_at` or `patience`, if one of them ended the last round."""
+    multipliers: dict[str, dict[str, float]] = field(default_factory=dict)
+    """The state of each constraint's `Multiplier`."""
+    weaned: float | None = None
+    """Once a policy has been cloned from demonstrations, how far their weight has fallen, from 0 to 1."""
 
     def __post_init__(self) -> None:
         self.recent = deque(((float(value), int(length)) for value, length in self.recent), _RECENT)
@@ -92,18 +99,39 @@ class Scores:
                 if math.isfinite(number := as_number(value)):
                     self.recent_info.setdefault(key, deque(maxlen=_RECENT)).append(number)
 
-    def count_score(self, score: float, *, is_evaluated: bool, minimize: bool) -> bool:
+    def count_score(self, run: Run, score: float, outcomes: Mapping[str, Outcome], *, is_evaluated: bool) -> bool:
         """Says whether it is the best. Of equal scores the later is, since in self-play all are 0.
 
-        An evaluation's outranks any of training's.
+        An evaluation's outranks any of training's. Keeping the constraints, or coming nearer to that, outranks a score.
         """
         if not math.isfinite(score) or (self.best_is_evaluated and self.best_return is not None and not is_evaluated):
             return False
-        is_first = self.best_return is None or is_evaluated != self.best_is_evaluated
-        gain = 1.0 if is_first else (score - (self.best_return or 0.0)) * (-1 if minimize else 1)
+        gain = 1.0
+        if self.best_return is not None and is_evaluated == self.best_is_evaluated:
+            before, now = shortfall(run.limits, self.outcomes_of_best(run)), shortfall(run.limits, outcomes)
+            gain = before - now if before != now else (score - self.best_return) * (-1 if run.minimize else 1)
         if gain > 0:
             self.best_return, self.best_is_evaluated, self.evaluations_since_best = score, is_evaluated, 0
+        if gain >= 0:
+            self.best_outcomes = {
+                text: [number if math.isfinite(number) else None for number in (one.value, one.error)]
+                for text, one in outcomes.items()
+            }
         return gain >= 0
+
+    def outcomes(self, run: Run) -> dict[str, Outcome]:
+        """Of training's last episodes."""
+        return {limit.text: Outcome.of(limit, self.recent_info.get(limit.measure, ())) for limit in run.limits}
+
+    def outcomes_of_best(self, run: Run) -> dict[str, Outcome]:
+        """On the episodes by which it was chosen."""
+        if self.best_return is None:
+            return self.outcomes(run)
+        outcomes = {}
+        for limit in run.limits:
+            value, error = (math.nan if number is None else float(number) for number in self.best_outcomes[limit.text])
+            outcomes[limit.text] = Outcome(value, limit.allows(value), error)
+        return outcomes
 
     @property
     def returns(self) -> list[float]:

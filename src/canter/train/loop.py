@@ -2,20 +2,26 @@
 
 import contextlib
 import dataclasses
+import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import perf_counter
 
-from canter.data.batch import Batch
+from canter.data.batch import Batch, episodes_of
 from canter.diagnose.findings import Finding
 from canter.errors import UsageError
 from canter.learn.interface.algorithm import settings_at
-from canter.learn.population import Metrics
-from canter.score.evaluation import Evaluation, standard_error
+from canter.learn.population import Guidance, Metrics
+from canter.score.evaluation import Evaluation
+from canter.score.verdicts import standard_error
 from canter.train.budget import Budget
 from canter.train.clock import mean, mean_over_policies
 from canter.train.interrupts import exiting_on_sigterm, uninterrupted
+from canter.train.offline import unknown_return
 from canter.train.parts import Parts
 from canter.train.progress import Progress, Stop, Summary
+
+log = logging.getLogger("canter")
 
 
 class Loop:
@@ -27,7 +33,9 @@ class Loop:
         self._parts, self._goes_on, self._findings = parts, goes_on, list[Finding]()
         self._before, self._start = dataclasses.replace(parts.clock), perf_counter()
         self._budget = Budget(None if steps is None else parts.clock.steps + steps, seconds)
+        self._metrics: dict[str, float] = {}
         parts.envs.require_open(parts.clock.steps)
+        parts.teaching.require_given()
         if parts.run.eval_every:
             parts.run.eval_factories()  # One that has not been passed again is refused now.
         self._settle_totals(steps, seconds)
@@ -55,6 +63,14 @@ class Loop:
         with exiting_on_sigterm(), self._writing():
             stopped_by = self._rounds()
         parts.evaluator.key_watch.warn()
+        outlook = parts.diagnosis.outlook(parts.run)
+        if missed := parts.limits.finding(parts.run):
+            log.warning("%s", outlook := missed)
+            self._findings.append(missed)
+        if (parts.run.env or parts.run.eval_env) is None:
+            outlook = unknown_return(parts.teaching.dataset, self._metrics.get("held_out_error", math.nan))
+        if parts.folder and (parts.run.constraints or parts.run.env is None):
+            parts.folder.conclude(missed or outlook, clock.steps)
         return Summary(
             steps=clock.steps - self._before.steps,
             agent_steps=clock.agent_steps - self._before.agent_steps,
@@ -62,11 +78,13 @@ class Loop:
             mean_return=mean(parts.scores.returns),
             time_shares=parts.envs.timings().since(timings).shares,
             findings=self._findings,
-            info=parts.scores.mean_info(parts.run.info_keys),
+            info=parts.scores.mean_info(parts.run.measures),
+            constraints=parts.scores.outcomes_of_best(parts.run),
+            metrics=self._metrics,
             stopped_by=stopped_by,
             choices=parts.choices(),
             best_steps=parts.checkpoints.best.steps if parts.checkpoints.best else clock.steps,
-            outlook=parts.diagnosis.outlook(parts.run),
+            outlook=outlook,
         )
 
     @contextlib.contextmanager
@@ -102,7 +120,9 @@ class Loop:
         first = before = parts.envs.timings()
         began, left, reserve = self._start, 2, 0.0
         while left > 1:
-            size = parts.round_steps
+            after_last = perf_counter() - began if clock.steps > self._before.steps else 0.0
+            parts.teach(self._budget.seconds_left())
+            size, round_began, so_far = parts.round_steps, perf_counter(), parts.envs.timings()
             left = self._budget.rounds_left(clock.steps, size, reserve)
             batches, metrics = parts.envs.round(self._learn, parts.diagnosis.not_finite, clock.steps, left == 1)
             evaluation = self._evaluate(is_last=left == 1)
@@ -111,10 +131,12 @@ class Loop:
                 in_round, seconds = timings.since(before), now - began
                 clock.seconds += seconds
                 parts.policies.progress = clock.progress(parts.run)
-                usual_seconds = max(seconds - in_round.seconds["compiling"] - in_round.seconds["evaluating"], 1e-6)
+                unusual = timings.since(so_far).seconds
+                usual_seconds = max(after_last + now - round_began - unusual["compiling"] - unusual["evaluating"], 1e-6)
                 self._budget.note_round(usual_seconds)
                 reserve = parts.evaluations.seconds_of_last(parts.run, usual_seconds / size)
                 is_end = left == 1 and parts.policies.progress > 0.9
+                self._metrics = mean_over_policies(metrics) | parts.more_metrics()
                 progress = Progress(
                     steps=clock.steps,
                     target_steps=clock.steps + (left - 1) * size,
@@ -122,13 +144,14 @@ class Loop:
                     rounds=clock.rounds,
                     seconds=clock.seconds,
                     steps_per_second=size / seconds,
-                    episodes=batches[0].episodes,
+                    episodes=episodes_of(batches),
                     mean_return=mean(scores.returns),
                     return_error=standard_error(scores.returns),
                     mean_length=mean(length for _, length in scores.recent),
-                    info=scores.mean_info(parts.run.info_keys),
-                    metrics=mean_over_policies(metrics),
-                    by_policy=parts.policies.with_returns(metrics, batches[0].episodes),
+                    info=scores.mean_info(parts.run.measures),
+                    constraints=scores.outcomes(parts.run),
+                    metrics=self._metrics,
+                    by_policy=parts.policies.with_returns(metrics, episodes_of(batches)),
                     time_shares=timings.since(first).shares,
                     evaluation=evaluation,
                     findings=parts.diagnosis.after_round(parts.run, batches, metrics, evaluation, in_round, is_end),
@@ -151,14 +174,17 @@ class Loop:
         """All that a round changes of the stored state."""
         parts, policies, clock, scores = self._parts, self._parts.policies, self._parts.clock, self._parts.scores
         with uninterrupted(), parts.timings.measure("learning"):
-            metrics = policies.learn(batches, ids)
+            parts.limits.add_costs(batches)
+            metrics = policies.learn(batches, ids, Guidance(parts.limits.pay, parts.teaching.weight))
             clock.tick(parts.round_steps, batches)
             clock.rounds += 1
             parts.lineage[parts.name], scores.stopped_by = clock.steps, None
             policies.progress = clock.progress(parts.run)
-            parts.diagnosis.add_returns(scores.add_episodes(batches[0].episodes, policies.learners))
+            parts.diagnosis.add_returns(scores.add_episodes(episodes_of(batches), policies.learners))
             scores.add_infos(infos := list(policies.final_infos(batches, ids)))
             parts.evaluator.key_watch.add(infos)
+            parts.limits.after_round(len(infos), policies.progress)
+            parts.teaching.after_round(mean_over_policies(metrics).get("updates", 0), policies.progress)
         return metrics
 
     def _evaluate(self, is_last: bool) -> Evaluation | None:
@@ -170,5 +196,6 @@ class Loop:
             return None
         evaluation = parts.evaluations.take(run, plan, parts.round_steps)
         with parts.timings.measure("logging"):
+            parts.limits.after_evaluation(evaluation)
             parts.checkpoints.after_evaluation(run, evaluation, plan.is_periodic)
         return evaluation

@@ -11,11 +11,14 @@ from typing import Any
 from canter.choose import pace
 from canter.choose.probe import Probe
 from canter.choose.settings import first_choices, say, with_choices
+from canter.collect.fixed_players import as_player
 from canter.data.batch import Batch
 from canter.data.timings import Timings
 from canter.diagnose.monitor import Monitor
 from canter.learn.catalogue import ALGORITHMS
+from canter.learn.interface.offline import OfflineAlgorithm
 from canter.learn.population import Population
+from canter.policy import Policy
 from canter.score.evaluation import Evaluation
 from canter.score.evaluator import Evaluator, Players
 from canter.store.checkpoint import Checkpoint
@@ -30,7 +33,10 @@ from canter.train.callbacks.evaluations import Evaluations
 from canter.train.callbacks.log import RunLog
 from canter.train.clock import Clock, Scores, recall_counters
 from canter.train.interrupts import uninterrupted
+from canter.train.limits import Limits
+from canter.train.offline import NoEnvs, OfflineEvaluations
 from canter.train.sampling import TrainingEnvs
+from canter.train.teaching import Teaching
 
 log = logging.getLogger("canter")
 
@@ -55,11 +61,18 @@ class Parts:
         if self.folder:
             self.folder.require_free(history.run_id, self.lineage)
         self.clock, self.scores = clock, scores = recall_counters(run) if history.checkpoint else (Clock(), Scores())
+        self.baseline = None if run.baseline is None else as_player("baseline", run.baseline)
+        is_offline = isinstance(run.algorithm, OfflineAlgorithm)
         with self._closing as closing:
-            self.envs = TrainingEnvs(run, clock.steps, self.timings, run.algorithm.default_num_envs)
+            self.envs: TrainingEnvs | NoEnvs = (
+                NoEnvs(run, self.timings)
+                if is_offline
+                else TrainingEnvs(run, clock.steps, self.timings, run.algorithm.default_num_envs)
+            )
             closing.callback(lambda: self.envs.close())
-            groups = self.envs.pool.layout.groups
-            run = first_choices(dataclasses.replace(run, num_envs=self.envs.pool.num_envs), groups)
+            groups = self.envs.groups
+            run = first_choices(dataclasses.replace(run, num_envs=self.envs.num_envs), groups)
+            self.teaching, self.limits = Teaching(run, groups, scores, self.timings), Limits(run, groups, scores)
             self.policies = policies = build_policies(run, groups, self._populations(run, source), source)
             policies.progress = clock.progress(run)
             policies.named(run.eval_lineup)  # A wrong name shows now.
@@ -67,41 +80,63 @@ class Parts:
             self.record = describe(run, self.envs.workers)
             self._probe, self.monitor = Probe(), Monitor()
             self.diagnosis = RunDiagnosis(run, policies, clock, scores, self.monitor)
-            self.evaluations = Evaluations(clock, scores, policies, self._score, self.envs.fewest_episodes())
+            self.evaluations = (OfflineEvaluations if is_offline else Evaluations)(
+                clock, scores, policies, self._score, self.envs.fewest_episodes()
+            )
             self.checkpoints = Checkpoints(policies, clock, scores, self.folder, self.write)
             self.checkpoints.recall(self.record)
-            self.log = RunLog(self.folder, policies.populations[0].learner.metrics, run.loggers)
+            self.log = RunLog(self.folder, self._metric_names(), run.loggers)
             closing.callback(self.log.close)
             self.envs.attach(run, policies, self.monitor, clock.steps)
-            size = f"{max(model.multiplications for model in policies.models):,}"
-            place = self.envs.sampler.place
-            log.info("Acting in the %s: an action takes about %s multiplications. act_in overrides this.", place, size)
+            if not is_offline:
+                size = f"{max(model.multiplications for model in policies.models):,}"
+                log.info(
+                    "Acting in the %s: an action takes about %s multiplications. act_in overrides this.",
+                    self.envs.place,
+                    size,
+                )
             self.evaluator = closing.enter_context(contextlib.closing(self.new_evaluator(run)))
             if (run.eval_env is not None or run.eval_env_kwargs) and not isinstance(run.eval_env, MissingEnv):
                 gone = {agent: None for agent, name in policies.default_lineup.items() if name not in policies}
                 self.evaluator.require_fit(policies.players(), gone)  # Before any time is spent on training.
+            if isinstance(self.baseline, Policy):
+                self.baseline.require_fit(groups[0], "The baseline", "this env")
             self._closing = closing.pop_all()
+
+    def _metric_names(self) -> list[str]:
+        return [*self.policies.populations[0].learner.metrics, *self.more_metrics()]
+
+    def more_metrics(self) -> dict[str, float]:
+        """Those of the whole run, beside each policy's."""
+        return self.limits.metrics | self.teaching.metrics(self.policies)
+
+    def teach(self, seconds: float | None) -> None:
+        """Before each round. The training envs make way while a teacher plays, in case a simulator opens only once."""
+        if self.teaching.must_record:
+            self.envs.release()
+            self.teaching.record(self.run, self.policies, self.envs.workers if self.envs.is_local else 1, seconds)
+        self.teaching.prepare(self.run, self.policies)
 
     def _populations(self, run: Run, source: Checkpoint | None = None) -> list[Population]:
         envs = self.envs
-        return build_populations(run, envs.pool.layout.groups, source, envs.goal_env, self.timings, envs.reusable)
+        return build_populations(run, envs.groups, source, envs.goal_env, self.timings, envs.reusable)
 
     @property
     def round_steps(self) -> int:
-        return int(self.envs.pool.num_envs * self.run.algorithm.rollout_steps)
+        return int(self.envs.num_envs * self.run.algorithm.rollout_steps)
 
     @property
     def can_rank(self) -> bool:
         """Whether a higher score means a better policy: one learns, against the same players, in the same env."""
         run, policies = self.run, self.policies
-        is_fixed = run.matchmaker is None and not self.envs.is_altered
+        is_fixed = run.matchmaker is None and not self.envs.is_altered and (run.env or run.eval_env) is not None
         plays_itself = policies.groups[0].multi_agent and not run.eval_lineup
         return is_fixed and not plays_itself and len(policies.learners) == 1
 
     @property
     def can_evaluate(self) -> bool:
         """Whether it may without being asked. Evaluations play on this machine, and would keep a cluster waiting."""
-        return self.can_rank and self.envs.pool.shares_memory and not isinstance(self.run.eval_env, MissingEnv)
+        return self.can_rank and self.envs.is_local and not isinstance(self.run.eval_env, MissingEnv)
 
     def save(self) -> None:
         self.checkpoints.save(self.run, can_rank=self.can_rank, can_evaluate=self.can_evaluate)
@@ -113,6 +148,9 @@ class Parts:
         """Before a run's first step. With a budget of time, it times a few steps, which count."""
         run, groups, unsettled = self.run, self.policies.groups, set(self.run._history.open)
         if self.clock.rounds:
+            return
+        if isinstance(self.envs, NoEnvs):
+            say(run._history.choices)
             return
         seconds = run.total_time or seconds
         step_seconds = self.envs.time_steps(self.clock.tick) if seconds and unsettled & set(_OF_THE_PACE) else None
@@ -132,14 +170,15 @@ class Parts:
         run, algorithm = self.run, ALGORITHMS[name]()
         if "num_envs" in run._history.open:
             run, workers = dataclasses.replace(run, num_envs=None), max(self.envs.workers, 1)
-            self.timings.add(self.envs.sampler.timings.seconds)
+            self.timings.seconds.update(self.envs.timings().seconds)
             self.envs.close()
             self.envs = TrainingEnvs(run, self.clock.steps, self.timings, workers)
             self.envs.attach(self.run, self.policies, self.monitor, self.clock.steps)
+            self.limits = Limits(dataclasses.replace(run, num_envs=self.envs.num_envs), self.envs.groups, self.scores)
         network, history = run.network, dataclasses.replace(run._history, choices={})
         if "network" in history.open:
             network = algorithm.default_network.settled()
-        changes: dict[str, Any] = {"algorithm": algorithm, "network": network, "num_envs": self.envs.pool.num_envs}
+        changes: dict[str, Any] = {"algorithm": algorithm, "network": network, "num_envs": self.envs.num_envs}
         return first_choices(dataclasses.replace(run, **changes, _history=history), self.policies.groups)
 
     def choose_from_round(self, batches: Sequence[Batch]) -> None:
@@ -172,7 +211,7 @@ class Parts:
             self.set_run(run)
             if populations:
                 (policies.start_again if starts_again else policies.move_to)(populations)
-                self.log.expect(populations[0].learner.metrics)
+                self.log.expect(self._metric_names())
             elif run.algorithm.gamma != old.algorithm.gamma:
                 for population in policies.populations:
                     population.set_gamma(run.algorithm.gamma)
@@ -181,7 +220,7 @@ class Parts:
                 self.envs.start_actors(run)
 
     def new_evaluator(self, run: Run) -> Evaluator:
-        workers = self.envs.workers if self.envs.pool.shares_memory else 1
+        workers = self.envs.workers if self.envs.is_local else 1
         return Evaluator(run, workers, self.envs.reusable, lambda: self.envs.release())
 
     def _score(self, episodes: int, **rules: Any) -> Evaluation:

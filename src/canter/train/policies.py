@@ -11,7 +11,7 @@ from canter.data.batch import Batch, Episode
 from canter.data.group import DEFAULT_POLICY, INFO, POLICY, RANDOM_POLICY, Agent, Group
 from canter.data.ragged import Array
 from canter.errors import UsageError
-from canter.learn.population import Metrics, Population, TrainState
+from canter.learn.population import Guidance, Metrics, Population, TrainState
 from canter.policy import Policy
 from canter.score.evaluation import returns_by_policy
 from canter.score.evaluator import Players
@@ -211,17 +211,26 @@ class PolicyMap(Mapping[str, Policy]):
             self._require_fit(agent, name)
         return lineup
 
-    def learn(self, batches: Sequence[Batch], ids: Sequence[Mapping[str, int]]) -> dict[str, Metrics]:
-        """The metrics of each policy that had something to learn from."""
+    def learn(
+        self, batches: Sequence[Batch], ids: Sequence[Mapping[str, int]], guidance: Guidance
+    ) -> dict[str, Metrics]:
+        """The metrics of each policy that had something to learn from. With no batches, they learn from logs."""
         metrics: dict[str, Metrics] = {}
         try:
-            for population, batch, group_ids in zip(self.populations, batches, ids, strict=True):
-                metrics |= population.learn(batch, group_ids, self.progress)
+            for at, population in enumerate(self.populations):
+                metrics |= (
+                    population.learn(batches[at], ids[at], self.progress, guidance)
+                    if batches
+                    else population.learn_offline(self.progress)
+                )
         except BaseException:
             self._changed |= dict.fromkeys(self.group_of)  # Some may have learnt before the error.
             raise
         self._changed |= dict.fromkeys(metrics)
         return metrics
+
+    def note_changed(self, names: Sequence[str]) -> None:
+        self._changed |= dict.fromkeys(names)
 
     def with_returns(self, metrics: Mapping[str, Metrics], episodes: Sequence[Episode]) -> dict[str, Metrics]:
         """Takes in a round's episodes. Gives the metrics of each policy that played, with its mean return."""

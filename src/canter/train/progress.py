@@ -6,6 +6,7 @@ from typing import Literal
 from canter.data.batch import Episode
 from canter.diagnose.findings import Finding
 from canter.score.evaluation import Evaluation
+from canter.score.verdicts import Outcome
 from canter.store.run import Choice
 
 Stop = Literal["callback", "stop_at", "patience"]
@@ -37,6 +38,8 @@ class Progress:
     """Of the same episodes, in steps."""
     info: dict[str, float]
     """For each of `info_keys`, its mean at the end of the last 100 episodes that had it, or NaN."""
+    constraints: dict[str, Outcome]
+    """For each, its `value` in those episodes, and whether that `holds`."""
     metrics: dict[str, float]
     """The algorithm's figures for this round. With several policies, their mean."""
     by_policy: dict[str, dict[str, float]]
@@ -63,6 +66,10 @@ class Summary:
     """Of the last 100 episodes."""
     info: dict[str, float]
     """As in `Progress`."""
+    constraints: dict[str, Outcome]
+    """For each, the best policy's `value` on the episodes by which it was chosen, and whether that `holds`."""
+    metrics: dict[str, float]
+    """Those of the last round, such as `held_out_error`."""
     time_shares: dict[str, float]
     """Each phase's part of the time."""
     findings: list[Finding]

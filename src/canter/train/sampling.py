@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from canter.collect.reuse import reusable
-from canter.collect.sampler import RolloutSampler
+from canter.collect.sampler import Place, RolloutSampler
 from canter.data.batch import Batch
 from canter.data.timings import Timings
 from canter.diagnose.monitor import Monitor
@@ -33,6 +33,7 @@ class TrainingEnvs:
     Attributes:
         workers: How many there are, or 0 if the envs are in this process.
         goal_env: With `her`, an env in this process that computes rewards.
+        is_local: Whether they are on this machine.
         is_altered: Whether the user has changed them, so that a new copy would not be the same task.
     """
 
@@ -45,6 +46,7 @@ class TrainingEnvs:
         self.is_altered = False
         self._open(steps)
         self.workers = 0 if run.workers == 0 else len(self.pool.spans)
+        self.groups, self.num_envs, self.is_local = self.pool.layout.groups, self.pool.num_envs, self.pool.shares_memory
         if getattr(run.algorithm, "her", 0):
             with restoring_globals():
                 self.goal_env = self._factories[0]()
@@ -57,8 +59,8 @@ class TrainingEnvs:
             num_envs=asked_for(run.env, run.num_envs),
             workers=run.workers,
             masks=run.masks,
-            info_keys=run.info_keys,
-            final_infos_only=True,
+            info_keys=run.keys_to_keep,
+            final_infos_only=all(limit.over == "end" for limit in run.limits),
             state=getattr(run.algorithm, "central_critic", False),
             timeout=run.timeout,
             restarts=run.restarts,
@@ -150,6 +152,14 @@ class TrainingEnvs:
         if self.pool.is_batched:
             return self.pool.num_envs
         return max(self.workers, len(set(map(id, self._factories))))
+
+    @property
+    def place(self) -> Place:
+        return self.sampler.place
+
+    def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        self.is_altered |= bool(args or kwargs)
+        return self.sampler.call(name, args, kwargs)
 
     def set_attr(self, name: str, value: Any) -> None:
         self.sampler.set_attr(name, value)

@@ -15,12 +15,13 @@ from canter.data.group import Agent
 from canter.envs.lookup import EnvLike
 from canter.errors import UsageError, as_seconds, require_count, suggest, whole
 from canter.learn.interface.algorithm import OTHER_NAMES, Algorithm
+from canter.learn.interface.offline import OfflineAlgorithm
 from canter.policy import Policy
 from canter.score.evaluation import Evaluation
 from canter.score.evaluator import MAX_STEPS
 from canter.score.tournament import Tournament, play_tournament
-from canter.store.checkpoint import PathLike, checkpoint_file
-from canter.store.folder import saving
+from canter.store.checkpoint import LATEST, PathLike, checkpoint_file
+from canter.store.folder import EVALUATION, read_header, saving, write_json
 from canter.store.run import SETTINGS, Run
 from canter.train.loop import Loop
 from canter.train.parts import Parts
@@ -34,12 +35,12 @@ class Trainer:
 
     Args:
         env: A name, a callable that makes a Gymnasium, PettingZoo or batched env, or a list of callables, one per env.
-            Or a whole `Run`.
-        algorithm: `PPO()`, `DQN()`, `SAC()`, `TD3()` or one of your own. By default canter chooses.
+            Or a whole `Run`. It may be None for `BC` and `IQL`, where an env only evaluates.
+        algorithm: `PPO()`, `DQN()`, `SAC()`, `TD3()`, `BC()`, `IQL()` or one of your own. By default canter chooses.
         settings: Any others of `Run`, such as `network`, `out`, `seed` and `eval_every`.
     """
 
-    def __init__(self, env: EnvLike | Run, algorithm: Algorithm | None = None, **settings: Any) -> None:
+    def __init__(self, env: EnvLike | Run | None, algorithm: Algorithm | None = None, **settings: Any) -> None:
         for name in settings.keys() - SETTINGS.keys():
             raise TypeError(f"Trainer has no setting {name}.{suggest(OTHER_NAMES.get(name, name), SETTINGS)}")
         if algorithm is not None:
@@ -53,6 +54,7 @@ class Trainer:
         callback: Callback | Sequence[Callback] | None = None,
         *,
         time: str | float | timedelta | None = None,
+        updates: int | None = None,
     ) -> Summary:
         """Trains for that many more steps, or that much more time, or until the first of the two is spent.
 
@@ -63,7 +65,11 @@ class Trainer:
             callback: `callback(trainer, progress)`, or a list of such. It is called after every round, and stops the
                 run by returning False.
             time: Seconds, or text such as `"5m"` or `"1h30m"`. Compiling, evaluating and callbacks count.
+            updates: Gradient steps, for `BC` and `IQL`. Their runs take no env steps, and count these as their steps.
         """
+        if updates is not None and (steps is not None or not isinstance(self.settings.algorithm, OfflineAlgorithm)):
+            raise UsageError("updates is a budget for BC and IQL, in place of steps.")
+        steps = updates if steps is None else steps
         if steps is None and time is None:
             raise UsageError('train needs a budget, as in train(100_000) or train(time="5m").')
         if isinstance(steps, str):
@@ -99,6 +105,8 @@ class Trainer:
     ) -> Evaluation:
         """Plays whole episodes on envs of its own, from the same seeds each time. Only players that learn count.
 
+        Any baseline plays the same episodes. With `out`, how they compare and keep the constraints goes to the report.
+
         Args:
             episodes: For a list of different envs, it is rounded up so that each plays as many.
             best: Play the best policy, and not the present one. It was chosen on other episodes than these.
@@ -111,15 +119,27 @@ class Trainer:
         """
         parts, policies, evaluator = self._parts, self._policies, self._parts.evaluator
         with parts.timings.measure("evaluating"), contextlib.ExitStack() as stack:
+            is_own = (env, lineup, deterministic, max_steps) == (None, None, None, MAX_STEPS)
             lineup = policies.lineup(policies.named(parts.run.eval_lineup) if lineup is None else lineup)
             if env is not None:
                 evaluator = parts.new_evaluator(dataclasses.replace(parts.run, eval_env=env, eval_env_kwargs={}))
             if env is not None or parts.envs.is_closed:
                 stack.callback(evaluator.close)
             rules: dict[str, Any] = {"deterministic": deterministic, "max_steps": max_steps, "trace": trace}
-            return evaluator.score(
-                parts.best_players() if best else policies.players(), episodes, lineup=lineup, **rules
+            players = parts.best_players() if best else policies.players()
+            evaluation = evaluator.score(players, episodes, lineup=lineup, baseline=parts.baseline, **rules)
+        if is_own and parts.folder and (verdicts := evaluation.verdicts()) and self._is_stored():
+            steps = self.best_steps if best else self.steps
+            write_json(
+                parts.folder.path / EVALUATION,
+                {"steps": steps, "episodes": len(evaluation.episodes), "verdicts": verdicts},
             )
+        return evaluation
+
+    def _is_stored(self) -> bool:
+        """Whether its folder holds this run."""
+        folder = self._parts.folder
+        return bool(folder and read_header(folder.path / LATEST).get("run_id") == self._parts.record["run_id"])
 
     def tournament(
         self, names: Sequence[str] | None = None, episodes: int = 100, *, deterministic: bool = False
@@ -147,8 +167,7 @@ class Trainer:
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every training env, or reads an attribute, looking through its wrappers."""
         self._parts.envs.require_open(self.steps)
-        self._parts.envs.is_altered |= bool(args or kwargs)
-        return self._parts.envs.sampler.call(name, args, kwargs)
+        return self._parts.envs.call(name, args, kwargs)
 
     def set_attr(self, name: str, value: Any) -> None:
         """Sets an attribute of every training env, and of any that replaces one. It is not stored with the run."""
@@ -178,7 +197,7 @@ class Trainer:
     @property
     def act_in(self) -> Literal["workers", "caller"]:
         """Where the policy acts."""
-        return self._parts.envs.sampler.place
+        return self._parts.envs.place
 
     @property
     def policy(self) -> Policy:

@@ -112,7 +112,9 @@ class Compiled:
 
     def _fitting(self, need: Sizes) -> Sizes | None:
         def suits(sizes: Sizes) -> bool:
-            return all(n <= size <= max(_MOST_WASTE * n, _SMALL) for n, size in zip(need, sizes, strict=True))
+            return len(sizes) == len(need) and all(
+                n <= size <= max(_MOST_WASTE * n, _SMALL) for n, size in zip(need, sizes, strict=True)
+            )
 
         return min(filter(suits, self._sizes), key=sum, default=None)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from gymnasium import spaces
@@ -41,6 +42,28 @@ class Transitions(Rows):
         return self._between()
 
 
+def transitions(windows: Windows, normalized: bool, number: Tensor) -> Transitions:
+    """One of the minibatches that a replay has drawn."""
+    columns = {name: column[number] for name, column in windows.columns.items()}
+
+    def observations(name: str) -> dict[str, Any]:
+        inputs = windows.observations(name, number)
+        if f"{HISTORY}/starts" in columns:
+            stretches = windows.observations(HISTORY, number)
+            inputs[HISTORY] = History(stretches, columns[f"{HISTORY}/starts"], columns[f"{HISTORY}/{name}"])
+        return inputs
+
+    return Transitions(
+        obs=observations("obs"),
+        action=columns["action"],
+        reward=columns["reward"],
+        discount=columns["discount"],
+        next_obs=observations("next_obs"),
+        normalized=normalized,
+        _between=lambda: (observations("between"), columns["between"]),
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyAlgorithm(Algorithm):
     """Trains networks on minibatches from a replay buffer. A subclass sets `policy_kind`, and writes `networks`.
@@ -54,6 +77,7 @@ class OffPolicyAlgorithm(Algorithm):
                                 nets.actor(obs, normal)     action [B, width] and its log-probability [B]
         critics                 nets.critics(obs, action)   [count, B]
         critics, if Discrete    nets.critics(obs)           each action's value [count, B, actions]
+        value                   nets.value(obs)             [count, B]
         a module                nets.name(obs, *args)       what its apply gives, stacked [count, ...]
         coefficient             nets.temperature            a scalar
     """
@@ -82,27 +106,7 @@ class OffPolicyAlgorithm(Algorithm):
         require_counts(self, "updates", optional=True)
 
     def _read(self, nets: Any, windows: Windows, shared: Rows) -> tuple[Callable[[Tensor], Rows], dict[str, Tensor]]:
-        def minibatch(number: Tensor) -> Transitions:
-            columns = {name: column[number] for name, column in windows.columns.items()}
-
-            def observations(name: str) -> dict[str, Any]:
-                inputs = windows.observations(name, number)
-                if f"{HISTORY}/starts" in columns:
-                    stretches = windows.observations(HISTORY, number)
-                    inputs[HISTORY] = History(stretches, columns[f"{HISTORY}/starts"], columns[f"{HISTORY}/{name}"])
-                return inputs
-
-            return Transitions(
-                obs=observations("obs"),
-                action=columns["action"],
-                reward=columns["reward"],
-                discount=columns["discount"],
-                next_obs=observations("next_obs"),
-                normalized=shared.normalized,
-                _between=lambda: (observations("between"), columns["between"]),
-            )
-
-        return minibatch, {}
+        return partial(transitions, windows, shared.normalized), {}
 
     def _warm_up(self, progress: float) -> int:
         """Without a long warm-up, a robot often settles on the first gait that it finds."""

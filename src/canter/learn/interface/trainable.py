@@ -46,7 +46,8 @@ class Trainable:
     Attributes:
         kind: A module with `init` and `apply`, which reads observations through an encoder of its own. Or one of
             canter's: the `"actor"` of an off-policy algorithm, the `"actor_critic"` of an on-policy one, `"critics"`,
-            or a `"coefficient"`, which is one positive number that starts at 1 and is learnt through its logarithm.
+            a `"value"` of the observation alone, or a `"coefficient"`, which is one
+            positive number that starts at 1 and is learnt through its logarithm.
         loss: `loss(nets, batch)`. Its gradient is taken for this network alone, so the others need no `stop_gradient`.
         count: The number of critics, or of copies of a module. They share an encoder, and are compiled once.
         every: It learns on one gradient step in this many.
@@ -58,7 +59,7 @@ class Trainable:
         target_interval: Gives it a target network, which is a copy made after this many transitions, between rounds.
     """
 
-    kind: Literal["actor", "actor_critic", "critics", "coefficient"] | Module
+    kind: Literal["actor", "actor_critic", "critics", "value", "coefficient"] | Module
     loss: Callable[[Any, Any], Loss]
     _: KW_ONLY
     count: int = 1

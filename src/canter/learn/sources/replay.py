@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.data.group import MASK, REWARD, SAMPLE
+from canter.data.group import COSTS, MASK, REWARD, SAMPLE
 from canter.data.layout import Leaf
 from canter.data.ragged import Array
 from canter.learn.backend.device import free_device_memory
@@ -16,7 +16,7 @@ from canter.learn.sources.buffer import Drawn, ReplayBuffer
 from canter.learn.sources.experience import Experience
 from canter.learn.sources.hindsight import DESIRED, Hindsight
 from canter.learn.sources.histories import Stretches, draw_stretches, stretch_shape
-from canter.learn.sources.source import Source
+from canter.learn.sources.source import Pay, Source
 from canter.machine import require_memory
 from canter.nets.model import Model
 
@@ -48,6 +48,7 @@ class Replay(Source):
         leaves: Sequence[Leaf],
         device: Any,
         hindsight: Hindsight | None = None,
+        costs: int = 0,
     ) -> None:
         require_memory(
             32 * algorithm.minibatch_size * algorithm.n_steps, "The rewards of a minibatch", "Lower n_steps."
@@ -58,6 +59,8 @@ class Replay(Source):
             leaf.dtype == object for leaf in leaves
         )
         columns = {SAMPLE: np.dtype((np.float32, (model.head.width,))), REWARD: np.dtype(np.float32)}
+        if costs:
+            columns[COSTS] = np.dtype((np.float32, (costs,)))
         self.buffer = ReplayBuffer(leaves, columns, algorithm.buffer_size)
         if algorithm.buffer_size * transition_bytes(leaves, model) < free_device_memory(device) / 2:
             # The host must shift a field that is wider than JAX's floats, and pack sets.
@@ -68,9 +71,7 @@ class Replay(Source):
         self.buffer.add(experience)
         self._new_rows = experience.rows
 
-    def draw(
-        self, rng: np.random.Generator, now: Any, reward_scale: float, reads: Collection[str]
-    ) -> Iterator[Windows]:
+    def draw(self, rng: np.random.Generator, now: Any, pay: Pay, reads: Collection[str]) -> Iterator[Windows]:
         """The columns are `[M, B, ...]`. The lines are `obs`, `next_obs` and, on the way between them, `between`.
 
         With memory there is the line `HISTORY` too, and for each of the others a column of its rows' places in that.
@@ -88,7 +89,7 @@ class Replay(Source):
                 drawn = self._hindsight.relabelled(drawn, self.buffer, rng)
             if MASK in drawn.inputs:  # At a time limit an env may offer no action, though the episode has a future.
                 drawn.inputs[MASK][~self._head.has_legal(drawn.inputs[MASK])] = True
-            reduced = self._reduced(drawn, now.gamma, reward_scale, passed)
+            reduced = self._reduced(drawn, now.gamma, pay, passed)
             columns = {name: column.reshape(count, size, *column.shape[1:]) for name, column in reduced.items()}
             *edges, end = count * np.cumsum(list(rows.values()))
             parts = zip(rows, np.split(np.arange(end, dtype=np.int32), edges), strict=True)
@@ -103,9 +104,9 @@ class Replay(Source):
         drawn = self.buffer.windows(stretches.slots, now.n_steps, passed > 0, stretches.places.ravel())
         return drawn, _history_columns(stretches, drawn.steps, passed)
 
-    def _reduced(self, drawn: Drawn, gamma: float, reward_scale: float, passed: int) -> dict[str, Array]:
+    def _reduced(self, drawn: Drawn, gamma: float, pay: Pay, passed: int) -> dict[str, Array]:
         """Each window as one transition."""
-        rewards = drawn.columns[REWARD] * drawn.valid * reward_scale
+        rewards = pay.of(drawn.columns) * drawn.valid
         reward, discount = n_step_return(rewards, drawn.steps, drawn.terminated, gamma)
         between = gamma ** np.arange(1, 1 + passed) * drawn.valid[:, 1 : 1 + passed]
         action = self._head.for_losses(drawn.columns[SAMPLE][:, 0])

@@ -1,13 +1,25 @@
 """What every source of experience does."""
 
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from canter.data.group import COSTS, REWARD
 from canter.data.ragged import Array
 from canter.learn.interface.batches import Windows
 from canter.learn.sources.experience import Experience
+
+
+class Pay(NamedTuple):
+    """What an algorithm is shown as a step's reward: the env's, less a penalty on each constraint's cost, scaled."""
+
+    scale: float = 1.0
+    penalties: tuple[float, ...] = ()
+
+    def of(self, columns: Mapping[str, Array]) -> Array:
+        reward = columns[REWARD] - columns[COSTS] @ self.penalties if self.penalties else columns[REWARD]
+        return reward * self.scale
 
 
 class Source:
@@ -17,9 +29,7 @@ class Source:
         """Takes in a round's."""
         raise NotImplementedError
 
-    def draw(
-        self, rng: np.random.Generator, now: Any, reward_scale: float, reads: Collection[str]
-    ) -> Iterator[Windows]:
+    def draw(self, rng: np.random.Generator, now: Any, pay: Pay, reads: Collection[str]) -> Iterator[Windows]:
         """The round's minibatches, in pieces that fit in memory.
 
         Args:

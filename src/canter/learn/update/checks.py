@@ -23,10 +23,10 @@ def checked_actor(specs: Any, algorithm: Algorithm, critic: CriticInputs) -> str
         require_count(f"The count of {name!r}", spec.count)
         require_count(f"The every of {name!r}", spec.every)
         is_module = isinstance(spec.kind, Module) and not isinstance(spec.kind, type)
-        if not is_module and spec.kind not in (acts, "critics", "coefficient"):
+        if not is_module and spec.kind not in (acts, "critics", "value", "coefficient"):
             raise UsageError(
-                f"The kind of {name!r} must be {acts!r}, 'critics', 'coefficient' or an object with init(rng, sizes) "
-                f"and apply(params, inputs), not {spec.kind!r}."
+                f"The kind of {name!r} must be {acts!r}, 'critics', 'value', 'coefficient' or an object with "
+                f"init(rng, sizes) and apply(params, inputs), not {spec.kind!r}."
             )
         if spec.heads and spec.kind != "actor_critic":
             raise UsageError(f"Only an actor-critic has heads, and {name!r} is not one. Make each a Trainable.")

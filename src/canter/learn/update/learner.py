@@ -17,11 +17,12 @@ from canter.learn.backend.compiled import State
 from canter.learn.backend.jax_ops import Lines
 from canter.learn.interface.algorithm import Algorithm, algorithm_at, with_settings
 from canter.learn.interface.batches import Rows, Windows
+from canter.learn.interface.off_policy import transitions
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.interface.trainable import Trainable
 from canter.learn.update.checks import checked_actor, checked_loss
 from canter.learn.update.critic_inputs import CriticInputs
-from canter.learn.update.networks import build_network
+from canter.learn.update.networks import BoundActor, build_network
 from canter.learn.update.optimizer import SOUND, Optimizer, Step, all_finite
 from canter.nets.model import Model
 from canter.nets.ops import Params, Tensor
@@ -34,6 +35,13 @@ TARGET, STEPS = "target", "gradient steps"
 _MOST_KEYS = 1 << 8  # For one loss in one step.
 
 
+class Lessons(NamedTuple):
+    """Minibatches of demonstrations, and the weight with which imitating them joins the actor's loss."""
+
+    windows: Windows
+    weight: Tensor
+
+
 class Job(NamedTuple):
     """The arguments of one call of the update."""
 
@@ -42,6 +50,7 @@ class Job(NamedTuple):
     settings: dict[str, Tensor]
     copies: dict[str, Tensor]  # For each network with a target_interval, whether to copy it to its target first.
     seed: tuple[Tensor, ...]  # Two words, if any loss draws random numbers.
+    lessons: Lessons | None
 
 
 class Report(NamedTuple):
@@ -144,19 +153,27 @@ class Learner:
         progress: float,
         copies: Mapping[str, bool],
         rng: np.random.Generator | None,
+        lessons: Lessons | None = None,
     ) -> Job:
         """Readies a source's windows for `update`, on the host."""
-        inputs = self._critic.shifted(statistics, self._model.features.shifted(statistics, windows.inputs))
-        states = {name: inputs.pop(name) for name in self._critic.state_names}
-        lines = {name: Lines.of(inputs, places) for name, places in windows.lines.items()}
         algorithm = algorithm_at(self.algorithm, progress)
         return Job(
-            windows._replace(inputs=inputs, lines=lines, states=states),
+            self._readied(windows, statistics, self._critic),
             self._statistics.pack(statistics)[None],
             {name: np.float32(getattr(algorithm, name)) for name in self._traced},
             {name: np.bool_(is_due) for name, is_due in copies.items()},
             tuple(rng.integers(1 << 32, size=2, dtype=np.uint32)) if rng and self._draws_numbers else (),
+            lessons
+            and Lessons(
+                self._readied(lessons.windows, statistics, CriticInputs(self._model)), np.float32(lessons.weight)
+            ),
         )
+
+    def _readied(self, windows: Windows, statistics: Params, critic: CriticInputs) -> Windows:
+        inputs = critic.shifted(statistics, self._model.features.shifted(statistics, windows.inputs))
+        states = {name: inputs.pop(name) for name in critic.state_names}
+        lines = {name: Lines.of(inputs, places) for name, places in windows.lines.items()}
+        return windows._replace(inputs=inputs, lines=lines, states=states)
 
     def update(self, arrays: State, job: Job) -> tuple[State, Report]:
         """A pure JAX function. It ignores zeros added along the first axis of any array in `job`."""
@@ -174,7 +191,10 @@ class Learner:
             for at, (name, spec) in enumerate(specs.items()):
                 is_due = spec.every == 1 or arrays[STEPS] % spec.every == 0
                 keys = partial(_keys, job.seed, 1 + number * len(specs) + at)
-                arrays, metrics, fault = self._step(algorithm, name, spec, is_due, arrays, statistics, batch, keys)
+                more = partial(self._imitation, job.lessons if name == self.actor else None, number, statistics)
+                arrays, metrics, fault = self._step(
+                    algorithm, name, spec, is_due, arrays, statistics, batch, keys, more
+                )
                 totals = totals | {name: totals[name] + _as_vector(metrics, self._metrics_of[name])}
                 times = times | {name: times[name] + is_due}
                 faults = faults.at[at].set(jnp.where((faults == SOUND).all(), fault, faults[at]))
@@ -204,19 +224,28 @@ class Learner:
         statistics: Params,
         batch: Rows,
         keys: Callable[[], Iterator[Tensor]],
+        more_loss: Callable[[Params], Tensor],
     ) -> Step:
         """One network's gradient step, if it is due. Either way, its loss's metrics join the batch."""
         optimizer = self.optimizers[name]
         rate = algorithm.learning_rate if spec.learning_rate is None else spec.learning_rate
 
         def loss(params: Params) -> tuple[Tensor, dict[str, Tensor]]:
-            return self._loss(name, spec, arrays, statistics, dataclasses.replace(batch, _keys=keys()), params)
+            own, metrics = self._loss(name, spec, arrays, statistics, dataclasses.replace(batch, _keys=keys()), params)
+            return own + more_loss(params), metrics
 
         skipped = Step(arrays, dict.fromkeys(self._metrics_of[name], np.float32(0)), SOUND)
         step: Step = _when(is_due, partial(optimizer.step, loss, arrays, rate, spec.max_grad_norm), skipped)
         # If no later loss reads those of a step that it sits out, XLA does not work them out.
         batch.metrics.update(step.metrics if is_due is True else loss(optimizer.params(arrays))[1])
         return step
+
+    def _imitation(self, lessons: Lessons | None, number: Tensor, statistics: Params, params: Params) -> Tensor:
+        if lessons is None:
+            return 0.0
+        batch = transitions(lessons.windows, self._model.normalize, number % lessons.windows.number)
+        actor = BoundActor(self._model, params | statistics)
+        return lessons.weight * actor.imitation_loss(batch.obs, batch.action).mean()
 
     def _nets(self, arrays: State, statistics: Params, changed: Mapping[str, Params] = {}) -> Any:
         """The networks by name, as a loss is given them."""

@@ -136,18 +136,32 @@ class Actor:
         return {name: array for name, array in self._model.init(rng).items() if name != EXPLORATION}
 
     def bind(self, params: Params) -> Any:
-        model, head = self._model, self._model.head
+        return BoundActor(self._model, params)
 
-        def act(obs: Inputs, *normal: Tensor) -> Any:
-            x, entities = model.features.bind_with_entities(JAX, params)(obs)
-            for lstm in model.lstms:
-                x = _remembered(model.features, lstm, params, obs)
-            out = model.bind_actor(JAX, params)(x, entities, obs)
-            if not normal and model.options["kind"] in ("stochastic", "squashed"):
-                return ActionDistribution(head, out, params)
-            return head.distributions[0].for_loss(jnp, out, *normal)
 
-        return act
+class BoundActor:
+    """What a loss is given for an actor. The parameters may also be an actor-critic's."""
+
+    def __init__(self, model: Model, params: Params) -> None:
+        self._model, self._params = model, params
+
+    def __call__(self, obs: Inputs, *normal: Tensor) -> Any:
+        if not normal and self._model.options["kind"] in ("stochastic", "squashed"):
+            return ActionDistribution(self._model.head, self._out(obs), self._params)
+        return self._model.head.distributions[0].for_loss(jnp, self._out(obs), *normal)
+
+    def imitation_loss(self, obs: Inputs, action: Tensor) -> Tensor:
+        """`[B]`, for a policy of any kind. It is least where the policy takes those actions."""
+        head, out = self._model.head, self._out(obs)
+        constant = head.constant(jnp, self._params | {EXPLORATION: np.zeros(1, np.float32)})
+        return head.imitation_loss(JAX, out, constant, action.reshape(len(action), -1))
+
+    def _out(self, obs: Inputs) -> Tensor:
+        model, params = self._model, self._params
+        x, entities = model.features.bind_with_entities(JAX, params)(obs)
+        if model.lstms:
+            x = _remembered(model.features, model.lstms[0], params, obs)
+        return model.bind_actor(JAX, params)(x, entities, obs)
 
 
 class Ensemble:
@@ -194,6 +208,16 @@ class ActionValues:
         return jnp.take_along_axis(values, action[0][:, None], 1)[:, 0] if action else values
 
 
+class StateValue(ActionValues):
+    """The module behind `"value"`."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network, is_discrete=False)
+
+    def init(self, rng: np.random.Generator, sizes: Sizes) -> Any:
+        return super().init(rng, sizes._replace(action=0))
+
+
 class Coefficient:
     """A positive number that starts at 1."""
 
@@ -215,6 +239,8 @@ def build_network(name: str, spec: Trainable, model: Model, more: CriticInputs) 
             return ActorCritic(model, more, spec.heads)
         case "coefficient":
             return Coefficient(name)
+        case "value":
+            return Ensemble(model, more, StateValue(model.network), spec.count)
         case "critics":
             return Ensemble(model, more, ActionValues(model.network, model.head.is_index), spec.count)
     return Ensemble(model, more, spec.kind, spec.count)

@@ -41,6 +41,11 @@ class Normalizer:
             return {}
         return {RETURNS: discounted_sums(batch, self.gamma, self._discounted) if self._by_return else batch.reward}
 
+    def clipped(self, experience: Experience) -> Experience:
+        """For experience that has not come through `more_outputs`."""
+        clipped = {REWARD: np.clip(experience.outputs[REWARD], -1, 1)} if self._clip_rewards else {}
+        return experience._replace(outputs=experience.outputs | clipped)
+
     def updated(self, moments: Moments, experience: Experience, critic: CriticInputs) -> Moments:
         observed = {name: field[: experience.rows] for name, field in experience.inputs.items()}
         samples = dict(self._model.features.samples(observed)) | dict(critic.samples(observed))

@@ -13,7 +13,7 @@ import numpy as np
 
 from canter.data.layout import Leaf
 from canter.data.ragged import Array
-from canter.nets.ops import Tensor
+from canter.nets.ops import Ops, Tensor
 
 ILLEGAL = -1e9
 """The logit or value of a masked action. It is finite, so that no 0 × infinity can arise."""
@@ -21,6 +21,10 @@ ILLEGAL = -1e9
 _ONE, _NEARLY_ONE = np.ones((), np.float32), 1 - 1e-6
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _WIDEST_REAL_RANGE = 1e9  # Envs write huge numbers to mean "no bound".
+
+# A clone must still explore: this much noise is left on a continuous action, and about 2% on each other choice.
+_CLONES_DEVIATION, _CLONES_ENTROPY_BONUS = 0.15, 0.25
+_CLONES_MARGIN = 0.1  # In scaled rewards: the teacher's action is valued a few times this above the others.
 
 
 class Distribution(ABC):
@@ -61,6 +65,14 @@ class Distribution(ABC):
     def act(self, out: Array, constant: Array, noise: Array) -> Array:
         return self.action(self.sample(out, constant, noise))
 
+    @abstractmethod
+    def sample_of(self, action: Array) -> Array:
+        """The inverse of `action`."""
+
+    @abstractmethod
+    def imitation_loss(self, ops: Ops, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
+        """`[...]`, in about nats: it is least where the deterministic action is that of the sample."""
+
 
 class Stochastic(Distribution):
     """A distribution whose probabilities a policy gradient can follow."""
@@ -72,6 +84,11 @@ class Stochastic(Distribution):
     @abstractmethod
     def entropy(self, xp: Any, out: Tensor, constant: Tensor) -> Tensor:
         """`[...]`, summed likewise."""
+
+    def imitation_loss(self, ops: Ops, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
+        return -self.log_prob(ops.xp, out, constant, sample) - _CLONES_ENTROPY_BONUS * self.entropy(
+            ops.xp, out, constant
+        )
 
 
 class Categorical(Stochastic):
@@ -94,6 +111,9 @@ class Categorical(Stochastic):
 
     def action(self, sample: Array) -> Array:
         return (sample.reshape(-1, *self.leaf.shape) + self.leaf.space.start).astype(self.leaf.dtype)  # type: ignore[no-any-return]
+
+    def sample_of(self, action: Array) -> Array:
+        return (action - self.leaf.space.start).reshape(-1, self.width)  # type: ignore[no-any-return]
 
     def act(self, out: Array, constant: Array, noise: Array) -> Array:
         # The commonest case in two NumPy calls, not six.
@@ -137,6 +157,9 @@ class Bernoulli(Stochastic):
 
     def action(self, sample: Array) -> Array:
         return sample.reshape(-1, *self.leaf.shape).astype(self.leaf.dtype)
+
+    def sample_of(self, action: Array) -> Array:
+        return action.reshape(-1, self.width)
 
     def log_prob(self, xp: Any, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
         return -xp.logaddexp(0.0, xp.where(sample > 0, -out, out)).sum(-1)
@@ -187,6 +210,20 @@ class Continuous(Distribution):
             .reshape(-1, *self.leaf.shape)
         )
 
+    def sample_of(self, action: Array) -> Array:
+        action = np.clip(action.reshape(-1, self.width), self._low, self._high)
+        return (action - self._centre) / np.where(self._radius, self._radius, 1)  # type: ignore[no-any-return]
+
+    def imitation_loss(self, ops: Ops, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
+        """The deviation is fitted apart from the mode, or the hardest states would count for least."""
+        mode, log_std = self._mode_and_log_std(ops.xp, out, constant)
+        error = (mode - sample) ** 2
+        variance = ops.stop_gradient(error) + _CLONES_DEVIATION**2
+        return (error / (2 * _CLONES_DEVIATION**2) + variance * ops.xp.exp(-2 * log_std) / 2 + log_std).sum(-1)
+
+    @abstractmethod
+    def _mode_and_log_std(self, xp: Any, out: Tensor, constant: Tensor) -> tuple[Tensor, Tensor]: ...
+
 
 class Gaussian(Continuous, Stochastic):
     """The network gives the mean. The constant is the log of the standard deviation."""
@@ -206,6 +243,9 @@ class Gaussian(Continuous, Stochastic):
 
     def entropy(self, xp: Any, out: Tensor, constant: Tensor) -> Tensor:
         return xp.broadcast_to(constant + 0.5 + _HALF_LOG_TWO_PI, out.shape).sum(-1)
+
+    def _mode_and_log_std(self, xp: Any, out: Tensor, constant: Tensor) -> tuple[Tensor, Tensor]:
+        return out, constant
 
 
 EXPLORATION = "exploration"
@@ -260,6 +300,10 @@ class SquashedGaussian(Exploring, Stochastic):
         _, log_probs = self.for_loss(xp, out[..., None, :], points[:, None].astype(np.float32))
         return -log_probs @ (weights / weights.sum()).astype(np.float32)
 
+    def _mode_and_log_std(self, xp: Any, out: Tensor, constant: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self._unsquashed(xp, out, 0.0)
+        return xp.tanh(mean), log_std
+
     def _unsquashed(self, xp: Any, out: Tensor, normal: Tensor) -> tuple[Tensor, Tensor]:
         log_std = xp.minimum(xp.maximum(out[..., self.width :], -20.0), 2.0)
         return out[..., : self.width] + xp.exp(log_std) * normal, log_std
@@ -282,6 +326,9 @@ class NoisyTanh(Exploring):
 
     def for_loss(self, xp: Any, out: Tensor) -> Tensor:
         return xp.tanh(out)
+
+    def _mode_and_log_std(self, xp: Any, out: Tensor, constant: Tensor) -> tuple[Tensor, Tensor]:
+        return xp.tanh(out), 0.0
 
 
 class EpsilonGreedy(Categorical):
@@ -309,3 +356,7 @@ class EpsilonGreedy(Categorical):
 
     def for_loss(self, xp: Any, out: Tensor) -> Tensor:
         return out
+
+    def imitation_loss(self, ops: Ops, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
+        """A soft form of the large margin of Hester et al. (2018)."""
+        return -self.log_prob(ops.xp, out / _CLONES_MARGIN, constant, sample)

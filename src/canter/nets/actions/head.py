@@ -19,7 +19,7 @@ from canter.nets.actions.distributions import (
     NoisyTanh,
     SquashedGaussian,
 )
-from canter.nets.ops import Params, Tensor
+from canter.nets.ops import Ops, Params, Tensor
 
 Kind: TypeAlias = Literal["stochastic", "greedy", "squashed", "deterministic"]
 
@@ -102,6 +102,12 @@ class Head:
         ]
         return xp.concatenate(samples, -1, dtype=np.float32)  # type: ignore[no-any-return]
 
+    def sample_of(self, actions: Mapping[str, Array]) -> Array:
+        """`[N, width]`: the samples for which the env would have been given these."""
+        return np.concatenate(
+            [one.sample_of(actions[one.leaf.name]) for one in self.distributions], -1, dtype=np.float32
+        )
+
     def for_losses(self, sample: Tensor) -> Tensor:
         """A sample as an algorithm is shown it: that of a `Discrete` is an index `[...]`."""
         return sample[..., 0].astype(np.int32) if self.is_index else sample
@@ -109,6 +115,12 @@ class Head:
     def log_prob(self, xp: Any, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
         return sum(
             p.distribution.log_prob(xp, out[..., p.out], constant[..., p.constant], sample[..., p.sample])
+            for p in self._parts
+        )
+
+    def imitation_loss(self, ops: Ops, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
+        return sum(
+            p.distribution.imitation_loss(ops, out[..., p.out], constant[..., p.constant], sample[..., p.sample])
             for p in self._parts
         )
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from canter.errors import warn
 from canter.policy import Policy
-from canter.score.evaluation import Evaluation, standard_error
+from canter.score.evaluation import Evaluation
+from canter.score.verdicts import shortfall, standard_error
 from canter.store.checkpoint import BEST, LATEST, SUFFIX, Checkpoint
 from canter.store.folder import RunFolder, read_header
 from canter.store.policies import read_model, read_player
@@ -56,6 +57,7 @@ class Checkpoints:
                 counters["best_return"],
                 counters["best_is_evaluated"],
             )
+            self._scores.best_outcomes = counters["best_outcomes"]
             if counters["best_return"] is not None:
                 with checkpoint.reading():
                     self.best = Best(counters["steps"], counters["best_return"], self._stored_policies(checkpoint))
@@ -91,9 +93,10 @@ class Checkpoints:
         scores, score = self._scores, evaluation.score(run.best_by)
         if is_periodic and not math.isnan(score):
             scores.evaluations_since_best += 1
-        has_fallen = self._has_fallen(run, score)
-        is_best = not has_fallen and scores.count_score(score, is_evaluated=True, minimize=run.minimize)
-        if is_periodic and run.stop_at is not None and evaluation.mean >= run.stop_at:
+        has_fallen = not run.constraints and self._has_fallen(run, score)
+        is_best = not has_fallen and scores.count_score(run, score, evaluation.constraints, is_evaluated=True)
+        is_within = not shortfall(run.limits, evaluation.constraints)
+        if is_periodic and run.stop_at is not None and evaluation.mean >= run.stop_at and is_within:
             scores.stopped_by = "stop_at"
         elif is_periodic and run.patience and scores.evaluations_since_best >= run.patience:
             scores.stopped_by = "patience"
@@ -120,7 +123,7 @@ class Checkpoints:
                 self._set_aside("The run can no longer be scored as it was")
             if not is_ranked and self._clock.steps:
                 self._write(BEST)
-            elif scores.count_score(score := mean(self._recent(run)), is_evaluated=False, minimize=run.minimize):
+            elif scores.count_score(run, score := mean(self._recent(run)), scores.outcomes(run), is_evaluated=False):
                 self._keep(score)
         self._write(LATEST)
 

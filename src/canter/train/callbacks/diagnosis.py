@@ -29,7 +29,11 @@ class RunDiagnosis:
     def __init__(self, run: Run, policies: PolicyMap, clock: Clock, scores: Scores, monitor: Monitor) -> None:
         self._policies, self._clock, self._scores, self._envs = policies, clock, scores, run.num_envs or 1
         self._round_steps, self._monitor = self._envs * run.algorithm.rollout_steps, monitor
-        is_new = not (run.start_from or any(policies.state(name).transitions for name in policies.group_of))
+        is_new = not (
+            run.start_from
+            or run.demonstrations is not None
+            or any(policies.state(name).transitions for name in policies.group_of)
+        )
         self._learning = LearningMonitor(policies.models, clips_rewards=run.atari, is_new=is_new)
         self._curve, self._compiles_before = Curve(is_new), self._compiles()
 
@@ -50,9 +54,9 @@ class RunDiagnosis:
         self._curve.add(self._clock.steps, returns)
 
     def outlook(self, run: Run) -> Finding | None:
-        """None where returns say nothing of how good the policy is, as against opponents that change."""
+        """None where returns say nothing of how good the policy is, as in self-play or with constraints."""
         is_self_play = self._policies.groups[0].multi_agent and not any(self._scores.returns)
-        if is_self_play or run.matchmaker or len(self._policies.learners) != 1:
+        if is_self_play or run.matchmaker or run.constraints or len(self._policies.learners) != 1:
             return None
         return self._curve.outlook(
             has_past=bool(self._policies.models[0].memory_size),
@@ -70,6 +74,8 @@ class RunDiagnosis:
         is_end: bool,
     ) -> list[Finding]:
         """The findings that are new, which are logged too. `is_end` says whether the run's budget is spent."""
+        if not batches:
+            return []
         findings = self._monitor.only_new(self._check_learning(run, batches, metrics, evaluation))
         outlook = self.outlook(run) if is_end and self._clock.steps >= _LEAST_STEPS_TO_JUDGE else None
         if outlook and outlook.kind in ("stalled", "declined"):

@@ -16,6 +16,7 @@ _SHARE = 0.05
 _EPISODE_STEPS = 50  # Starting an episode takes as long as about this many steps.
 _OPENING_ROUNDS = 2  # And starting the envs as long as about this many rounds.
 _LEAST_EPISODES, _MOST_EPISODES, _MOST_EVALUATIONS = 5, 50, 10
+_MOST_EPISODES_TO_JUDGE = 500  # With constraints, where any noise must be left as a margin.
 
 
 class Plan(NamedTuple):
@@ -76,7 +77,8 @@ class Evaluations:
     def _episodes(self, run: Run, allowance: float) -> int:
         if run.eval_every or run.eval_episodes:
             return run.episodes_to_score
-        return max(min(int(allowance / self._episode_steps()), _MOST_EPISODES), self._fewest)
+        most = _MOST_EPISODES_TO_JUDGE if run.constraints else _MOST_EPISODES
+        return max(min(int(allowance / self._episode_steps()), most), self._fewest)
 
     def _episode_steps(self) -> float:
         return mean(length for _, length in self._scores.recent) + _EPISODE_STEPS

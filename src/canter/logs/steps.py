@@ -1,0 +1,88 @@
+"""Recorded steps as bare arrays, whatever they were read from."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from canter.data.batch import Batch
+from canter.data.group import MASK, REWARD, TERMINATED
+from canter.data.ragged import Array, Field, concatenate
+
+
+class Steps(NamedTuple):
+    """R transitions, episode after episode.
+
+    Attributes:
+        inputs: `[R + B, ...]`: the observation and any mask of each, then the B next observations that no row holds.
+        outputs: `[R, ...]`: each leaf of the action, `TERMINATED`, and `REWARD` if it is known.
+        is_last: `[R]`, whether the next row is not the episode's next step.
+    """
+
+    inputs: dict[str, Field]
+    outputs: dict[str, Array]
+    is_last: Array
+
+    @property
+    def next(self) -> Array:
+        """`[R]`: the place in `inputs` of each row's next observation."""
+        rows = len(self.is_last)
+        return np.where(self.is_last, rows - 1 + self.is_last.cumsum(), np.arange(1, rows + 1))
+
+    def take(self, rows: Array) -> "Steps":
+        """Those rows, which must rise. An episode is cut wherever one is left out."""
+        is_last = self.is_last[rows] | (np.diff(rows, append=-1) != 1)
+        return _picked(self.inputs, self.outputs, rows, self.next[rows], is_last)
+
+
+def _picked(
+    inputs: Mapping[str, Field], outputs: Mapping[str, Array], rows: Array, following: Array, is_last: Array
+) -> Steps:
+    places = np.concatenate([rows, following[is_last]])
+    return Steps(
+        {name: field[places] for name, field in inputs.items()},
+        {name: array[rows] for name, array in outputs.items()},
+        is_last,
+    )
+
+
+def from_rows(inputs: Mapping[str, Field], outputs: Mapping[str, Array], order: Array, is_last: Array) -> Steps:
+    """From a table with no next observations, whose rows are in their episodes' order at `order`.
+
+    An episode's last row is a step only if it terminated, since then nothing reads what follows. Otherwise it only
+    gives the observation that the row before led to.
+    """
+    has_terminated = outputs[TERMINATED][order]
+    places = (~is_last | has_terminated).nonzero()[0]
+    following = np.where(is_last[places], places, places + 1)
+    ends = is_last[places] | (np.diff(places, append=-1) != 1)
+    return _picked(inputs, outputs, order[places], order[following], ends)
+
+
+def from_batches(batches: Sequence[Batch]) -> Steps:
+    """From batches of one group, in the order in which they were collected."""
+    group = batches[0].group
+    seen = [leaf.name for leaf in group.obs.leaves] + ([MASK] if group.mask_source else [])
+    done = [REWARD, TERMINATED, *(leaf.name for leaf in group.action.leaves)]
+    parts, offset = [], 0
+    for batch in batches:
+        trajectory, (step, column) = batch.trajectory, batch.active.nonzero()
+        width, agents = batch.active.shape[1], len(group.agents)
+        parts.append(
+            {name: trajectory.outputs[name][step, column] for name in done}
+            | {"place": offset + step * width + column, "next": offset + trajectory.next_index()[step, column]}
+            | {"column": batch.env[column] * agents + column % agents, "done": trajectory.done[step, column]}
+            | {"follows": (step > 0) | batch.continues[column]}
+        )
+        offset += (trajectory.steps + 1) * width + int(trajectory.done.sum())
+    table = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    order = np.argsort(table["column"], kind="stable")
+    table = {name: array[order] for name, array in table.items()}
+    is_last = table["done"] | (np.diff(table["column"], append=-1) != 0) | ~np.roll(table["follows"], -1)
+    tables = {name: concatenate([batch.trajectory.table(name) for batch in batches]) for name in seen}
+    # Batches that the user has left out leave no mark but this.
+    for field in [field for field in tables.values() if isinstance(field, np.ndarray) and field.dtype != object]:
+        differs = field[table["next"]] != field[np.roll(table["place"], -1)]
+        is_last |= differs.reshape(len(differs), -1).any(1)
+    places = np.concatenate([table["place"], table["next"][is_last]])
+    return Steps({name: field[places] for name, field in tables.items()}, {name: table[name] for name in done}, is_last)

@@ -1,0 +1,143 @@
+"""Keeps a run within its constraints, by a penalty on each whose weight follows how far it is from being kept."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from canter.data.batch import Batch
+from canter.data.constraints import Constraint
+from canter.data.group import COSTS, Group
+from canter.data.ragged import Array
+from canter.diagnose.findings import Finding
+from canter.learn.sources.source import Pay
+from canter.score.evaluation import Evaluation
+from canter.score.tally import Tally
+from canter.score.verdicts import shortfall
+from canter.store.run import Run
+from canter.train.clock import Scores
+from canter.train.credit import Credit
+
+_LEAST_LOG, _FIRST_LOG, _MOST_LOG = -4.0, -1.0, 5.0
+_PROPORTIONAL, _INTEGRAL = 0.3, 40.0  # The second is for each whole budget.
+_SLOWEST, _FASTEST = 0.01, 0.2  # The integral's step in one round.
+_MOST_ERROR, _LEAST_EPISODES = 2.0, 4
+_ERRORS_TO_AIM_INSIDE = 2.5
+
+
+@dataclass
+class Multiplier:
+    """A Lagrange multiplier under PI control (Stooke et al., 2020). It moves by factors, so that units do not matter.
+
+    Attributes:
+        unit: The weight at which the cost varies as much from step to step as the reward.
+        integral: The logarithm of the weight in that unit, but for the last `error`.
+        error: How far training is past its aim, in deviations of an episode's value.
+        shift: What to add to training's value, to get one that an evaluation would have to keep within the limit.
+    """
+
+    unit: float = 0.0
+    integral: float = _FIRST_LOG
+    error: float = 0.0
+    shift: float = 0.0
+
+    @property
+    def relative(self) -> float:
+        return math.exp(self.integral + _PROPORTIONAL * self.error)
+
+    def follow(self, limit: Constraint, recent: Sequence[float], count: int, rate: float) -> None:
+        """`recent` has the values of training's last episodes. The last `count` stand for the present policy."""
+        excess = limit.excess(statistics.fmean(recent[-count:]) + self.shift)
+        spread = max(float(np.std(recent)), 0.01 * abs(limit.limit))
+        self.error = float(np.clip(excess / spread, -_MOST_ERROR, _MOST_ERROR)) if spread else float(np.sign(excess))
+        self.integral = min(max(self.integral + rate * self.error, _LEAST_LOG), _MOST_LOG)
+
+
+class Limits:
+    """With no constraints, it does nothing. The multipliers are kept in `scores`, and serve all the policies."""
+
+    def __init__(self, run: Run, groups: Sequence[Group], scores: Scores) -> None:
+        self._limits, self._scores, self._envs = run.limits, scores, run.num_envs or 1
+        columns = [self._envs * len(group.agents) for group in groups] if run.limits else []
+        self._tallies = [Tally(run.limits, count, may_be_cut=run.restarts > 0) for count in columns]
+        self._credits = list(map(Credit, columns))
+        self._multipliers = [Multiplier(**scores.multipliers.get(limit.text, {})) for limit in self._limits]
+        self._count, self._progress = _LEAST_EPISODES, math.inf
+
+    def add_costs(self, batches: Sequence[Batch]) -> None:
+        """Gives each batch its `COSTS`, and the last info of each episode its totals."""
+        at_end = [limit.over == "end" for limit in self._limits]
+        for batch, tally, credit in zip(batches, self._tallies, self._credits, strict=False):
+            values = tally.add(batch) - [limit.limit * (limit.over == "mean") for limit in self._limits]
+            if any(at_end):
+                values[..., at_end] = credit.shares(batch, values[..., at_end])
+            batch.trajectory.outputs[COSTS] = costs = np.nan_to_num(values) * [limit.sign for limit in self._limits]
+            self._measure_units(batch.reward[batch.active], costs[batch.active])
+
+    def _measure_units(self, rewards: Array, costs: Array) -> None:
+        """They only set the range of the weights, and change too slowly to unsettle the control."""
+        for multiplier, cost in zip(self._multipliers, costs.T, strict=True):
+            if len(cost) and cost.std():
+                unit = float((rewards.std() or abs(rewards.mean()) or 1.0) / cost.std())
+                if multiplier.unit:
+                    change = 0.05 * math.log(unit / multiplier.unit)
+                    multiplier.unit, multiplier.integral = (
+                        multiplier.unit * math.exp(change),
+                        multiplier.integral - change,
+                    )
+                else:
+                    multiplier.unit = unit
+
+    @property
+    def pay(self) -> Pay:
+        """Heavy penalties scale the whole reward down, so that a critic's targets keep their size."""
+        total = sum(one.relative for one in self._multipliers)
+        return Pay(1 / max(total, 1.0), tuple(one.relative * one.unit for one in self._multipliers))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {f"penalty/{limit.text}": weight for limit, weight in zip(self._limits, self.pay.penalties, strict=True)}
+
+    def after_round(self, episodes: int, progress: float) -> None:
+        """`episodes` have ended in it, and `progress` is the share of the budget that is now spent."""
+        rate = min(max(_INTEGRAL * (progress - self._progress), _SLOWEST), _FASTEST)
+        self._count, self._progress = max(episodes, self._envs, _LEAST_EPISODES), progress
+        for limit, multiplier in zip(self._limits, self._multipliers, strict=True):
+            if recent := list(self._scores.recent_info.get(limit.measure, ())):
+                multiplier.follow(limit, recent, self._count, rate)
+        self._store()
+
+    def after_evaluation(self, evaluation: Evaluation) -> None:
+        """The likeliest actions, or a held-out env, may be nearer to a limit than training is. It aims accordingly."""
+        for limit, multiplier in zip(self._limits, self._multipliers, strict=True):
+            value, _, error = evaluation.constraints[limit.text]
+            if (recent := list(self._scores.recent_info.get(limit.measure, ()))) and math.isfinite(value + error):
+                shift = (
+                    value + limit.sign * _ERRORS_TO_AIM_INSIDE * error - statistics.fmean(recent[-2 * self._count :])
+                )
+                multiplier.shift += (shift - multiplier.shift) / 2
+        self._store()
+
+    def _store(self) -> None:
+        self._scores.multipliers = {
+            limit.text: dataclasses.asdict(one) for limit, one in zip(self._limits, self._multipliers, strict=True)
+        }
+
+    def finding(self, run: Run) -> Finding | None:
+        """If even the best policy is not clearly within them all."""
+        outcomes = self._scores.outcomes_of_best(run)
+        missed = [
+            f"{limit.text} is at {outcomes[limit.text].value:.4g} ± {outcomes[limit.text].error:.2g}"
+            for limit in self._limits
+            if shortfall([limit], outcomes)
+        ]
+        if not missed:
+            return None
+        return Finding(
+            "limit_not_kept",
+            f"No policy has kept the constraints by more than the noise. In the nearest, {' and '.join(missed)}.",
+            "Train for longer. If it comes no nearer, the limit may be out of reach: see what your own rule gets.",
+        )
