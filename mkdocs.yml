@@ -26,14 +26,17 @@ plugins:
             filters: ["!^_"]
 nav:
   - Tutorial: index.md
+  - From your rule: your-rule.md
   - Training:
       - untuned.md
       - training.md
+      - guidance.md
       - studies.md
       - envs.md
       - observations.md
       - own-network.md
       - own-algorithm.md
+      - self-play.md
       - populations.md
       - goals.md
       - export.md

@@ -26,7 +26,7 @@ def settings(kind):
 def table():
     """Classes that agree on a setting share its row."""
     owners = {}
-    for kind in (canter.Run, canter.Network, canter.PPO, canter.DQN, canter.SAC, canter.TD3):
+    for kind in (canter.Run, canter.Network, canter.PPO, canter.DQN, canter.SAC, canter.TD3, canter.BC, canter.IQL):
         for name, default, about in settings(kind):
             owners.setdefault(name, {}).setdefault((default, about), []).append(kind.__name__)
     rows = [

@@ -43,7 +43,8 @@ def flax_encoder():
 def main(framework: str = "torch", steps: int = 160_000) -> float:
     env, make_encoder = {"torch": (make_maze, torch_encoder), "flax": ("CartPole-v1", flax_encoder)}[framework]
     with tempfile.TemporaryDirectory() as out:
-        with canter.Trainer(env, canter.PPO(epochs=4), network=canter.Network(encoder=make_encoder()), out=out) as run:
+        network = canter.Network(encoder=make_encoder())
+        with canter.Trainer(env, canter.PPO(epochs=4), network=network, total_steps=steps, out=out) as run:
             print(f"Mean return half way: {run.train(steps // 2).mean_return:.3g}")
         # A checkpoint holds the weights but no code, so the encoder is passed again.
         with canter.load(out, env, encoder=(encoder := make_encoder())) as run:

@@ -47,7 +47,7 @@ def test_a_module_of_ones_own_learns_and_resumes(framework, steps, least):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(600)
 def test_the_league_beats_a_script_that_wins_or_blocks():
     assert league.main() >= 0.8
 

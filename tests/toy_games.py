@@ -1,5 +1,7 @@
 """Small PettingZoo envs for the tests."""
 
+import itertools
+
 import gymnasium
 import numpy as np
 import pettingzoo
@@ -143,3 +145,131 @@ class Weather(pettingzoo.ParallelEnv):
 
     def show(self):
         return {"sailor": np.float32([self.clock]), "lookout": np.float32([self.clock if self.has_state else self.pay])}
+
+
+class RockPaysDouble(pettingzoo.ParallelEnv):
+    """Rock, paper, scissors. The equilibrium is a quarter, a half and a quarter."""
+
+    possible_agents, PAY = ("a", "b"), ((0, -1, 2), (1, 0, -1), (-2, 1, 0))
+
+    def __init__(self):
+        self.metadata = {}
+
+    def observation_space(self, agent):
+        return spaces.Discrete(1)
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return {"a": 0, "b": 0}, {}
+
+    def step(self, actions):
+        self.agents, pay = [], float(self.PAY[actions["a"]][actions["b"]])
+        return {"a": 0, "b": 0}, {"a": pay, "b": -pay}, {"a": True, "b": True}, {"a": False, "b": False}, {}
+
+
+class Kuhn(pettingzoo.AECEnv):
+    """Kuhn poker: three cards, an ante of 1 and one bet of 1. Action 0 checks or folds, and 1 bets or calls."""
+
+    possible_agents, TURNS = ("first", "second"), ("", "0", "1", "01")
+
+    def __init__(self, render_mode=None):
+        self.metadata, self.render_mode = {"render_modes": ["ansi"]}, render_mode
+
+    def observation_space(self, agent):
+        return spaces.Discrete(12)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.agents, self.cards, self.moves = list(self.possible_agents), self.rng.permutation(3).tolist(), ""
+        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0.0), dict.fromkeys(self.agents, 0.0)
+        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
+        self.infos, self.agent_selection = {"first": {}, "second": {}}, "first"
+
+    def observe(self, agent):
+        return self.sight(self.cards[agent == "second"], self.moves if self.moves in self.TURNS else "")
+
+    @classmethod
+    def sight(cls, card, moves):
+        return 3 * cls.TURNS.index(moves) + card
+
+    @staticmethod
+    def pay(cards, moves):
+        """Of the first player."""
+        return {"10": 1, "010": -1}.get(moves) or (1 if moves == "00" else 2) * (1 if cards[0] > cards[1] else -1)
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            return self._was_dead_step(action)
+        self.moves += str(action)
+        self.agent_selection = self.possible_agents[len(self.moves) % 2]
+        if self.moves not in self.TURNS:
+            pay = float(self.pay(self.cards, self.moves))
+            self.rewards, self.terminations = {"first": pay, "second": -pay}, dict.fromkeys(self.agents, True)
+            self._accumulate_rewards()
+        return None
+
+    def render(self):
+        return f"Your card is {self.cards[self.agent_selection == 'second']}. Moves so far: {self.moves}"
+
+
+def exploitability(bets):
+    """What a best response wins a hand, as the mean over the seats. `bets` has the chance of action 1 at each sight."""
+
+    def value(cards, moves, chances):
+        if moves not in Kuhn.TURNS:
+            return Kuhn.pay(cards, moves)
+        chance = chances[Kuhn.sight(cards[len(moves) % 2], moves)]
+        return chance * value(cards, moves + "1", chances) + (1 - chance) * value(cards, moves + "0", chances)
+
+    total = 0.0
+    for seat, sign in enumerate((1, -1)):
+        sights = [Kuhn.sight(card, moves) for moves in Kuhn.TURNS if len(moves) % 2 == seat for card in range(3)]
+        plans = (
+            dict(enumerate(bets)) | dict(zip(sights, plan, strict=True)) for plan in itertools.product((0, 1), repeat=6)
+        )
+        total += max(
+            sign * sum(value(cards, "", plan) for cards in itertools.permutations(range(3), 2)) / 6 for plan in plans
+        )
+    return total / 2
+
+
+class Nim(pettingzoo.AECEnv):
+    """Take one, two or three from a pile. Whoever empties it wins."""
+
+    possible_agents = ("a", "b")
+
+    def __init__(self, is_blind=False, pays_on_the_way=False, render_mode=None):
+        self.metadata, self.is_blind, self.pays_on_the_way = {"render_modes": ["ansi"]}, is_blind, pays_on_the_way
+
+    def observation_space(self, agent):
+        return spaces.Discrete(14)
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.agents, self.pile, self.agent_selection = list(self.possible_agents), self.rng.integers(9, 14), "a"
+        self._cumulative_rewards, self.infos = dict.fromkeys(self.agents, 0.0), {"a": {}, "b": {}}
+        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
+
+    def observe(self, agent):
+        return 0 if self.is_blind else self.pile
+
+    def step(self, action):
+        if self.terminations[mover := self.agent_selection]:
+            return self._was_dead_step(action)
+        self.pile, self.agent_selection = max(self.pile - action - 1, 0), "ab"[mover == "a"]
+        pay = float(self.pile == 0) + 0.125 * action * self.pays_on_the_way
+        self._cumulative_rewards[mover], self.rewards = 0.0, {mover: pay, self.agent_selection: -pay}
+        self.terminations = dict.fromkeys(self.agents, self.pile == 0)
+        return self._accumulate_rewards()
+
+    def render(self):
+        return f"{self.pile} are left"

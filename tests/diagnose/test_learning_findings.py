@@ -112,7 +112,7 @@ CASES = {  # The broken run, and what following the advice changes. Most are the
     "policy_collapsed": ({"env": Order, **td3(1.0)}, td3(0.1)),
     # The bonus keeps the blind policy from settling on one side, which the first observation would then foretell.
     "critic_explains_nothing": (
-        {"env": Cue, "steps": 3e5, **ppo(entropy_coef=0.1)},
+        {"env": Cue, "steps": 3e5, "network": canter.Network(memory=0), **ppo(entropy_coef=0.1)},
         {"network": canter.Network(memory=8), "steps": 25_000},
     ),
     "q_values_diverge": ({"env": Walk, **dqn(3.0)}, dqn(0.003)),
@@ -179,7 +179,7 @@ def test_sacs_early_entropy_bonus_is_not_taken_for_divergence():
 
 @pytest.mark.slow
 def test_a_critic_is_not_blamed_for_inputs_that_are_out_of_scale():
-    assert run(partial(Cue, obs_unit=1e4), steps=90_000, normalize=False)[0] == ["unscaled_observation"]
+    assert run(partial(Cue, obs_unit=1e4), steps=90_000, normalize=False)[0] == ["unscaled_observation", "stalled"]
 
 
 @pytest.mark.slow

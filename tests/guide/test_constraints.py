@@ -40,7 +40,7 @@ class Throttle(gymnasium.Env):
         speed = float(action[0]) if np.ndim(action) else action / 10
         self.steps, self.used = self.steps + 1, self.used + speed
         info = {"fuel": speed, "step": self.steps} | ({"used": self.used} if self.steps == self.length else {})
-        return self.np_random.random(1, np.float32), 2 * speed - speed**2, self.steps == self.length, False, info
+        return self.np_random.random(1, np.float32), 2 * speed - speed**2, False, self.steps == self.length, info
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_total_that_comes_only_at_the_end_is_shared_out_to_the_steps_that_made
 )
 def test_each_algorithm_goes_near_its_limit_and_no_further(algorithm, steps, limit):
     env = partial(Throttle, isinstance(algorithm, canter.DQN))
-    with canter.Trainer(env, algorithm, workers=0, constraints=[limit]) as trainer:
+    with canter.Trainer(env, algorithm, workers=0, constraints=[limit], eval_every=steps // 30, eval_episodes=20) as trainer:
         summary, scored = trainer.train(steps), trainer.evaluate(100, best=True)
     assert summary.constraints[limit].holds
     assert scored.constraints[limit].holds

@@ -284,7 +284,7 @@ def test_sequence_length_divides_a_minibatch_into_more_and_shorter_sequences(seq
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("warmup_steps", "total_steps", "first"),
-    [(None, 20_000, 1000), (None, 300_000, 3500), (None, 10**9, 10_000), (500, 10**9, 500)],
+    [(None, 5_000, 1000), (None, 60_000, 3500), (None, 10**9, 10_000), (500, 10**9, 500)],
 )
 def test_the_warm_up_grows_with_the_run_unless_it_is_set(warmup_steps, total_steps, first):
     algorithm = canter.SAC(rollout_steps=500, updates=1, warmup_steps=warmup_steps)

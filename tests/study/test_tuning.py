@@ -1,5 +1,6 @@
 """Tuning, and the bootstrap interval of a comparison."""
 
+import dataclasses
 import os
 import signal
 import tomllib
@@ -46,7 +47,8 @@ def test_a_study_compiles_once_survives_divergence_and_writes_settings_that_trai
     monkeypatch.setattr(Compiled, "_compile", lambda *args: compiles.append(1) or compile_once(*args))
     space = {"learning_rate": [1e-3, 1e-2, 3e38], "gamma": {"low": 0.5, "high": 0.99}}
     options = {"steps": 256, "out": tmp_path, "space": space, "num_envs": 2, "workers": 0, "eval_episodes": 2}
-    tuning = canter.tune("CartPole-v1", PPO, trials=10, finalists=2, final_seeds=2, **options)
+    untuned = dataclasses.replace(PPO, learning_rate=1e-3, gamma=0.99)
+    tuning = canter.tune("CartPole-v1", untuned, trials=10, finalists=2, final_seeds=2, **options)
     trials = tuning.study.trials
     assert (len(compiles), len(trials), trials[0].params) == (1, 10, {"learning_rate": 1e-3, "gamma": 0.99})
     assert {trial.params["learning_rate"] for trial in trials if "error" in trial.user_attrs} == {3e38}
@@ -57,7 +59,7 @@ def test_a_study_compiles_once_survives_divergence_and_writes_settings_that_trai
     words = ["--config", str(tuning.config), "--out", str(tmp_path / "run"), "--workers", "0", "--seed", "1"]
     assert _run("train", words)[1]["mean"] == tuning.finalists[0].scores[0]
     with pytest.raises(canter.UsageError, match="has steps=256, not 512"):
-        canter.tune("CartPole-v1", PPO, trials=10, **options | {"steps": 512})
+        canter.tune("CartPole-v1", untuned, trials=10, **options | {"steps": 512})
 
 
 @pytest.mark.slow

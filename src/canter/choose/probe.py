@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from canter.choose import past
+from canter.choose.games import GameWatch
 from canter.choose.settings import USUAL_GAMMA
 from canter.data.batch import Batch, Episode
 from canter.data.group import POLICY
@@ -29,6 +30,7 @@ class Probe:
         self._episodes: list[Episode] = []
         self._steps = self._rewarded = 0
         self._usual_reward: float | None = None
+        self._game = GameWatch()
 
     def after_round(self, run: Run, batches: Sequence[Batch], model: Model, progress: float) -> dict[str, Choice]:
         """The choices that it can now make. `progress` is the share of the budget that has been spent."""
@@ -37,6 +39,8 @@ class Probe:
             choices |= self._past(run, batches[0], model)
         if wanted := {"gamma", "n_steps"}.intersection(run._history.open):
             choices |= {name: one for name, one in self._horizon(run, batches, progress).items() if name in wanted}
+        if "game" in run._history.open:
+            choices |= self._game.after_round(run, batches)
         return choices
 
     def _past(self, run: Run, batch: Batch, model: Model) -> dict[str, Choice]:

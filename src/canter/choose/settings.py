@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from gymnasium import spaces
 
 from canter.data.group import Group
+from canter.errors import UsageError
 from canter.learn.catalogue import ALGORITHMS
 from canter.learn.dqn import DQN
 from canter.learn.interface.algorithm import replaced
@@ -39,7 +40,8 @@ def with_choices(run: Run, choices: Mapping[str, Choice], closed: Collection[str
         open=[name for name in run._history.open if name not in (*choices, *closed)],
     )
     network = dataclasses.replace(run.network or run.algorithm.default_network, **of_network)
-    return dataclasses.replace(run, algorithm=replaced(run.algorithm, of_algorithm), network=network, _history=history)
+    changes = {"algorithm": replaced(run.algorithm, of_algorithm), "self_play": values.get("self_play", run.self_play)}
+    return dataclasses.replace(run, network=network, _history=history, **changes)
 
 
 def say(choices: Mapping[str, Choice]) -> None:
@@ -60,8 +62,20 @@ def first_choices(run: Run, groups: Sequence[Group]) -> Run:
         algorithm, to_measure = replaced(algorithm, guesses), to_measure | guesses.keys()
     if network.memory is None and network.frames is None and not isinstance(algorithm, OfflineAlgorithm):
         to_measure.add("frames")
+    if could_be_game(run, groups) and run._history.checkpoint is None:
+        to_measure |= {"game", *(["layers"] if run.network is None else [])}
     run = with_choices(dataclasses.replace(run, algorithm=algorithm, network=network.settled()), choices)
     return dataclasses.replace(run, _history=dataclasses.replace(run._history, open=sorted(to_measure)))
+
+
+def could_be_game(run: Run, groups: Sequence[Group]) -> bool:
+    """Whether it may play a league, or must."""
+    is_pair = groups[0].multi_agent and sum(len(group.agents) for group in groups) == 2
+    if run.self_play and (not is_pair or isinstance(run.algorithm, OfflineAlgorithm)):
+        raise UsageError("self_play needs a PettingZoo env with two agents to train on.")
+    return (
+        is_pair and run.self_play is not False and not (run.matchmaker or isinstance(run.algorithm, OfflineAlgorithm))
+    )
 
 
 def _of_algorithm(run: Run, groups: Sequence[Group]) -> Iterator[tuple[str, Choice]]:
@@ -83,7 +97,7 @@ def _of_algorithm(run: Run, groups: Sequence[Group]) -> Iterator[tuple[str, Choi
 
 def _of_off_policy(run: Run, groups: Sequence[Group]) -> Iterator[tuple[str, Choice]]:
     is_small_sac = isinstance(run.algorithm, SAC) and _continuous_numbers(groups) <= _FEW_NUMBERS
-    yield "learning_rate", _falling(2e-3 if is_small_sac else 1e-3)
+    yield "learning_rate", falling(2e-3 if is_small_sac else 1e-3)
     yield "n_steps", Choice(1, _NOT_MEASURED)
     size = max(sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in group.obs.leaves) for group in groups)
     is_dense = all(group.obs.dense == group.obs.leaves for group in groups)
@@ -95,6 +109,7 @@ def _of_off_policy(run: Run, groups: Sequence[Group]) -> Iterator[tuple[str, Cho
 
 
 def _of_ppo(algorithm: PPO, groups: Sequence[Group]) -> Iterator[tuple[str, Choice]]:
+    yield "epochs", Choice(8, "more passes would cost more than new steps do")
     if (numbers := _continuous_numbers(groups)) > _FEW_NUMBERS:
         rate, many = 5e-4, f"the action has {numbers} continuous numbers"
         yield "minibatch_size", Choice(256, f"{many}, so gradients are noisy")
@@ -106,7 +121,7 @@ def _of_ppo(algorithm: PPO, groups: Sequence[Group]) -> Iterator[tuple[str, Choi
         yield "minibatch_size", Choice(128, "few or discrete actions learn sooner from small steps")
         yield "gae_lambda", Choice(0.98, "few or discrete actions can be judged by long sums of rewards")
         yield "entropy_coef", Choice([(0, 0.01), (0.8, 0)], "it explores at first, and settles before the end")
-    yield "learning_rate", _falling(rate) if algorithm.anneal is None else Choice(rate, "it suits these actions")
+    yield "learning_rate", falling(rate) if algorithm.anneal is None else Choice(rate, "it suits these actions")
 
 
 def _continuous_numbers(groups: Sequence[Group]) -> int:
@@ -115,6 +130,6 @@ def _continuous_numbers(groups: Sequence[Group]) -> int:
     return max(sum(math.prod(leaf.shape) for leaf in leaves) for leaves in boxes)
 
 
-def _falling(rate: float) -> Choice:
+def falling(rate: float) -> Choice:
     """Its last point is for a run that goes on past its budget, which must still learn."""
     return Choice([(0, rate), (1, rate / 50), (1, rate / 2)], "a rate that falls over the budget steadies the policy")

@@ -141,11 +141,13 @@ class Display(logging.Handler):
 
 
 def _measures(progress: Progress) -> dict[str, str]:
-    """The info keys, each constraint against its limit, and the error on a log's held-out episodes."""
+    """The info keys, each constraint against its limit, a league's rating, and the error on held-out logs."""
     limited = {Constraint.parse(text).measure for text in progress.constraints}
     shown = {f"info/{key}": _number(value) for key, value in progress.info.items() if key not in limited}
     for text, (value, holds, _) in progress.constraints.items():
         shown[text] = "-" if math.isnan(value) else f"at {_number(value)}, {'kept' if holds else 'not kept'}"
+    if "rating" in progress.metrics:
+        shown["rating"] = _number(progress.metrics["rating"])
     if "held_out_error" in progress.metrics:
         shown["held-out error"] = f"{progress.metrics['held_out_error']:.1%}"
     return shown

@@ -143,8 +143,11 @@ def _to_play(command: Command, checkpoint: Checkpoint) -> Run:
 def introduce(checkpoint: Checkpoint, which: str) -> None:
     """Says which weights are about to be used."""
     with checkpoint.reading():
-        samples = "" if checkpoint.header["deterministic"] else " It samples its actions: the likeliest get stuck."
-        print(f"The {which} policy is that of step {checkpoint.header['counters']['steps']:,}.{samples}")
+        header, counters = checkpoint.header, checkpoint.header["counters"]
+        cause = "a fixed choice could be exploited" if header["settings"]["self_play"] else "the likeliest get stuck"
+        rated = "" if counters["rating"] is None else f" It is rated {counters['rating']:,.0f}, where random play is 0."
+        samples = "" if header["deterministic"] else f" It samples its actions: {cause}."
+        print(f"The {which} policy is that of step {counters['steps']:,}.{rated}{samples}")
 
 
 def training_returns(checkpoint: Checkpoint) -> list[float]:
@@ -169,6 +172,10 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
     if len(ranked) > _MOST_POLICIES_SHOWN:
         print(f"  and {len(ranked) - _MOST_POLICIES_SHOWN:,} more, down to {ranked[-1][1]:.5g}")
     agents = list(evaluation.episodes[0].returns)
+    if len(by_policy) == 2 and len(agents) == 2 and len(evaluation.opponents) + (RANDOM_POLICY in by_policy) == 1:
+        wins, losses = (sum(sign * value > 0 for value in returns) for sign in (1, -1))
+        if not any(sum(episode.returns.values()) for episode in evaluation.episodes):
+            print(f"It won {wins}, drew {len(returns) - wins - losses} and lost {losses}")
     if len(agents) > 1 and len(by_policy) == 1 and not any(returns):
         pair = typed(f"{agents[-1]}={RANDOM_POLICY}")
         print(f"Where one agent's gain is another's loss, self-play returns 0. Try canter eval with --lineup {pair}")
@@ -190,7 +197,7 @@ def explain_gap(
     run: Run, scored: Evaluation, training: Sequence[float], play: Callable[..., Evaluation] | None
 ) -> None:
     """Says why a score is far below the last returns of training. If it took the likeliest actions, `play` gives it."""
-    if not is_far_below(scored.returns, training):
+    if run.self_play or not is_far_below(scored.returns, training):
         return
     sampled = play(deterministic=False) if play else None
     if sampled and is_far_below(scored.returns, sampled.returns):

@@ -23,6 +23,7 @@ from canter.errors import ContractError, UsageError, WorkerError, suggest
 _COMMANDS = {
     "train": ("train", "Train an agent."),
     "eval": ("evaluate", "Evaluate a stored run, and film it."),
+    "play": ("play", "Play a stored policy yourself, in a game of turns."),
     "tune": ("tune", "Search for good settings."),
     "export": ("export", "Write a stored policy as an ONNX file."),
     "doctor": ("doctor", "Say how fast an env is, and what slows it or stops it from being learnt."),

@@ -16,7 +16,7 @@ from canter.score.evaluator import Evaluator, Players
 from canter.store.run import Run
 
 _MOST_FRAMES = 20_000
-_CANNOT = "--video cannot film this env: with render_mode='rgb_array',"
+_CANNOT = "canter cannot film or show this env: with render_mode='rgb_array',"
 
 
 def require_filmable(path: str, run: Run) -> None:
@@ -94,11 +94,15 @@ class _Camera:
 
 
 def _render(env: Any) -> Array:
-    """`[height, width, 3]` bytes. Frames may be grey, have alpha or have channels first; floats may run to 1 or 255."""
     try:
-        frame = np.asarray(env.render())
+        return as_frame(env.render())
     except NotImplementedError:
         raise UsageError(f"{_CANNOT} it has no render().") from None
+
+
+def as_frame(drawn: Any) -> Array:
+    """`[height, width, 3]` bytes. Frames may be grey, have alpha or have channels first; floats may run to 1 or 255."""
+    frame = np.asarray(drawn)
     frame = frame[0] if frame.ndim == 4 else frame  # A batched env draws each of its envs.
     if frame.ndim not in (2, 3) or frame.dtype.kind not in "biuf" or not frame.size:
         raise UsageError(f"{_CANNOT} render() gives no image.")

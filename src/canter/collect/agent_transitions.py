@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from canter.data.group import REWARD, STATUS, TERMINATED, TRUNCATED, Group
+from canter.data.group import REWARD, STATUS, TERMINATED, TRUNCATED, TURN, Group
 from canter.data.ragged import Array, Field, blank_row, concatenate, flatten_steps
 from canter.data.trajectory import Trajectory
 from canter.envs.buffers import OPENING, READY
@@ -49,6 +49,7 @@ class TransitionBuilder:
         self._group = group
         self._open = Moves(np.zeros(0, int), {}, {})
         self._closed: list[Transitions] = []
+        self._turns = np.zeros(num_envs * len(group.agents), np.int64)
         # For each column: whether its open move, or else its next one, follows on from its last transition.
         self._follows_on = np.zeros(num_envs * len(group.agents), bool)
 
@@ -128,6 +129,9 @@ class TransitionBuilder:
         rows = step * status.shape[1] + column
         inputs = {name: flatten_steps(field)[rows] for name, field in trajectory.inputs.items() if name != STATUS}
         outputs = {name: flatten_steps(array)[rows] for name, array in trajectory.outputs.items()}
+        if len(self._group.agents) == 2:
+            turns = self._turns[columns] + (1 + (status[:-1] & OPENING > 0)).cumsum(0)
+            outputs[TURN], self._turns[columns] = turns[step, column], turns[-1]
         new = Moves(columns.start + column, inputs, outputs | {REWARD: np.zeros(len(rows))})
 
         kept = self._open.column

@@ -25,6 +25,8 @@ RESETTING, IS_STAND_IN = "resetting", "is_stand_in"
 # What a step leaves behind, beside the leaves of its action.
 REWARD, TERMINATED, TRUNCATED, POLICY = "reward", "terminated", "truncated", "policy"
 COSTS = "costs"  # With constraints: what a step adds towards passing each limit.
+TURN = "turn"  # With two agents: a count of env steps, which skips one between episodes.
+SIGN = "sign"  # In self-play by turns: -1 where the next observation is the other player's.
 EXTRA = "extras/"
 LOG_PROB, SAMPLE = EXTRA + "log_prob", EXTRA + "sample"
 

@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from canter.data.group import INFO, MASK, MASK_KEY, Agent, Group, MaskSource, flat_mask, mask_size
 from canter.data.infos import as_info
+from canter.data.ragged import Array
 from canter.envs import attributes
 from canter.envs.buffers import BatchConfig, StepBuffers
 from canter.errors import ContractError, UsageError
@@ -110,6 +111,14 @@ def _mask_method(env: Any, agent: Agent) -> Callable[[], Any]:
     if inspect.signature(method).parameters:  # In a PettingZoo env it may take the agent, or give a mask for each.
         return partial(method, agent)
     return lambda: masks[agent] if isinstance(masks := method(), Mapping) and agent in masks else masks
+
+
+def mask_of(env: Any, agent: Agent, obs: Any, info: Any) -> Array | None:
+    """For code that steps a PettingZoo env itself: the agent's mask, from wherever the env keeps it."""
+    for holder in (obs, info):
+        if isinstance(holder, Mapping) and MASK_KEY in holder:
+            return flat_mask(holder[MASK_KEY])
+    return None if attributes.holder(env, MASK_METHOD) is None else flat_mask(_mask_method(env, agent)())
 
 
 def _mask_writer(buffers: StepBuffers, envs: Sequence[Any], final: bool) -> ObservationWriter:

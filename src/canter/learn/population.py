@@ -29,6 +29,7 @@ from canter.learn.sources.hindsight import Hindsight
 from canter.learn.sources.replay import Replay, transition_bytes
 from canter.learn.sources.rollouts import Rollouts
 from canter.learn.sources.source import Pay, Source
+from canter.learn.sources.turns import alternating
 from canter.learn.update.critic_inputs import CriticInputs
 from canter.learn.update.learner import STEPS, Job, Learner, Lessons, Report
 from canter.learn.update.normalizer import Moments, Normalizer
@@ -111,9 +112,11 @@ class Population:
         critic_fields: Space | None = None,
         hindsight: Hindsight | None = None,
         costs: int = 0,
+        alternates: bool = False,
     ) -> None:
         self.model, self._algorithm, self._seed = model, algorithm, seed
         self._hindsight, self._device, self._costs = hindsight, device, costs
+        self._alternates = alternates
         self._demonstrations: Demonstrations | None = None
         self._columns, self._is_on_policy = num_envs * len(group.agents), isinstance(algorithm, OnPolicyAlgorithm)
         self._critic = CriticInputs(model, critic_fields, group.state_space)
@@ -229,7 +232,8 @@ class Population:
         if has_rewards and not (self._costs or isinstance(self._algorithm, OfflineAlgorithm)):
             state.source = self.new_source()
             state.source.add(self.normalizer.clipped(experience))
-            state.transitions += experience.rows
+        # The warm-up stays: a critic that has seen only the teacher's states thinks well of all the others.
+        state.transitions = 1
 
     def learn_offline(self, progress: float) -> dict[str, Metrics]:
         """A round of an offline algorithm, for each policy that is not frozen."""
@@ -258,6 +262,8 @@ class Population:
                 self.states[name := names[policy_id]],
                 self._critic.with_states(self._stacked(experience)),
             )
+            if self._alternates:
+                experience = alternating(experience)
             moments = self.normalizer.updated(state.moments, experience, self._critic)
             if self._hindsight:
                 moments = self.normalizer.updated(moments, self._hindsight.as_successes(experience), self._critic)

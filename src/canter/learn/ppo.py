@@ -21,8 +21,8 @@ class PPO(OnPolicyAlgorithm):
 
     minibatch_size: OpenInt = None
     """Transitions in each gradient step. By default 128, or 256 for more than two continuous actions."""
-    epochs: int = 8
-    """Passes over each round's transitions."""
+    epochs: OpenInt = None
+    """Passes over each round's transitions. By default 8, or fewer in a game."""
     gae_lambda: OpenFloat = None
     """How far advantages look ahead, from one step at 0 to all at 1. By default 0.98 or 0.95, by the actions."""
     clip_range: Schedule = 0.2
@@ -36,7 +36,7 @@ class PPO(OnPolicyAlgorithm):
     anneal: bool | None = None
     """Lower learning_rate and clip_range linearly to zero over the run. False also keeps a default rate constant."""
 
-    _open = (*OnPolicyAlgorithm._open, "minibatch_size", "gae_lambda", "entropy_coef")
+    _open = (*OnPolicyAlgorithm._open, "minibatch_size", "epochs", "gae_lambda", "entropy_coef")
 
     def __post_init__(self) -> None:
         super().__post_init__()

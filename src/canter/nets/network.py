@@ -12,7 +12,7 @@ from canter.errors import UsageError, require_between, require_choice, require_c
 from canter.nets.activations import ACTIVATIONS
 from canter.nets.ops import Ops, Params, Tensor
 
-_MOST_LAYERS, _MOST_FRAMES = 100, 1000
+_MOST_LAYERS, _MOST_FRAMES, _WIDEST_FILTER = 100, 1000, 17
 
 
 @runtime_checkable
@@ -55,6 +55,8 @@ class Network:
     """A Discrete field with more values than this is read through a learnt embedding, which costs far less."""
     flatten_up_to: int = 128
     """An image of no more numbers than this, such as a small board, is read as a vector and not convolved."""
+    board_filter: int = 0
+    """The side of the filters that read a Box of 4×4 to 81 cells as a board, or 0. canter sets it for a game."""
     encoder: Encoder | None = None
     """By default vectors are flattened, choices made one-hot, images convolved and sequences pooled."""
 
@@ -66,12 +68,13 @@ class Network:
                 require_count(f"Each width in {name}", whole(width))
             object.__setattr__(self, name, tuple(map(int, widths)))
         require_choice("activation", self.activation, ACTIVATIONS)
-        require_counts(self, "attention", "graph_layers", "one_hot_up_to", "flatten_up_to", least=0)
+        require_counts(self, "attention", "graph_layers", "one_hot_up_to", "flatten_up_to", "board_filter", least=0)
         require_counts(self, "memory", least=0, optional=True)
         require_counts(self, "frames", optional=True)
         require_between("frames", self.frames or 1, 1, _MOST_FRAMES)
         for name in ("attention", "graph_layers"):
             require_between(name, getattr(self, name), 0, _MOST_LAYERS)
+        require_between("board_filter", self.board_filter, 0, _WIDEST_FILTER)
         if not isinstance(self.pointer, str | None):
             raise UsageError(f"pointer must be the name of a field, not {self.pointer!r}.")
         require_choice("layer_norm", self.layer_norm, (False, True))

@@ -30,7 +30,16 @@ from canter.store.folder import (
 from canter.store.run import Choice
 
 _MOST_POLICIES = 8
-_NOT_THE_LEARNERS = ("steps", "agent_steps", "episodes", "seconds", "steps_per_second", "mean_return", "eval_return")
+_NOT_THE_LEARNERS = (
+    "steps",
+    "agent_steps",
+    "episodes",
+    "seconds",
+    "steps_per_second",
+    "mean_return",
+    "eval_return",
+    "rating",
+)
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 900px; margin: 2em auto; padding: 0 1em }
 h1 { margin-bottom: 0; overflow-wrap: anywhere } h2 { margin: 1.6em 0 .3em; font-size: 1.15em }
@@ -122,6 +131,9 @@ def _table(table: Mapping[str, Any]) -> str:
 
 def _charts(columns: Mapping[str, Array], policy_rows: list[dict[str, str]], limits: list[Constraint]) -> Iterator[str]:
     steps = columns["steps"]
+    if np.isfinite(columns.get("rating", np.nan)).any():
+        rated = np.where(np.isfinite(columns["eval_return"]), columns["rating"], np.nan)
+        yield "<h2>Rating, where random play is 0</h2>" + charts.lines({"": (steps, rated)}, wide=True)
     scores = {"Return": ("mean_return", "eval_return")}
     scores |= {info_title(name[5:]): (name, f"eval_{name}") for name in columns if name.startswith("info/")}
     for title, names in scores.items():

@@ -9,6 +9,7 @@ from typing import Any
 from canter.data.batch import Episode
 from canter.data.group import RANDOM_POLICY, Agent
 from canter.score.infos import finite_mean
+from canter.score.rating import Rating
 from canter.score.verdicts import Difference, Outcome, standard_error
 
 _ROUNDING = 1e-6
@@ -56,6 +57,7 @@ class Evaluation:
         opponents: The players that do not learn. `returns` and `info` leave them out, as they do random play.
         constraints: For each, by its text, the mean `value` and whether that `holds`.
         baseline: The same episodes as the run's baseline played them, if it has one.
+        rating: In a league's own evaluations, the policy's `value` on Elo's scale, and its standard `error`.
     """
 
     episodes: list[Episode]
@@ -64,6 +66,7 @@ class Evaluation:
     opponents: Collection[str] = ()
     constraints: dict[str, Outcome] = field(default_factory=dict)
     baseline: "Evaluation | None" = None
+    rating: Rating | None = None
 
     @property
     def versus_baseline(self) -> Difference | None:

@@ -29,6 +29,7 @@ from canter.store.run import Purpose, Run
 from canter.workers.pool import WorkerPool
 
 MAX_STEPS = 100_000
+_BASELINE = "the baseline"
 
 
 class Players(NamedTuple):
@@ -100,39 +101,77 @@ class Evaluator:
         watch: Callable[[Any], None] | None = None,
         purpose: Purpose = Purpose.EVALUATION,
         baseline: FixedPlayer | None = None,
+        rival: Lineup | None = None,
     ) -> Evaluation:
-        """As `Trainer.evaluate`. `watch` is given the first env before each step, and `purpose` picks the episodes."""
-        if baseline is not None:
-            same: dict[str, Any] = {"max_steps": max_steps, "lineup": lineup, "purpose": purpose}
-            ours = self.score(players, episodes, deterministic=deterministic, trace=trace, watch=watch, **same)
-            return dataclasses.replace(ours, baseline=self.score(players.replaced_by(baseline), episodes, **same))
-        deterministic = players.deterministic if deterministic is None else deterministic
+        """As `Trainer.evaluate`. `watch` is given the first env before each step, and `purpose` picks the episodes.
+
+        A `rival` has a player for each of two agents, and takes their seats in turn. In a league with no lineup, that
+        is by default the baseline, or else random play.
+        """
+        lineup = self._run.eval_lineup if lineup is None else lineup
+        if self._run.self_play and not (lineup or rival):
+            rival, named = dict.fromkeys(players.default_lineup, _BASELINE if baseline else None), players.named
+            players = players._replace(named=lambda name: baseline if baseline and name == _BASELINE else named(name))
+        lineups = [{agent: name} for agent, name in reversed(list(rival.items()))] if rival else [lineup]
         require_count("episodes", episodes := whole(episodes))
         require_count("max_steps", max_steps := whole(max_steps))
+        play = partial(self._play, episodes=episodes, lineups=lineups, max_steps=max_steps, purpose=purpose)
+        played, seated = play(
+            players if deterministic is None else players._replace(deterministic=deterministic),
+            trace=trace,
+            watch=watch,
+        )
+        opponents = seated - set(players.learners)
+        if baseline is None:
+            return self._evaluation(played, opponents)
+        theirs = (
+            self._evaluation(played, seated - {_BASELINE})
+            if rival
+            else self._evaluation(play(players.replaced_by(baseline))[0], opponents)
+        )
+        return dataclasses.replace(self._evaluation(played, opponents), baseline=theirs)
+
+    def _play(
+        self,
+        players: Players,
+        *,
+        episodes: int,
+        lineups: Sequence[Lineup],
+        max_steps: int,
+        purpose: Purpose,
+        trace: PathLike | None = None,
+        watch: Callable[[Any], None] | None = None,
+    ) -> tuple[list[Played], set[str]]:
+        """The lineups take the episodes in turn. Gives those, and the names of all who played."""
+        by_seed, seated = dict[int, Played](), set[str]()
         with self._open() as pool:
             groups = pool.layout.groups
-            chosen = _lineup(groups, players, self._run.eval_lineup if lineup is None else lineup)
-            acting, weights = _fitted(pool, players, chosen)
             file = None if trace is None else trace_file(trace, groups)
-            spec, limits = ActorSpec(acting, (), deterministic), self._run.limits
-            rules = Rules(spec, weights.names, max_steps, file is not None, limits, watch)
             # Each of a list of envs plays as many episodes as the others.
             seeds = self._run.seeds(purpose, episodes + -episodes % self._different_envs)
-            prepare_for(pool, acting)
-            played = _play_all(pool, rules, weights, seeds)
+            for at, lineup in enumerate(lineups[: len(seeds)]):
+                chosen = _lineup(groups, players, lineup)
+                acting, weights = _fitted(pool, players, chosen)
+                spec = ActorSpec(acting, (), players.deterministic)
+                rules = Rules(spec, weights.names, max_steps, file is not None, self._run.limits, watch)
+                prepare_for(pool, acting)
+                by_seed |= {one.seed: one for one in _play_all(pool, rules, weights, seeds[at :: len(lineups)])}
+                seated.update(filter(None, chosen.values()))
+        played = [
+            by_seed[seed]._replace(episode=by_seed[seed].episode._replace(env=k % pool.num_envs))
+            for k, seed in enumerate(seeds)
+        ]
         if file:
-            write_trace(file, [play.rows for play in played])
-        opponents = {name for name in chosen.values() if name is not None and name not in players.learners}
-        infos = [[play.infos.get(agent) or {} for agent in counted_agents(play.episode, opponents)] for play in played]
-        self.key_watch.add(info for play in played for info in play.infos.values() if info is not None)
+            write_trace(file, [one.rows for one in played])
+        self.key_watch.add(info for one in played for info in one.infos.values() if info is not None)
+        return played, seated
+
+    def _evaluation(self, played: Sequence[Played], opponents: Collection[str]) -> Evaluation:
+        infos = [[one.infos.get(agent) or {} for agent in counted_agents(one.episode, opponents)] for one in played]
         info = {key: [_value(key, of_agents) for of_agents in infos] for key in self._run.measures}
-        return Evaluation(
-            [play.episode._replace(env=k % pool.num_envs) for k, play in enumerate(played)],
-            sum(not play.has_ended for play in played),
-            info,
-            opponents,
-            {limit.text: Outcome.of(limit, info[limit.measure]) for limit in limits},
-        )
+        outcomes = {limit.text: Outcome.of(limit, info[limit.measure]) for limit in self._run.limits}
+        unfinished = sum(not one.has_ended for one in played)
+        return Evaluation([one.episode for one in played], unfinished, info, opponents, outcomes)
 
     def alone(self, baseline: FixedPlayer) -> Players:
         """Players for which no run is needed: the baseline in every seat."""

@@ -12,17 +12,23 @@ from canter.data.ragged import Array
 from canter.errors import UsageError, suggest
 from canter.score.infos import as_number
 
+_MOST_LENGTHS = 1000
+
 
 class Tally:
     """Adds up one group's infos, and writes each episode's totals into its last info, under their measures.
 
     Args:
         may_be_cut: Whether a lost worker may cut episodes short. Their last steps then have no info, and do not count.
+
+    Attributes:
+        lengths: The steps that agents took in their last episodes.
     """
 
     def __init__(self, constraints: Sequence[Constraint], columns: int, may_be_cut: bool = False) -> None:
         self._constraints, self._may_be_cut = constraints, may_be_cut
         self._sums, self._steps = np.zeros((columns, len(constraints))), np.zeros(columns, int)
+        self.lengths: list[int] = []
 
     def add(self, batch: Batch) -> Array:
         """`[T, N, K]`: each constraint's key at each step, or 0 where it is not read. It is NaN at a cut."""
@@ -41,7 +47,9 @@ class Tally:
             self._steps[column] += step + 1 - starts[column]
             if info is not None:
                 info.update(self.totals(column))
+            self.lengths.append(int(self._steps[column]))
             self._sums[column], self._steps[column], starts[column] = 0, 0, step + 1
+        del self.lengths[:-_MOST_LENGTHS]
         is_open = batch.active & (np.arange(len(done))[:, None] >= starts)
         self._sums += np.where(is_open[..., None], values, 0).sum(0)
         self._steps += is_open.sum(0)

@@ -12,8 +12,9 @@ from canter.data.group import Agent
 from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.score.evaluation import Evaluation
+from canter.score.rating import POINTS_FOR_TENFOLD_ODDS
 
-_MEAN_RATING, _POINTS_FOR_TENFOLD_ODDS = 1500, 400
+_MEAN_RATING = 1500
 
 
 class Record(NamedTuple):
@@ -75,4 +76,4 @@ def ratings(points: Array) -> Array:
         weights = games * chance * (1 - chance)
         step = np.linalg.lstsq(np.diag(weights.sum(1)) - weights, (points - games * chance).sum(1))[0]
         strengths += step / max(1.0, abs(step).max())
-    return _MEAN_RATING + _POINTS_FOR_TENFOLD_ODDS * (strengths - strengths.mean()) / np.log(10)  # type: ignore[no-any-return]
+    return _MEAN_RATING + POINTS_FOR_TENFOLD_ODDS * (strengths - strengths.mean()) / np.log(10)  # type: ignore[no-any-return]

@@ -36,7 +36,7 @@ _FORMAT_1_SETTINGS = {
 }
 _ONE_HOT_UP_TO, _ALWAYS_ONE_HOT = 128, 1_000_000
 _SEQUENCE_LENGTH = 8
-_NETWORK_BEFORE_5 = {"frames": 1, "flatten_up_to": 0}
+_NETWORK_BEFORE_5 = {"frames": 1, "flatten_up_to": 0, "board_filter": 0}
 
 
 def migrate_record(record: Header) -> Header:
@@ -105,13 +105,13 @@ def _record_from_3(record: Header) -> None:
 def _record_from_4(record: Header) -> None:
     record |= {"total_time": None, "choices": {}, "open": []}
     record["network"] |= _NETWORK_BEFORE_5
-    record["settings"] |= {"minimize": False, "constraints": []}
+    record["settings"] |= {"minimize": False, "constraints": [], "self_play": False}
 
 
 def _checkpoint_from_4(header: Header) -> None:
     counters, header["deterministic"] = header["counters"], True
     counters |= {"eval_steps": 0, "best_is_evaluated": bool(header["settings"]["eval_every"])}
-    counters |= {"best_outcomes": {}, "multipliers": {}, "weaned": None}
+    counters |= {"best_outcomes": {}, "multipliers": {}, "weaned": None, "past_selves": {}, "rating": None}
     is_off_policy = "buffer_size" in header["algorithm"]["settings"]
     for group in header["groups"]:
         group["model"]["options"]["on_policy"] = not is_off_policy

@@ -25,7 +25,7 @@ FIXED = {"fixed": True}
 APART = {"apart": True}
 """Marks a field that is not among the header's plain `settings`: it has an entry of its own, or is not stored."""
 
-_EVAL_EVERY_TO_STOP, _EVAL_EPISODES, _EPISODES_TO_JUDGE = 20_000, 10, 50
+_EVAL_EVERY_TO_STOP, _EVAL_EPISODES, _EPISODES_TO_JUDGE, _GAMES = 20_000, 10, 50, 200
 
 
 class Choice(NamedTuple):
@@ -115,7 +115,7 @@ class Run:
     eval_every: int | None = None
     """Steps between the evaluations that find the best policy, or 0. By default they fit in a tenth of the run."""
     eval_episodes: int | None = None
-    """Episodes in each of those evaluations. By default 10, or 50 with constraints. Without eval_every, what fits."""
+    """Episodes in each of them. By default what fits or, with eval_every, 10: 50 with constraints, 200 in a league."""
     info_keys: Sequence[str] = ()
     """Keys of the env's info whose values at the end of an episode are logged."""
     best_by: str | None = None
@@ -148,6 +148,8 @@ class Run:
     """Seconds after which one call of an env counts as hung."""
     restarts: int = 0
     """How many times in all a dead or hung worker is rebuilt."""
+    self_play: bool | None = None
+    """Play a league against past selves. By default on, in a game of two in which one's gain is the other's loss."""
     policy_for: Callable[[Any], str] | None = field(default=None, metadata=APART | FIXED)
     """Gives the name of an agent's policy. By default agents with the same spaces share one."""
     matchmaker: Callable[..., Any] | None = field(default=None, metadata=APART)
@@ -161,7 +163,8 @@ class Run:
         require_counts(self, "eval_every", least=0, optional=True)
         for name in ("overlap", "masks", "atari", "minimize"):
             require_choice(name, getattr(self, name), (False, True))
-        require_choice("normalize", self.normalize, (None, False, True))
+        for name in ("normalize", "self_play"):
+            require_choice(name, getattr(self, name), (None, False, True))
         require_choice("act_in", self.act_in, (None, "workers", "caller"))
         if self.overlap and self.act_in == "caller":
             raise UsageError("overlap needs acting in the workers, so it cannot go with act_in='caller'.")
@@ -201,7 +204,15 @@ class Run:
 
     @property
     def episodes_to_score(self) -> int:
-        return self.eval_episodes or (_EPISODES_TO_JUDGE if self.constraints else _EVAL_EPISODES)
+        return self.eval_episodes or (
+            _GAMES if self.self_play else _EPISODES_TO_JUDGE if self.constraints else _EVAL_EPISODES
+        )
+
+    @property
+    def game(self) -> Literal["open", "hidden"] | None:
+        """In a league, once canter has seen which it is: whether each player sees all that the other has done."""
+        choice = self._history.choices.get("game")
+        return choice.value if choice and self.self_play else None
 
     @property
     def limits(self) -> list[Constraint]:
@@ -261,7 +272,13 @@ def same_scoring(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
         measure = [settings["best_by"], settings["minimize"], list(settings["constraints"])]
         if not is_evaluated:
             return [header["env"], *measure]
-        episodes = [header["eval_env_kwargs"], header["eval_lineup"], settings["eval_episodes"], settings["seed"]]
+        episodes = [
+            bool(settings["self_play"]),
+            header["eval_env_kwargs"],
+            header["eval_lineup"],
+            settings["eval_episodes"],
+            settings["seed"],
+        ]
         return [header["eval_env"] or header["env"], *measure, *to_plain(episodes)]
 
     (env, *rest), (other_env, *other_rest) = rules(stored), rules(now)

@@ -73,8 +73,7 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
     network = read_network(source, encoder)
     ours, theirs = (to_plain(describe_network(one)) for one in (run.network or network, network))
     left_open = [name for name in ("memory", "frames") if ours[name] is None]
-    if ours["flatten_up_to"] == Network.flatten_up_to:
-        left_open.append("flatten_up_to")
+    left_open += [name for name in ("flatten_up_to", "board_filter") if ours[name] == getattr(Network, name)]
     for name in [name for name in ours if ours[name] != theirs[name] and name not in left_open]:
         raise UsageError(f"{source.path} has {name}={theirs[name]!r}, so its weights do not fit {name}={ours[name]!r}.")
     normalize = header["groups"][0]["model"]["options"]["normalize"]
@@ -112,6 +111,7 @@ def build_populations(
             timings=timings,
             critic_fields=select(group.obs.space, run.critic_keys, "critic_keys") if run.critic_keys else None,
             costs=len(run.constraints),
+            alternates="negamax" in run._history.choices,
             hindsight=None if goal_env is None else Hindsight(goal_env, group.obs, run.algorithm.her),
         )
         population.compiled = reusable.shared(population.recipe, population.compiled)

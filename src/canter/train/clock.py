@@ -77,6 +77,10 @@ class Scores:
     """The state of each constraint's `Multiplier`."""
     weaned: float | None = None
     """Once a policy has been cloned from demonstrations, how far their weight has fallen, from 0 to 1."""
+    rating: float | None = None
+    """In a league, the last one."""
+    past_selves: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The league's pool."""
 
     def __post_init__(self) -> None:
         self.recent = deque(((float(value), int(length)) for value, length in self.recent), _RECENT)
@@ -99,8 +103,10 @@ class Scores:
                 if math.isfinite(number := as_number(value)):
                     self.recent_info.setdefault(key, deque(maxlen=_RECENT)).append(number)
 
-    def count_score(self, run: Run, score: float, outcomes: Mapping[str, Outcome], *, is_evaluated: bool) -> bool:
-        """Says whether it is the best. Of equal scores the later is, since in self-play all are 0.
+    def count_score(
+        self, run: Run, score: float, outcomes: Mapping[str, Outcome], *, is_evaluated: bool, noise: float = 0.0
+    ) -> bool:
+        """Says whether it is the best. Of scores that are equal, to within `noise`, the later is.
 
         An evaluation's outranks any of training's. Keeping the constraints, or coming nearer to that, outranks a score.
         """
@@ -112,12 +118,12 @@ class Scores:
             gain = before - now if before != now else (score - self.best_return) * (-1 if run.minimize else 1)
         if gain > 0:
             self.best_return, self.best_is_evaluated, self.evaluations_since_best = score, is_evaluated, 0
-        if gain >= 0:
+        if is_best := gain >= (0 if run.constraints else -noise):
             self.best_outcomes = {
                 text: [number if math.isfinite(number) else None for number in (one.value, one.error)]
                 for text, one in outcomes.items()
             }
-        return gain >= 0
+        return is_best
 
     def outcomes(self, run: Run) -> dict[str, Outcome]:
         """Of training's last episodes."""

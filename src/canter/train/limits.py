@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,14 +17,14 @@ from canter.score.evaluation import Evaluation
 from canter.score.tally import Tally
 from canter.score.verdicts import shortfall
 from canter.store.run import Run
-from canter.train.clock import Scores
+from canter.train.clock import Scores, mean
 from canter.train.credit import Credit
 
-_LEAST_LOG, _FIRST_LOG, _MOST_LOG = -4.0, -1.0, 5.0
-_PROPORTIONAL, _INTEGRAL = 0.3, 40.0  # The second is for each whole budget.
-_SLOWEST, _FASTEST = 0.01, 0.2  # The integral's step in one round.
-_MOST_ERROR, _LEAST_EPISODES = 2.0, 4
-_ERRORS_TO_AIM_INSIDE = 2.5
+_LEAST_LOG, _FIRST_LOG, _MOST_LOG = -2.0, -1.0, 5.0
+_PROPORTIONAL, _INTEGRAL = 0.7, 30.0  # The second is for each whole budget.
+_SLOWEST, _FASTEST = 0.005, 0.1  # The integral's step in one round.
+_MOST_ERROR, _LEAST_EPISODES, _LEAST_STEPS = 2.0, 4, 1000
+_ERRORS_TO_AIM_INSIDE, _LEAST_SPREAD, _EPISODES_FOR_SPREAD = 2.5, 0.02, 16
 
 
 @dataclass
@@ -37,23 +36,28 @@ class Multiplier:
         integral: The logarithm of the weight in that unit, but for the last `error`.
         error: How far training is past its aim, in deviations of an episode's value.
         shift: What to add to training's value, to get one that an evaluation would have to keep within the limit.
+        usual_excess: How far it has been past its aim in the last few rounds, in the constraint's units.
     """
 
     unit: float = 0.0
     integral: float = _FIRST_LOG
     error: float = 0.0
     shift: float = 0.0
+    usual_excess: float = 0.0
 
     @property
     def relative(self) -> float:
-        return math.exp(self.integral + _PROPORTIONAL * self.error)
+        """The weight in that unit. It is 0 while the limit is far off."""
+        return max(math.exp(self.integral + _PROPORTIONAL * self.error) - math.exp(_LEAST_LOG), 0.0)
 
-    def follow(self, limit: Constraint, recent: Sequence[float], count: int, rate: float) -> None:
-        """`recent` has the values of training's last episodes. The last `count` stand for the present policy."""
-        excess = limit.excess(statistics.fmean(recent[-count:]) + self.shift)
-        spread = max(float(np.std(recent)), 0.01 * abs(limit.limit))
+    def follow(self, limit: Constraint, value: float, spread: float, rate: float) -> None:
+        """`value` is training's present one, and `spread` the deviation of its last episodes'."""
+        excess, spread = limit.excess(value + self.shift), max(spread, _LEAST_SPREAD * abs(limit.limit))
         self.error = float(np.clip(excess / spread, -_MOST_ERROR, _MOST_ERROR)) if spread else float(np.sign(excess))
-        self.integral = min(max(self.integral + rate * self.error, _LEAST_LOG), _MOST_LOG)
+        # A policy takes many rounds to follow. Pressing harder while it is on its way would make it overshoot.
+        if (excess - self.usual_excess) * excess >= 0:
+            self.integral = min(max(self.integral + rate * self.error, _LEAST_LOG), _MOST_LOG)
+        self.usual_excess += (excess - self.usual_excess) / 10
 
 
 class Limits:
@@ -66,6 +70,7 @@ class Limits:
         self._credits = list(map(Credit, columns))
         self._multipliers = [Multiplier(**scores.multipliers.get(limit.text, {})) for limit in self._limits]
         self._count, self._progress = _LEAST_EPISODES, math.inf
+        self._usual_costs: Array | None = None
 
     def add_costs(self, batches: Sequence[Batch]) -> None:
         """Gives each batch its `COSTS`, and the last info of each episode its totals."""
@@ -76,6 +81,19 @@ class Limits:
                 values[..., at_end] = credit.shares(batch, values[..., at_end])
             batch.trajectory.outputs[COSTS] = costs = np.nan_to_num(values) * [limit.sign for limit in self._limits]
             self._measure_units(batch.reward[batch.active], costs[batch.active])
+        if self._limits and len(
+            costs := np.concatenate([one.trajectory.outputs[COSTS][one.active] for one in batches])
+        ):
+            before = costs.mean(0) if self._usual_costs is None else self._usual_costs
+            self._usual_costs = before + (costs.mean(0) - before) * min(len(costs) / _LEAST_STEPS, 1)
+
+    def _present(self, at: int) -> float:
+        """Training's value for a constraint. Long episodes show it too late to steer by, so steps do if they can."""
+        limit = self._limits[at]
+        if limit.over == "end" or self._usual_costs is None or len(self._tallies) > 1:
+            return mean(list(self._scores.recent_info.get(limit.measure, ()))[-self._count :])
+        each = limit.sign * float(self._usual_costs[at])
+        return each + limit.limit if limit.over == "mean" else each * mean(self._tallies[0].lengths[-self._count :])
 
     def _measure_units(self, rewards: Array, costs: Array) -> None:
         """They only set the range of the weights, and change too slowly to unsettle the control."""
@@ -93,8 +111,8 @@ class Limits:
 
     @property
     def pay(self) -> Pay:
-        """Heavy penalties scale the whole reward down, so that a critic's targets keep their size."""
-        total = sum(one.relative for one in self._multipliers)
+        """Penalties that stay heavy scale the whole reward down, so that a critic's targets keep their size."""
+        total = sum(math.exp(one.integral) for one in self._multipliers)
         return Pay(1 / max(total, 1.0), tuple(one.relative * one.unit for one in self._multipliers))
 
     @property
@@ -104,21 +122,21 @@ class Limits:
     def after_round(self, episodes: int, progress: float) -> None:
         """`episodes` have ended in it, and `progress` is the share of the budget that is now spent."""
         rate = min(max(_INTEGRAL * (progress - self._progress), _SLOWEST), _FASTEST)
+        rate *= 1 - 0.8 * progress  # The policy follows ever more slowly, as its own rate falls.
         self._count, self._progress = max(episodes, self._envs, _LEAST_EPISODES), progress
-        for limit, multiplier in zip(self._limits, self._multipliers, strict=True):
-            if recent := list(self._scores.recent_info.get(limit.measure, ())):
-                multiplier.follow(limit, recent, self._count, rate)
+        for at, (limit, multiplier) in enumerate(zip(self._limits, self._multipliers, strict=True)):
+            if math.isfinite(value := self._present(at)) and (recent := self._scores.recent_info.get(limit.measure)):
+                multiplier.follow(
+                    limit, value, float(np.std(list(recent)[-max(self._count, _EPISODES_FOR_SPREAD) :])), rate
+                )
         self._store()
 
     def after_evaluation(self, evaluation: Evaluation) -> None:
         """The likeliest actions, or a held-out env, may be nearer to a limit than training is. It aims accordingly."""
-        for limit, multiplier in zip(self._limits, self._multipliers, strict=True):
+        for at, (limit, multiplier) in enumerate(zip(self._limits, self._multipliers, strict=True)):
             value, _, error = evaluation.constraints[limit.text]
-            if (recent := list(self._scores.recent_info.get(limit.measure, ()))) and math.isfinite(value + error):
-                shift = (
-                    value + limit.sign * _ERRORS_TO_AIM_INSIDE * error - statistics.fmean(recent[-2 * self._count :])
-                )
-                multiplier.shift += (shift - multiplier.shift) / 2
+            if math.isfinite(shift := value + limit.sign * _ERRORS_TO_AIM_INSIDE * error - self._present(at)):
+                multiplier.shift += (shift - multiplier.shift) * 0.6
         self._store()
 
     def _store(self) -> None:

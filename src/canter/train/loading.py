@@ -93,6 +93,10 @@ def resumed(checkpoint: Checkpoint, algorithm: Algorithm | None, encoder: Encode
     # What the user now sets is no longer canter's to choose.
     choices = {name: choice for name, choice in run._history.choices.items() if name not in changes}
     still_open = [name for name in run._history.open if name not in (*changes, *given_as_fixed)]
+    if changes.get("self_play") and "game" not in choices:
+        still_open.append("game")
+    if changes.get("self_play") is False:
+        still_open = [name for name in still_open if name not in ("game", "layers")]
     if changes.keys() & of_algorithm:
         still_open = [name for name in still_open if name not in ("algorithm", "network", "num_envs")]
     history = dataclasses.replace(run._history, choices=choices, open=still_open)

@@ -122,6 +122,7 @@ class Loop:
         while left > 1:
             after_last = perf_counter() - began if clock.steps > self._before.steps else 0.0
             parts.teach(self._budget.seconds_left())
+            parts.league.before_round(parts.run)
             size, round_began, so_far = parts.round_steps, perf_counter(), parts.envs.timings()
             left = self._budget.rounds_left(clock.steps, size, reserve)
             batches, metrics = parts.envs.round(self._learn, parts.diagnosis.not_finite, clock.steps, left == 1)
@@ -158,6 +159,7 @@ class Loop:
                 )
                 self._findings += progress.findings
                 began, before = now, timings
+                parts.league.after_round(parts.run, episodes_of(batches))
                 parts.choose_from_round(batches)
                 if clock.is_due(parts.run.checkpoint_every, size):
                     parts.save()

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from canter.choose import pace
 from canter.choose.probe import Probe
 from canter.choose.settings import first_choices, say, with_choices
 from canter.collect.fixed_players import as_player
+from canter.collect.weights import Lineup
 from canter.data.batch import Batch
 from canter.data.timings import Timings
 from canter.diagnose.monitor import Monitor
@@ -33,6 +35,7 @@ from canter.train.callbacks.evaluations import Evaluations
 from canter.train.callbacks.log import RunLog
 from canter.train.clock import Clock, Scores, recall_counters
 from canter.train.interrupts import uninterrupted
+from canter.train.league import League, plays_league
 from canter.train.limits import Limits
 from canter.train.offline import NoEnvs, OfflineEvaluations
 from canter.train.sampling import TrainingEnvs
@@ -78,10 +81,11 @@ class Parts:
             policies.named(run.eval_lineup)  # A wrong name shows now.
             self.run = run = dataclasses.replace(run, _history=dataclasses.replace(run._history, checkpoint=None))
             self.record = describe(run, self.envs.workers)
-            self._probe, self.monitor = Probe(), Monitor()
+            self._probe, self.monitor, self.league = Probe(), Monitor(), League(policies, clock, scores)
+            self.league.note_game(run)
             self.diagnosis = RunDiagnosis(run, policies, clock, scores, self.monitor)
             self.evaluations = (OfflineEvaluations if is_offline else Evaluations)(
-                clock, scores, policies, self._score, self.envs.fewest_episodes()
+                run, clock, scores, policies, self._score, self.envs.fewest_episodes(), self.league
             )
             self.checkpoints = Checkpoints(policies, clock, scores, self.folder, self.write)
             self.checkpoints.recall(self.record)
@@ -108,7 +112,9 @@ class Parts:
 
     def more_metrics(self) -> dict[str, float]:
         """Those of the whole run, beside each policy's."""
-        return self.limits.metrics | self.teaching.metrics(self.policies)
+        rating = self.scores.rating
+        of_league = {"rating": math.nan if rating is None else rating} if self.run.self_play else {}
+        return of_league | self.limits.metrics | self.teaching.metrics(self.policies)
 
     def teach(self, seconds: float | None) -> None:
         """Before each round. The training envs make way while a teacher plays, in case a simulator opens only once."""
@@ -127,11 +133,11 @@ class Parts:
 
     @property
     def can_rank(self) -> bool:
-        """Whether a higher score means a better policy: one learns, against the same players, in the same env."""
+        """Whether a higher score means a better policy: it is a rating, or one learns against the same players."""
         run, policies = self.run, self.policies
         is_fixed = run.matchmaker is None and not self.envs.is_altered and (run.env or run.eval_env) is not None
         plays_itself = policies.groups[0].multi_agent and not run.eval_lineup
-        return is_fixed and not plays_itself and len(policies.learners) == 1
+        return is_fixed and (plays_league(run) or (not plays_itself and len(policies.learners) == 1))
 
     @property
     def can_evaluate(self) -> bool:
@@ -188,11 +194,12 @@ class Parts:
             return
         # Only the default policies can be built afresh, and only while little would be lost.
         can_rebuild = self.policies.is_as_built and self.clock.steps <= _MOST_STEPS_TO_LOSE + 2 * self.round_steps
-        closed = [] if can_rebuild or "frames" not in run._history.open else ["frames"]
+        closed = [] if can_rebuild else [name for name in ("frames", "layers") if name in run._history.open]
         run = with_choices(run, {}, closed)
-        if (
-            choices := self._probe.after_round(run, batches, self.policies.models[0], self.policies.progress)
-        ) or closed:
+        choices = self._probe.after_round(run, batches, self.policies.models[0], self.policies.progress)
+        if choices.keys() & {"self_play", "game"}:
+            run = with_choices(run, {}, ["game", "layers"])
+        if choices or closed:
             say(choices)
             self._adopt(with_choices(run, choices))
             if self.folder:
@@ -205,7 +212,8 @@ class Parts:
         starts_again = (type(old.algorithm), old.network) != (type(run.algorithm), run.network)
         acts_anew = starts_again or old.algorithm.rollout_steps != run.algorithm.rollout_steps
         # gamma is an argument of the update, but n_steps decides its shapes.
-        learns_anew = acts_anew or getattr(old.algorithm, "n_steps", 1) != getattr(run.algorithm, "n_steps", 1)
+        learns_anew = acts_anew or old.game != run.game
+        learns_anew |= getattr(old.algorithm, "n_steps", 1) != getattr(run.algorithm, "n_steps", 1)
         populations = self._populations(run) if learns_anew else None
         with uninterrupted():
             self.set_run(run)
@@ -215,6 +223,7 @@ class Parts:
             elif run.algorithm.gamma != old.algorithm.gamma:
                 for population in policies.populations:
                     population.set_gamma(run.algorithm.gamma)
+            self.league.note_game(run)
             if acts_anew:
                 self.diagnosis = RunDiagnosis(run, policies, self.clock, self.scores, self.monitor)
                 self.envs.start_actors(run)
@@ -226,10 +235,14 @@ class Parts:
     def _score(self, episodes: int, **rules: Any) -> Evaluation:
         policies = self.policies
         with self.timings.measure("evaluating"):
-            lineup = policies.lineup(policies.named(self.run.eval_lineup))
-            evaluation = self.evaluator.score(policies.players(), episodes, lineup=lineup, **rules)
+            evaluation = self.evaluator.score(policies.players(), episodes, lineup=self.checked(None), **rules)
         self.envs.require_open(self.clock.steps)  # They may have made room for it.
         return evaluation
+
+    def checked(self, lineup: Lineup | None) -> Lineup:
+        """For an evaluation. By default it is the run's."""
+        whole = self.policies.lineup(chosen := self.policies.named(self.run.eval_lineup) if lineup is None else lineup)
+        return whole if chosen else {}
 
     def best_players(self) -> Players:
         """The best of those that learn, and the others as they now are."""
@@ -243,7 +256,7 @@ class Parts:
 
     def choices(self) -> dict[str, Choice]:
         choices = dict(self.run._history.choices)
-        if not self.best_players().deterministic:
+        if not (self.best_players().deterministic or self.policies.is_mixed):
             choices["deterministic"] = Choice(False, "the likeliest actions get stuck, and sampled ones score better")
         return choices
 

@@ -43,6 +43,8 @@ class PolicyMap(Mapping[str, Policy]):
         default_lineup: Each agent's policy, where no matchmaker or lineup says otherwise.
         progress: How far the schedules have run, from 0 to 1.
         deterministic: Whether the policies do best with their likeliest actions, by their last evaluation.
+        is_mixed: Whether they must sample whatever that showed, as in a game with something hidden.
+        matchmaker: A league's, for a run with none of the user's.
         is_as_built: Whether they are still the default ones, and so can be built afresh with another network.
     """
 
@@ -55,6 +57,8 @@ class PolicyMap(Mapping[str, Policy]):
         self.fixed_players: dict[str, tuple[int, FixedPlayer | None]] = {}
         self.recent_returns: dict[str, deque[float]] = {}
         self.progress, self.deterministic, self.is_as_built = 0.0, True, False
+        self.is_mixed = False
+        self.matchmaker: Callable[..., Any] | None = None
         self._group_of_agent = {agent: number for number, group in enumerate(groups) for agent in group.agents}
         self._changed: dict[str, None] = {}
         self._removed: list[tuple[int, str]] = []

@@ -137,7 +137,11 @@ class TrainingEnvs:
             raise
 
     def _send_weights(self) -> None:
-        policies, matchmaker, envs = self._policies, self._run.matchmaker, range(self.pool.num_envs)
+        policies, matchmaker, envs = (
+            self._policies,
+            self._run.matchmaker or self._policies.matchmaker,
+            range(self.pool.num_envs),
+        )
         with self._timings.measure("acting"):
             self.sampler.set_weights(*policies.take_changes(everything=self._are_new))
             if matchmaker:

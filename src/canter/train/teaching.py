@@ -32,8 +32,7 @@ log = logging.getLogger("canter")
 _LEAST_STEPS, _MOST_STEPS, _SHARE_TO_RECORD = 2_000, 16_000, 0.2
 _ROWS_TAKEN_IN, _MOST_HELD_OUT = 30_000, 5_000
 _FIRST_WEIGHT, _LAST_WEIGHT = 2.0, 0.003
-_UPDATES_TO_WEAN, _UPDATES_ONCE_AHEAD, _WEANED_BY = 10_000, 1_500, 0.7
-_EXPLORED = 0.13  # A clone takes up DQN's schedule of exploration here, where ε is 0.15 by default.
+_UPDATES_TO_WEAN, _UPDATES_ONCE_AHEAD, _WEANED_BY = 10_000, 1_500, 0.5
 
 
 def is_teacher(source: Any) -> bool:
@@ -116,9 +115,6 @@ class Teaching:
                 population.take_in(name, dataset.steps.take(dataset.split(math.ceil(room), rng)[0]))
             if new and not self._is_offline:
                 clone(population, new, steps, policies.groups[0], find_device(run.device), self._timings)
-            for name in new:
-                state = policies.state(name)
-                state.explored, state.transitions = _EXPLORED, max(state.transitions, 1)
         if not self._is_offline and (new or self._scores.weaned is None):
             self._scores.weaned = 0.0
         policies.note_changed(new)

@@ -114,13 +114,13 @@ class Trainer:
             deterministic: Take the likeliest actions, and do not sample. By default as the policy itself does.
             max_steps: An episode that lasts this long is stopped, and counted in `unfinished`.
             lineup: Policies for some agents, in place of their own. None or `"random"` plays at random.
-                By default `eval_lineup`.
+                By default `eval_lineup`. In a league with none, it meets the baseline or random play, from both seats.
             trace: A CSV file to write every step to.
         """
         parts, policies, evaluator = self._parts, self._policies, self._parts.evaluator
         with parts.timings.measure("evaluating"), contextlib.ExitStack() as stack:
             is_own = (env, lineup, deterministic, max_steps) == (None, None, None, MAX_STEPS)
-            lineup = policies.lineup(policies.named(parts.run.eval_lineup) if lineup is None else lineup)
+            lineup = parts.checked(lineup)
             if env is not None:
                 evaluator = parts.new_evaluator(dataclasses.replace(parts.run, eval_env=env, eval_env_kwargs={}))
             if env is not None or parts.envs.is_closed:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.data.group import LOG_PROB, REWARD, SAMPLE, TERMINATED
+from canter.data.group import LOG_PROB, REWARD, SAMPLE, SIGN, TERMINATED
 from canter.data.ragged import Field
 from canter.errors import UsageError, require_choice, require_counts, require_positive
 from canter.learn.interface.algorithm import Algorithm
@@ -52,6 +52,7 @@ class Rollout(_PaddedRows):
     """Of the true next observation, also at the end of an episode."""
     old_log_prob: Tensor
     """Of the action, under the policy that took it."""
+    _sign: Tensor = 1  # -1 where the next row is the other player's, whose value is this one's loss.
     _sweep: Callable[[Callable[[Any, Tensor], Tensor]], tuple[Tensor, Tensor]]
     # Runs the networks on every observation. Gives a measure of their outputs and the action, there and at the next.
 
@@ -79,8 +80,9 @@ class Rollout(_PaddedRows):
 
     def advantages(self, gamma: float, gae_lambda: float) -> Tensor:
         """Generalized advantage estimation (Schulman et al., 2016). A time limit bootstraps; termination does not."""
-        error = self.reward + gamma * jnp.where(self.terminated, 0.0, self.next_value) - self.value
-        return self.discounted_sum(error, gamma * gae_lambda)
+        discount = gamma * self._sign
+        error = self.reward + discount * jnp.where(self.terminated, 0.0, self.next_value) - self.value
+        return self.discounted_sum(error, discount * gae_lambda)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +129,7 @@ class OnPolicyAlgorithm(Algorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_counts(self, "epochs")
+        require_counts(self, *self._given("epochs"))
         require_choice("central_critic", self.central_critic, (False, True))
         require_counts(self, "sequence_length", optional=True)
         require_positive("max_grad_norm", self.max_grad_norm)
@@ -203,6 +205,7 @@ def _rollout(nets: Any, windows: Windows, shared: Rows) -> Rollout:
         old_log_prob=columns[LOG_PROB],
         normalized=shared.normalized,
         _keys=shared._keys,
+        _sign=columns.get(SIGN, 1),
         _sweep=sweep,
         _weight=is_real / is_real.sum(),
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.data.group import LOG_PROB, REWARD, SAMPLE, TERMINATED
+from canter.data.group import LOG_PROB, REWARD, SAMPLE, SIGN, TERMINATED
 from canter.data.ragged import Array
 from canter.learn.interface.batches import Windows
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
@@ -39,7 +39,7 @@ class Rollouts(Source):
         """The columns are `[R, ...]`. `sweeps` has every observation in order, and `minibatches` is `[M, L, S]`."""
         experience = self._waiting.pop()
         outputs = experience.outputs
-        columns = {name: outputs[name] for name in (TERMINATED, LOG_PROB)}
+        columns = {name: outputs[name] for name in (TERMINATED, LOG_PROB, SIGN) if name in outputs}
         columns |= {SAMPLE: self._head.for_losses(outputs[SAMPLE]), REWARD: pay.of(outputs)}
         columns |= {"next": experience.next, "linked": experience.linked}
         sweeps = _in_order(int(experience.next.max()) + 1, _ROWS_PER_SWEEP)

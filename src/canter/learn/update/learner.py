@@ -32,6 +32,7 @@ from canter.nets.readers.dense import split_statistics
 TARGET, STEPS = "target", "gradient steps"
 """In a state, beside each optimiser's arrays: all the target networks end to end, and the count of gradient steps."""
 
+_SLOWING = 10
 _MOST_KEYS = 1 << 8  # For one loss in one step.
 
 
@@ -191,7 +192,11 @@ class Learner:
             for at, (name, spec) in enumerate(specs.items()):
                 is_due = spec.every == 1 or arrays[STEPS] % spec.every == 0
                 keys = partial(_keys, job.seed, 1 + number * len(specs) + at)
-                more = partial(self._imitation, job.lessons if name == self.actor else None, number, statistics)
+                lessons = job.lessons if name == self.actor else None
+                more = partial(self._imitation, lessons, number, statistics)
+                if lessons and len(specs) > 1:  # A clone moves slowly while its critics know nothing.
+                    rate = algorithm.learning_rate if spec.learning_rate is None else spec.learning_rate
+                    spec = dataclasses.replace(spec, learning_rate=rate / (1 + _SLOWING * lessons.weight))
                 arrays, metrics, fault = self._step(
                     algorithm, name, spec, is_due, arrays, statistics, batch, keys, more
                 )

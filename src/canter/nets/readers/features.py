@@ -12,6 +12,7 @@ from canter.data.spaces import plain_key
 from canter.errors import UsageError, suggest
 from canter.nets.network import Encoder, Network
 from canter.nets.ops import NUMPY, Ops, Params, Tensor
+from canter.nets.readers.boards import Board, board_axis
 from canter.nets.readers.dense import STATISTICS, Image, Numbers, Scaling, flat_reader, split_statistics
 from canter.nets.readers.entities import Entities, GraphReader, SetReader
 from canter.nets.readers.images import image_axes
@@ -43,6 +44,8 @@ def select(space: Space, keys: Sequence[str] | None, setting: str = "obs_keys") 
 def reader(leaf: Leaf, scaling: Scaling, name: str, network: Network) -> Numbers:
     if isinstance(leaf, Sets | Graphs):
         return (SetReader if isinstance(leaf, Sets) else GraphReader)(leaf, scaling, name, network)
+    if network.board_filter and network.encoder is None and (axis := board_axis(leaf)) is not None:
+        return Board(leaf, axis, network.board_filter, name)
     # An encoder of the user's gets any image as it is.
     axes = image_axes(leaf) if network.encoder or math.prod(leaf.shape) > network.flatten_up_to else None
     return Image(leaf, axes, scaling, name) if axes else flat_reader(leaf, scaling, name, network)

@@ -32,13 +32,17 @@ def image_axes(leaf: Leaf) -> tuple[int, int] | None:
         return None
     if len(shape) == 2:
         return (0, 1) if leaf.dtype == np.uint8 and min(shape) >= 12 else None
-    first, middle, last = shape[-3:]
-    # A square pair of axes is the picture. Failing that, the shorter end holds the channels.
-    channels_last = first == middle or (middle != last and last <= first)
-    height = len(shape) - 3 + (not channels_last)
+    height = height_axis(shape)
     # Small arrays of floats are more often stacked tables than pictures.
     least_side = 12 if leaf.dtype.kind == "f" else 4
     return (height, height + 1) if min(shape[height : height + 2]) >= least_side else None
+
+
+def height_axis(shape: tuple[int, ...]) -> int:
+    """A square pair of axes is the picture. Failing that, the shorter end holds the channels."""
+    first, middle, last = shape[-3:]
+    channels_last = first == middle or (middle != last and last <= first)
+    return len(shape) - 3 + (not channels_last)
 
 
 class CNN:

@@ -90,11 +90,16 @@ class Checkpoints:
 
     def after_evaluation(self, run: Run, evaluation: Evaluation, is_periodic: bool) -> None:
         """Counts its score. Only a periodic evaluation can end the run."""
-        scores, score = self._scores, evaluation.score(run.best_by)
+        scores, score, noise = self._scores, evaluation.score(run.best_by), 0.0
+        if evaluation.rating and not run.best_by:
+            # A mixed policy that exploits weak players has a higher rating than one that cannot be exploited.
+            score, noise = evaluation.rating.value, math.inf if run.game == "hidden" else evaluation.rating.error
         if is_periodic and not math.isnan(score):
             scores.evaluations_since_best += 1
-        has_fallen = not run.constraints and self._has_fallen(run, score)
-        is_best = not has_fallen and scores.count_score(run, score, evaluation.constraints, is_evaluated=True)
+        has_fallen = not (run.constraints or evaluation.rating) and self._has_fallen(run, score)
+        is_best = not has_fallen and scores.count_score(
+            run, score, evaluation.constraints, is_evaluated=True, noise=noise
+        )
         is_within = not shortfall(run.limits, evaluation.constraints)
         if is_periodic and run.stop_at is not None and evaluation.mean >= run.stop_at and is_within:
             scores.stopped_by = "stop_at"

@@ -56,7 +56,7 @@ class RunDiagnosis:
     def outlook(self, run: Run) -> Finding | None:
         """None where returns say nothing of how good the policy is, as in self-play or with constraints."""
         is_self_play = self._policies.groups[0].multi_agent and not any(self._scores.returns)
-        if is_self_play or run.matchmaker or run.constraints or len(self._policies.learners) != 1:
+        if is_self_play or run.self_play or run.matchmaker or run.constraints or len(self._policies.learners) != 1:
             return None
         return self._curve.outlook(
             has_past=bool(self._policies.models[0].memory_size),
