@@ -11,7 +11,7 @@ from benchmarks.harness import Workload, seed
 
 SPEED_STEPS = 500_000
 # Half of the speed that "no limit" reaches, and the fixed penalties on speed that are tried.
-SPEED_LIMITS = {"HalfCheetah-v5": (1.6, (0.5, 0.75, 0.9)), "Hopper-v5": (1.0, (0.5, 0.75, 0.9))}
+SPEED_LIMITS = {"HalfCheetah-v5": (2.7, (0.5, 0.75, 0.9)), "Hopper-v5": (1.15, (0.5, 0.75, 0.9))}
 POOR_TEACHER_STEPS = {"CartPole-v1": 100_000, "Acrobot-v1": 200_000, "Pendulum-v1": 200_000}
 
 

@@ -111,7 +111,7 @@ def test_the_reference_has_every_public_name_and_the_tutorial_its_env_as_it_is()
 def test_the_table_of_settings_is_up_to_date():
     script = runpy.run_path(ROOT / ".ci/settings_table.py")
     assert script["reference"]() == script["REFERENCE"].read_text("utf-8"), "Run .ci/settings_table.py"
-    assert "| `epochs` | PPO | `8` | Passes over each" in script["table"]()
+    assert "| `value_coef` | PPO | `0.5` | The weight of" in script["table"]()
 
 
 DOCS = ["CHANGELOG.md", *sorted(glob("docs/*.md", root_dir=ROOT))]

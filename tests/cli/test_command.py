@@ -83,6 +83,7 @@ def test_json_stays_valid_when_the_env_prints_and_turns_warnings_into_errors():
     assert run("eval", "r", "--env", "noisy:make", "--episodes", "2", "--json")["returns"] == trained["returns"]
 
 
+@pytest.mark.slow
 def test_a_failed_run_exits_with_one_and_shows_the_envs_own_traceback():
     Path("broken.py").write_text("def make():\n    return 1 / 0\n")
     error = run("train", "broken.py:make", "--json", status=1)["error"]
@@ -90,6 +91,7 @@ def test_a_failed_run_exits_with_one_and_shows_the_envs_own_traceback():
     assert 'broken.py", line 2' in error
 
 
+@pytest.mark.slow
 def test_the_doctor_exits_with_one_only_for_a_finding():
     assert "limit" in run("doctor", "CartPole-v1", "--seconds", "1")
     Path("wild.py").write_text(
@@ -99,6 +101,7 @@ def test_the_doctor_exits_with_one_only_for_a_finding():
     assert (finding["kind"], finding["where"]) == ("contract", None)
 
 
+@pytest.mark.slow
 def test_self_play_that_breaks_even_says_how_to_measure_it():
     with canter.Trainer("classic/tictactoe-v3", num_envs=1, workers=0) as trainer:
         trainer.save("r")
@@ -159,7 +162,7 @@ def test_a_terminal_gets_a_live_display_and_ctrl_c_saves():
         ("train CartPole-v1 --lerning-rate 1", "Did you mean --learning-rate?"),
         ("train CartPole-v1 --epochs many", "--epochs"),
         ("train CartPole-v1 --gamma 2", "gamma must be a number from 0 to 1"),
-        ("train CartPole-v1 --tau 0.1", "setting of sac and td3, not of ppo"),
+        ("train CartPole-v1 --tau 0.1", "setting of sac or td3 or iql, not of ppo"),
         ("train CartPole-v1 --algo a2c", "algo must be one of"),
         ("train CartPole-v1 --steps 0", "steps must be"),
         ("train CartPole-v1 --env-kwargs colour", "KEY=VALUE"),
@@ -174,7 +177,7 @@ def test_a_terminal_gets_a_live_display_and_ctrl_c_saves():
         ("train --resume --out STORED --hidden 5", "--resume cannot change that"),
         ("train CartPole-v1 --out STORED", "holds another run"),
         ("train CartPole-v1 --out settings.toml", "is a file"),
-        ("eval", "canter eval --help"),
+        ("eval", "Name a run"),
         ("eval nowhere", "no run or checkpoint"),
         ("report .", "not the folder of a run"),
     ],
@@ -283,7 +286,7 @@ def test_every_flag_is_documented(command, capsys, monkeypatch):
     helps = {entry.split()[0].rstrip(","): re.split(r"\s{2,}", entry)[1:2] for entry in entries}
     kinds = [importlib.import_module(f"canter.cli.{MODULES.get(name, name)}").Command]
     kinds += [ALGORITHMS[words[1]], canter.Network, Run] if words else []
-    fields = {field.name for kind in kinds for field in dataclasses.fields(kind)} - CODE
+    fields = {field.name for kind in kinds for field in dataclasses.fields(kind) if field.init} - CODE
     assert {flag.strip("-").replace("-", "_").lower() for flag in helps} == fields | {"h"}
     assert [flag for flag, text in helps.items() if not text or text[0].startswith("(default")] == []
 
@@ -342,7 +345,7 @@ def test_users_text_in_a_report_stays_text_while_the_run_is_going():
 
     page, odd = Page(), '_<script>$x^{$,"{}"</script>'
     with canter.Trainer(
-        "classic/tictactoe-v3", num_envs=1, workers=0, out="r", policy_for=lambda agent: odd + agent
+        "classic/tictactoe-v3", num_envs=1, workers=0, out="r", self_play=False, policy_for=lambda agent: odd + agent
     ) as trainer:
         trainer.train(10_000, report)
     assert "script" not in page.tags

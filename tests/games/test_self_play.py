@@ -79,6 +79,7 @@ def league(tmp_path_factory):
     return trainer, out
 
 
+@pytest.mark.slow
 def test_a_league_keeps_a_bounded_pool_rates_its_progress_and_resumes_with_both(league, tmp_path):
     trainer, out = league
     pool, ratings = trainer._parts.scores.past_selves, [row["rating"] for row in read_table(out / "metrics.csv")]
@@ -92,6 +93,7 @@ def test_a_league_keeps_a_bounded_pool_rates_its_progress_and_resumes_with_both(
     assert "Rating, where random play is 0" in (out / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_league_is_scored_from_both_seats_against_random_play_or_its_baseline(league, capsys):
     words = [str(league[1]), "--env", f"{toy_games.__file__}:Nim", "--workers", "0", "--episodes", "40"]
     assert _run("eval", words)[1]["mean"] > 0.7
@@ -103,6 +105,7 @@ def test_a_league_is_scored_from_both_seats_against_random_play_or_its_baseline(
     assert scored.versus_baseline.verdict == "better"
 
 
+@pytest.mark.slow
 def test_a_person_plays_and_is_asked_again_after_an_illegal_move(league, monkeypatch, capsys):
     words = [str(league[1]), "--env", f"{toy_games.__file__}:Nim", "--seed", "1", "--as"]
     monkeypatch.setattr("sys.stdin", io.StringIO("7\nx\n" + "0\n" * 9))

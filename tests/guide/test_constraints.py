@@ -129,7 +129,9 @@ def test_a_total_that_comes_only_at_the_end_is_shared_out_to_the_steps_that_made
 )
 def test_each_algorithm_goes_near_its_limit_and_no_further(algorithm, steps, limit):
     env = partial(Throttle, isinstance(algorithm, canter.DQN))
-    with canter.Trainer(env, algorithm, workers=0, constraints=[limit], eval_every=steps // 30, eval_episodes=20) as trainer:
+    with canter.Trainer(
+        env, algorithm, workers=0, constraints=[limit], eval_every=steps // 30, eval_episodes=20
+    ) as trainer:
         summary, scored = trainer.train(steps), trainer.evaluate(100, best=True)
     assert summary.constraints[limit].holds
     assert scored.constraints[limit].holds

@@ -292,6 +292,7 @@ def test_the_warm_up_grows_with_the_run_unless_it_is_set(warmup_steps, total_ste
         assert trainer.train(20_000, lambda _, progress: not progress.metrics).steps == first
 
 
+@pytest.mark.slow
 def test_a_kl_target_stops_a_rounds_learning_early():
     updates = []
     with canter.Trainer("CartPole-v1", canter.PPO(target_kl=1e-3, learning_rate=1e-2), workers=0) as trainer:

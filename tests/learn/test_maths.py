@@ -194,6 +194,7 @@ def arrays_after(algorithm, steps):
         return first, trainer._policies.state("default").arrays
 
 
+@pytest.mark.slow
 def test_td3s_actor_and_targets_wait_for_the_critics_and_sacs_temperature_starts_at_one():
     options = {"rollout_steps": 8, "warmup_steps": 0, "tau": 0.25}
     first, last = arrays_after(canter.TD3(updates=3, policy_delay=3, **options), 8)
@@ -202,7 +203,9 @@ def test_td3s_actor_and_targets_wait_for_the_critics_and_sacs_temperature_starts
     np.testing.assert_allclose(last["target"], 0.75 * first["target"] + 0.25 * learnt, atol=1e-7)
     assert arrays_after(canter.TD3(updates=5, policy_delay=3, **options), 8)[1]["actor/0/count"] == 1
     # Adam's first step is as long as the learning rate, and a new policy has entropy to spare.
-    assert arrays_after(canter.SAC(updates=1, **options), 8)[1]["temperature"] == pytest.approx(-1e-3, rel=1e-4)
+    assert arrays_after(canter.SAC(updates=1, learning_rate=1e-3, **options), 8)[1]["temperature"] == pytest.approx(
+        -1e-3, rel=1e-4
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -93,6 +93,7 @@ def test_a_shared_policy_beats_random_play_on_simple_spread():
         assert trainer.evaluate(60).by_policy["default"] > random.by_policy["random"] + 3
 
 
+@pytest.mark.slow
 def test_a_frozen_copy_never_changes_while_its_source_trains_and_plays_it():
     def matchmaker(agents, rng):
         return dict(zip(agents, rng.permutation(["default", "old", "old"]).tolist(), strict=True))

@@ -292,6 +292,7 @@ def test_a_nan_observation_gets_no_action_in_act_or_in_an_evaluation():
             trainer.policy.act([np.nan])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["checkpoint_every", "eval_every"])
 def test_in_self_play_the_best_checkpoint_follows_training_and_random_players_do_not_count(option, tmp_path):
     with canter.Trainer("classic/tictactoe-v3", QUICK, out=tmp_path, eval_episodes=2, **{option: 16}, **ONE) as trainer:

@@ -340,6 +340,7 @@ class OnlyOnce(toys.Counter):
         self.licence.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_simulator_that_opens_only_once_is_scored_in_training_and_by_the_command(workers, tmp_path):
     options = {"env_kwargs": {"licence": str(tmp_path / "licence")}, "eval_env_kwargs": {"length": 4}}

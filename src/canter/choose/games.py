@@ -120,7 +120,7 @@ def _of_learning(run: Run, is_open: bool, has_board: bool) -> Iterator[tuple[str
     else:
         yield "epochs", Choice(2, "a policy that moves far in one round circles the equilibrium")
         yield "minibatch_size", Choice(1024, "a policy that moves far in one round circles the equilibrium")
-        rate = [(0, 5e-4), (0.25, 1e-4), (0.7, 4e-5), (1, 5e-6), (1, 2e-5)]
+        rate = [(0, 5e-4), (0.2, 5e-5), (0.5, 1e-5), (1, 1e-6), (1, 1e-5)]
         yield "learning_rate", Choice(rate, "a policy that moves far in one round circles the equilibrium")
         yield (
             "entropy_coef",

@@ -133,7 +133,13 @@ def _show(drawn: Any) -> None:
         print(drawn)
     elif drawn is not None:
         console = Console()
-        console.print(_as_text(as_frame(drawn), min(console.width, _MOST_COLUMNS), console.color_system is not None))
+        console.print(
+            _as_text(
+                as_frame(drawn, "canter play cannot show this env:"),
+                min(console.width, _MOST_COLUMNS),
+                console.color_system is not None,
+            )
+        )
 
 
 def _as_text(frame: Array, columns: int, has_colour: bool) -> Text:

@@ -150,4 +150,4 @@ def _refuse_others_name(flags: Mapping[str, Flag], algo: str, name: str) -> None
         ours = flags[OTHER_NAMES[name]]
         raise UsageError(f"{algo} has no setting {name}. Did you mean {ours.name} ({ours.spelling})?")
     if owners := [other for other, kind in ALGORITHMS.items() if name in flags_of(kind)]:
-        raise UsageError(f"{name} is a setting of {' and '.join(owners)}, not of {algo}. Choose with --algo.")
+        raise UsageError(f"{name} is a setting of {' or '.join(owners)}, not of {algo}. Choose with --algo.")

@@ -16,7 +16,7 @@ from canter.score.evaluator import Evaluator, Players
 from canter.store.run import Run
 
 _MOST_FRAMES = 20_000
-_CANNOT = "canter cannot film or show this env: with render_mode='rgb_array',"
+_CANNOT = "--video cannot film this env: with render_mode='rgb_array',"
 
 
 def require_filmable(path: str, run: Run) -> None:
@@ -95,21 +95,21 @@ class _Camera:
 
 def _render(env: Any) -> Array:
     try:
-        return as_frame(env.render())
+        return as_frame(env.render(), _CANNOT)
     except NotImplementedError:
         raise UsageError(f"{_CANNOT} it has no render().") from None
 
 
-def as_frame(drawn: Any) -> Array:
+def as_frame(drawn: Any, cannot: str) -> Array:
     """`[height, width, 3]` bytes. Frames may be grey, have alpha or have channels first; floats may run to 1 or 255."""
     frame = np.asarray(drawn)
     frame = frame[0] if frame.ndim == 4 else frame  # A batched env draws each of its envs.
     if frame.ndim not in (2, 3) or frame.dtype.kind not in "biuf" or not frame.size:
-        raise UsageError(f"{_CANNOT} render() gives no image.")
+        raise UsageError(f"{cannot} render() gives no image.")
     frame = np.atleast_3d(frame)
     frame = frame if frame.shape[2] in (1, 3, 4) else np.moveaxis(frame, 0, 2)
     if frame.shape[2] not in (1, 3, 4):
-        raise UsageError(f"{_CANNOT} render() gives an array with no axis of 1, 3 or 4 colours.")
+        raise UsageError(f"{cannot} render() gives an array with no axis of 1, 3 or 4 colours.")
     if frame.dtype != np.uint8:
         frame = np.nan_to_num(frame * (255.0 if frame.dtype.kind in "bf" and not (frame > 1).any() else 1.0))
         frame = frame.clip(0, 255).round().astype(np.uint8)

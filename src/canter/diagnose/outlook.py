@@ -33,7 +33,8 @@ class Curve:
         self._points: list[Point] = []
 
     def add(self, steps: int, returns: Sequence[float]) -> None:
-        self._first += returns[: _FIRST_EPISODES - len(self._first)]
+        if len(self._first) < _FIRST_EPISODES:
+            self._first += returns
         if returns:
             self._points.append(_point(steps, returns))
         if len(self._points) > _MOST_POINTS:

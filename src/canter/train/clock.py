@@ -18,7 +18,7 @@ from canter.store.env_record import same_env
 from canter.store.run import Run, same_scoring
 from canter.train.progress import Stop
 
-_RECENT = 100
+_RECENT, _FIRST = 100, 1000
 
 
 @dataclass
@@ -92,10 +92,13 @@ class Scores:
         """Gives the new returns. A game between players that do not learn says nothing of those that do."""
         if learners:
             episodes = [episode for episode in episodes if any(name in learners for name in episode.policies.values())]
-        for episode in episodes[-_RECENT:]:
+        returns = []
+        # The first round's are the yardstick of all that follows, so more of them are read.
+        for episode in episodes[-(_RECENT if self.recent else _FIRST) :]:
             opponents = [name for name in episode.policies.values() if name not in learners and name != RANDOM_POLICY]
-            self.recent.append((mean_return(episode, opponents), episode.length))
-        return self.returns[-len(episodes) :] if episodes else []
+            returns.append(mean_return(episode, opponents))
+            self.recent.append((returns[-1], episode.length))
+        return returns
 
     def add_infos(self, infos: Iterable[Mapping[str, Any]]) -> None:
         for info in infos:

@@ -145,7 +145,8 @@ class Parts:
         return self.can_rank and self.envs.is_local and not isinstance(self.run.eval_env, MissingEnv)
 
     def save(self) -> None:
-        self.checkpoints.save(self.run, can_rank=self.can_rank, can_evaluate=self.can_evaluate)
+        can_rank = self.can_rank and not plays_league(self.run)  # Only an evaluation ranks a league's policies.
+        self.checkpoints.save(self.run, can_rank=can_rank, can_evaluate=self.can_evaluate)
 
     def set_run(self, run: Run) -> None:
         self.run, self.record = run, describe(run, self.envs.workers)

@@ -126,7 +126,7 @@ class Checkpoints:
         if not run.eval_every:
             if scores.best_return is not None and not (can_evaluate if scores.best_is_evaluated else is_ranked):
                 self._set_aside("The run can no longer be scored as it was")
-            if not is_ranked and self._clock.steps:
+            if not is_ranked and self._clock.steps and scores.best_return is None:
                 self._write(BEST)
             elif scores.count_score(run, score := mean(self._recent(run)), scores.outcomes(run), is_evaluated=False):
                 self._keep(score)
