@@ -1,4 +1,4 @@
-"""Runs that start from a rule or a log, keep a limit, or are compared with a baseline. Each has five seeds."""
+"""Runs that start from a rule or a log, keep a limit, or are compared with a baseline. Most have five seeds."""
 
 import statistics
 from functools import partial
@@ -156,6 +156,7 @@ def poor_teacher(name, is_taught):
 def against_itself():
     """The share of 200 draws of seeds in which a policy that samples has no clear difference from itself."""
     import contextlib
+    import copy
     import dataclasses
 
     import canter
@@ -163,13 +164,39 @@ def against_itself():
 
     with canter.Trainer("CartPole-v1", seed=seed(), workers=0) as trainer:
         trainer.train(4_000)
-    players, verdicts, policy = trainer._policies.players(), [], trainer.policy
+    players, verdicts, policy = (
+        trainer._policies.players(),
+        [],
+        copy.deepcopy(trainer.policy),
+    )  # A copy draws other noise.
     policy.deterministic = False
     for draw in range(200):
         with contextlib.closing(Evaluator(dataclasses.replace(trainer.settings, seed=draw), 0)) as evaluator:
             scored = evaluator.score(players, 20, deterministic=False, baseline=policy)
         verdicts.append(scored.versus_baseline.verdict)
     return {"value": 100 * verdicts.count("no clear difference") / len(verdicts)}
+
+
+def long_log(rows):
+    import resource
+    import tempfile
+    import time
+
+    import canter
+
+    obs = np.random.default_rng(0).uniform(-0.4, 0.4, (1000, 4)).astype(np.float32).astype(str)
+    lines = [f",{step},{','.join(row)},{step % 2},1.0,{step == 999},False\n" for step, row in enumerate(obs)]
+    with tempfile.NamedTemporaryFile("w", suffix=".csv") as file:
+        file.write("episode,step,obs[0],obs[1],obs[2],obs[3],action,reward,terminated,truncated\n")
+        for episode in range(rows // len(lines)):
+            file.write(str(episode).join(["", *lines]))
+        file.flush()
+        read, before, start = canter.Dataset.read, resource.getrusage(0).ru_maxrss, time.process_time()
+        assert len(read(file.name, "CartPole-v1")) == rows
+        return {
+            "value": time.process_time() - start,
+            "more MB at the peak": (resource.getrusage(0).ru_maxrss - before) / 1000,
+        }
 
 
 def five_seeds(unit, contenders, slow=()):
@@ -181,6 +208,7 @@ WORKLOADS = {
     "teacher-lunar": five_seeds("steps", {"canter": partial(lander, True), "no teacher": partial(lander, False)}),
     "teacher-doorkey": five_seeds("return", {"canter": door_key}),
     "logs-hopper": five_seeds("return", {"canter": hopper_logs}),
+    "long-log": Workload("s", {"canter": partial(long_log, 10**7), "a tenth": partial(long_log, 10**6)}, rounds=1),
     "baseline-itself": five_seeds("% no clear difference", {"canter": against_itself}),
 }
 for name, (_, penalties) in SPEED_LIMITS.items():

@@ -5,6 +5,8 @@ import time
 from functools import partial
 
 import gymnasium
+import numpy as np
+import pettingzoo
 
 import canter
 from benchmarks.harness import Workload, seed
@@ -12,14 +14,56 @@ from benchmarks.harness import Workload, seed
 SUCCESS, EPISODES, MOST_STEPS = 0.95, 100, 100_000
 
 
-def spread(central, gamma, steps=400_000):
+def spread(central, steps=400_000):
     """With `RUNS` set to a folder, the runs are kept there for `canter report`."""
-    out = os.environ.get("RUNS") and f"{os.environ['RUNS']}/{'central' if central else 'plain'}-{gamma}-{seed()}"
-    algorithm = canter.PPO(central_critic=central, epochs=4, gamma=gamma)
-    with canter.Trainer("mpe/simple_spread-v4", algorithm, seed=seed(), out=out) as run:
-        summary = run.train(steps)
-        score = run.evaluate(200).mean
-    return {"value": summary.steps / summary.seconds, "return": score, f"seed {seed()}:": score}
+    out = os.environ.get("RUNS") and f"{os.environ['RUNS']}/{'central' if central else 'plain'}-{seed()}"
+    with canter.Trainer("mpe/simple_spread-v4", canter.PPO(central_critic=central), seed=seed(), out=out) as run:
+        run.train(steps)
+        return {"value": run.evaluate(200, best=True).mean}
+
+
+class Harvest(pettingzoo.ParallelEnv):
+    """Two farmers each follow a cue, for a small gain. The weather, which only the state shows, pays far more."""
+
+    possible_agents, DAYS, CUES = ("a", "b"), 10, 5
+
+    def __init__(self):
+        self.metadata, self.state_space = {}, gymnasium.spaces.Box(-np.inf, np.inf, (2,))
+
+    def observation_space(self, agent):
+        return gymnasium.spaces.Discrete(self.CUES)
+
+    action_space = observation_space
+
+    def state(self):
+        return np.float32([self.weather, self.weather * (self.DAYS - self.day)])
+
+    def reset(self, seed=None, options=None):
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.agents, self.day, self.weather, self.right = list(self.possible_agents), 0, self.rng.normal(0, 10), 0
+        return self.show(), {}
+
+    def show(self):
+        self.cues = dict(zip(self.possible_agents, self.rng.integers(self.CUES, size=2), strict=True))
+        return self.cues
+
+    def step(self, actions):
+        right = sum(actions[agent] == cue for agent, cue in self.cues.items()) / 2
+        self.day, self.right = self.day + 1, self.right + right
+        self.agents, each = self.agents * (self.day < self.DAYS), partial(dict.fromkeys, actions)
+        return (
+            self.show(),
+            each(self.weather + right),
+            each(not self.agents),
+            each(False),
+            each({"right": self.right / self.DAYS}),
+        )
+
+
+def harvest(central):
+    """The share of cues that the policy follows in training, after 30,000 steps."""
+    with canter.Trainer(Harvest, canter.PPO(central_critic=central), seed=seed(), info_keys=["right"]) as run:
+        return {"value": 100 * run.train(30_000).info["right"]}
 
 
 def maze():
@@ -67,8 +111,8 @@ def succeeds(act):
 
 
 WORKLOADS = {
-    name: Workload("steps/s", {"canter": partial(spread, True, gamma), "plain critic": partial(spread, False, gamma)})
-    for name, gamma in (("central-critic", 0.99), ("central-critic-0.9", 0.9))
+    name: Workload(unit, {"canter": partial(task, False), "central critic": partial(task, True)}, seeds=3)
+    for name, unit, task in (("team-spread", "return", spread), ("team-harvest", "% right", harvest))
 } | {
     "her-maze": Workload(
         "s", {"canter": in_canter, "Stable-Baselines3": in_stable_baselines}, frozenset(["Stable-Baselines3"]), seeds=3

@@ -191,3 +191,21 @@ def test_a_board_gets_its_own_network_which_exports_and_is_shown_to_a_person(tmp
     capsys.readouterr()
     assert _run("play", [str(tmp_path)])[0] == 0
     assert capsys.readouterr().out.count("Your move (0 1 2 3 4 5 6)") == 2
+
+
+def test_a_league_that_canter_chose_is_scored_against_random_play_and_takes_a_central_critic():
+    algorithm = canter.PPO(rollout_steps=32, minibatch_size=64, epochs=1, central_critic=True)
+    with canter.Trainer(Nim, algorithm, **SMALL) as trainer:
+        assert trainer.train(768).choices["negamax"].value
+        assert trainer.evaluate(2).by_policy.keys() == {"default", "random"}
+
+
+@pytest.mark.slow
+def test_a_past_self_that_evaluations_need_stays_and_none_gets_a_stale_rating(league):
+    pool = league[0]._parts.scores.past_selves
+    easiest = max(pool, key=lambda name: pool[name]["points"])
+    with canter.load(league[1], Nim, workers=0, out=None, eval_lineup={"b": easiest}, total_steps=20_000) as trainer:
+        assert math.isnan(trainer.train(8000).metrics["rating"])
+        now = trainer._parts.scores.past_selves
+    assert easiest in now
+    assert {now[name]["rating"] for name in now.keys() - pool.keys()} == {None}

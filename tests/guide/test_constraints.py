@@ -81,6 +81,8 @@ def test_totals_are_exact_across_rounds_in_training_and_in_evaluation(tmp_path):
     assert [outcome.value for outcome in cut.constraints.values()] == [10, 2.5, 4]
     assert [finding.kind for finding in summary.findings] == ["limit_not_kept"]
     assert read_table(tmp_path / "metrics.csv")[-1]["info/sum(step)"] == "55"
+    with canter.load(tmp_path, Throttle, workers=0, out=None) as apart:  # It lacks the best, and so its figures.
+        assert apart._parts.scores.best_return is None
     with canter.load(tmp_path, Throttle, workers=0) as loaded:
         assert loaded._parts.limits.pay == trainer._parts.limits.pay
         loaded.train(1)

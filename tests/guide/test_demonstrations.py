@@ -173,3 +173,33 @@ def test_the_command_trains_on_a_trace_and_a_run_teaches_another(tmp_path, monke
     assert (status, result["steps"], result["mean"] > 300) == (0, 2000, True)
     assert "held-out error" in capsys.readouterr().out
     assert _run("train", [*words, "a", "--steps", "10000", "--out", "b"])[1]["mean"] > 300
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_as_canter_adds_frames_still_hands_over_a_clone():
+    class Differences:
+        before = None
+
+        def __call__(self, obs, mask):
+            before, self.before = obs if self.before is None else self.before, obs
+            return int(obs[1] + 50 * (obs[1] - before[1]) > 0)
+
+    with canter.Trainer(
+        partial(toys.without_velocity, "CartPole-v1"), demonstrations=Differences, workers=0
+    ) as trainer:
+        assert trainer.train(1000).choices["frames"].value > 1
+        assert trainer.evaluate(5, best=True).mean > 100
+
+
+def test_a_run_that_was_stored_before_it_began_asks_for_its_teacher(tmp_path):
+    with canter.Trainer("CartPole-v1", demonstrations=balance, workers=0) as trainer:
+        trainer.save(tmp_path)
+    with canter.load(tmp_path, workers=0) as trainer, pytest.raises(canter.UsageError, match="Pass them"):
+        trainer.train(1)
+
+
+def test_a_teacher_plays_until_episodes_end_in_a_wide_batched_env():
+    env = partial(gymnasium.make_vec, "CartPole-v1", 256, "vector_entry_point")
+    with canter.Trainer(env, demonstrations=lambda obs, mask: 0, workers=0, total_steps=1000) as trainer:
+        trainer._parts.teaching.record(trainer.settings, trainer._policies, 0, None, {})
+        assert len(trainer._parts.teaching.dataset.returns) > 256

@@ -14,8 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import canter
+from canter.collect.fixed_players import Script
 from canter.data.ragged import arrays_of
 from canter.logs.steps import Steps
+from canter.score.evaluator import Evaluator
 
 SPACES = spaces.Box(-10, 2000, (2,)), spaces.Discrete(3, start=-1)
 ROWS = [
@@ -101,6 +103,8 @@ def test_a_log_as_people_keep_it_gives_the_same_dataset(read, content):
         (text(edited(2, 3, "1,200"), change=lambda cell: cell.replace(".5", "")), "could mark thousands"),
         (text(change=lambda cell: cell.replace(".", ",")).replace('"', ""), "row 2 has 10 cells"),
         (text([row[2:6] for row in ROWS]), "does not say where episodes end"),
+        (text(edited(2, 3, "1.200"), lambda cell: cell.replace(".5", ""), delimiter=";"), "could mark thousands"),
+        (text([ROWS[0], *([row[0], row[1] + "0", *row[2:]] for row in ROWS[1:])]), "mostly rises by more than 1"),
         (text(ROWS[:1]), "no rows"),
         (text(ROWS[:2]), "no step to learn from"),
         (text().encode("utf-16").decode("latin-1"), "UTF-8"),
@@ -114,8 +118,6 @@ def test_a_faulty_log_is_refused_with_its_place(read, content, said):
 @settings(max_examples=15)
 @given(nested(dense_spaces), dense_spaces)
 def test_a_trace_reads_back_as_what_was_played(tmp_path_factory, observation_space, action_space):
-    from canter.score.evaluator import Evaluator
-
     env, file = partial(toys.Sampling, observation_space, action_space, False), tmp_path_factory.mktemp("a") / "t.csv"
     evaluator = Evaluator(canter.Run(env=env), 0)
     scored = evaluator.score(evaluator.alone(canter.Policy(observation_space, action_space)), 8, trace=file)
@@ -129,7 +131,7 @@ def test_a_trace_reads_back_as_what_was_played(tmp_path_factory, observation_spa
 def test_sets_and_masks_come_through_a_trace(env, tmp_path):
     with canter.Trainer(env, workers=0, num_envs=1) as trainer:
         trainer.evaluate(6, trace=tmp_path / "t.csv")
-    inputs = canter.Dataset.read(tmp_path / "t.csv", env).steps.inputs
+    inputs = canter.Dataset.read(tmp_path / "t.csv", env()).steps.inputs
     assert set(inputs["mask"].sum(1)) <= {1, 2}
     assert all(array.any() for field in inputs.values() for array in arrays_of(field))
 
@@ -175,3 +177,16 @@ def test_a_minari_dataset_is_read_by_its_id(tmp_path, monkeypatch):
         canter.Dataset.read("cartpole/other-v0")
     with pytest.raises(canter.UsageError, match="The demonstrations observe"):
         canter.Dataset.read(data, "Acrobot-v1")
+
+
+def test_a_log_needs_only_the_fields_that_are_read_and_a_rule_needs_no_network(tmp_path):
+    space = spaces.Dict(x=spaces.Discrete(3), secret=spaces.Discrete(2), note=spaces.Text(3))
+    env, file = partial(toys.Sampling, space, spaces.Discrete(2), False), tmp_path / "log.csv"
+    file.write_text("obs.x,action,terminated\n2,1,1\n")
+    canter.Trainer(env, demonstrations=file, obs_keys=["x", "secret"], critic_keys=["secret"], workers=0).close()
+    with pytest.raises(canter.UsageError, match=r"no column 'obs\.secret'"):
+        canter.Dataset.read(file, env)
+    evaluator = Evaluator(canter.Run(env=env), 0)
+    evaluator.score(evaluator.alone(Script("rule", lambda obs, mask: 1)), 5, trace=file)
+    evaluator.close()
+    assert canter.Dataset.read(file, env).steps.outputs["action"].all()

@@ -94,6 +94,8 @@ class GameWatch:
 
 def _of_learning(run: Run, is_open: bool, has_board: bool) -> Iterator[tuple[str, Choice]]:
     steps = math.ceil(_ROUND / (run.num_envs or 1))
+    if run.total_time:  # The round has been fitted to the budget, with some room to spare.
+        steps = min(steps, 2 * run.algorithm.rollout_steps)
     yield (
         "rollout_steps",
         Choice(steps, f"a game's outcome is noisy, and a round then has {steps * (run.num_envs or 1):,} moves"),

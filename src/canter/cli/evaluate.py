@@ -12,6 +12,7 @@ from typing import Any
 from canter.cli import video
 from canter.cli.flags import POSITIONAL, parse, typed
 from canter.collect.fixed_players import as_player
+from canter.data.constraints import Constraint
 from canter.data.group import RANDOM_POLICY
 from canter.errors import UsageError, require_count
 from canter.machine import usable_cores
@@ -90,7 +91,7 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     if command.trace:
         print(f"Wrote {command.trace}")
     if command.video:
-        video.film(command.video, stored, players, **rules)
+        video.film(command.video, stored, players, baseline=baseline, **rules)
     return 0, result
 
 
@@ -161,8 +162,9 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
     spread = f" (standard deviation {statistics.stdev(returns):.3g})" if len(returns) > 1 else ""
     unfinished = f", {evaluation.unfinished} of them stopped unfinished" if evaluation.unfinished else ""
     print(f"Mean return {evaluation.mean:.5g}{spread} over {counted_episodes(len(returns))}{unfinished}")
+    limited = {Constraint.parse(text).measure for text in evaluation.constraints}
     for key in evaluation.info:
-        if not math.isnan(mean := evaluation.score(key)):
+        if key not in limited and not math.isnan(mean := evaluation.score(key)):
             print(f"Mean {info_title(key)} {mean:.5g}")
     for subject, verdict in evaluation.verdicts().items():
         print(f"{subject}: {verdict}")

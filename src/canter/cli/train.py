@@ -30,9 +30,10 @@ from canter.learn.interface.algorithm import replaced
 from canter.learn.interface.offline import OfflineAlgorithm
 from canter.nets.network import Network
 from canter.score.evaluator import Players
+from canter.score.infos import finite_mean
 from canter.store.checkpoint import LATEST, Checkpoint, checkpoint_file, handed_over
 from canter.store.env_record import describe_env, same_source
-from canter.store.folder import read_header
+from canter.store.folder import read_header, read_run
 from canter.store.policies import read_network
 from canter.store.run import Run
 from canter.train.loading import resumed
@@ -95,7 +96,7 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
 def _train(planned: Run, given: Mapping[str, Any], whole: Path) -> dict[str, Any]:
     """`whole` is the folder of the command that this run is part of."""
     out, began = Path(str(planned.out)), time.time() if given.get("seeds") else psutil.Process().create_time()
-    if can_play := (planned.env or planned.eval_env) is not None or bool(given.get("video")):
+    if can_play := planned.has_env or bool(given.get("video")):
         planned.eval_factories()  # The run ends with an evaluation, so an eval_env that is missing is refused now.
     if film := given.get("video"):
         video.require_filmable(film, planned)
@@ -136,7 +137,8 @@ def _train(planned: Run, given: Mapping[str, Any], whole: Path) -> dict[str, Any
                 print(f"Saved at {trainer.steps:,} steps. To carry on: {_resuming_command(given, whole)}")
             raise
     if film:
-        video.film(film, trainer.settings, Players.stored(best, trainer.settings.eval_lineup))
+        players = Players.stored(best, trainer.settings.eval_lineup)
+        video.film(film, trainer.settings, players, baseline=trainer._parts.baseline)
     return result
 
 
@@ -185,19 +187,23 @@ def _train_seeds(command: Command, given: Mapping[str, Any], parent: Path) -> di
             "Against the baseline: " + ", ".join(f"{verdict} in {count}" for verdict, count in verdicts.most_common())
         )
     if results[0].get("constraints"):
-        overall |= _within_limits(dict(zip(folders.values(), results, strict=True)))
+        settings = read_run(next(iter(folders.values())))["settings"]
+        overall |= _within_limits(
+            dict(zip(folders.values(), results, strict=True)), settings["best_by"], settings["minimize"]
+        )
     print(f"To compare them: {typed('canter', 'report', str(parent))}")
     return overall
 
 
-def _within_limits(results: Mapping[Path, Mapping[str, Any]]) -> dict[str, Any]:
+def _within_limits(results: Mapping[Path, Mapping[str, Any]], best_by: str | None, minimize: bool) -> dict[str, Any]:
     """Says which seeds keep the constraints, and which of those is best."""
     kept = {
         out: result["mean"]
         for out, result in results.items()
         if all(one["holds"] for one in result["constraints"].values())
     }
-    best = max(kept, key=kept.__getitem__, default=None)
+    scores = {out: finite_mean(results[out]["info"][best_by]) for out in kept} if best_by else kept
+    best = (min if minimize else max)(scores, key=scores.__getitem__, default=None)
     which = f" Their mean return is {statistics.fmean(kept.values()):.5g}, and the best is {best}." if best else ""
     print(f"{len(kept)} of {len(results)} seeds keep the constraints.{which}")
     return {"within_constraints": list(map(str, kept)), "best": best and str(best)}

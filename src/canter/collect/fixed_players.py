@@ -74,7 +74,7 @@ def player_of(weights: Array, buffers: StepBuffers, entropy: list[int], determin
     player = pickle.loads(weights.data)
     if isinstance(player, Script):
         return _ScriptPlayer(player, buffers, entropy)
-    return _PolicyPlayer(player, buffers, np.random.default_rng(entropy), deterministic)
+    return _PolicyPlayer(player, buffers, np.random.default_rng(entropy), deterministic and player.deterministic)
 
 
 class Player:

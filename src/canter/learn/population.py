@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from canter.data.layout import Dense, Space
 from canter.data.ragged import Array
 from canter.data.timings import Timings
 from canter.errors import UsageError
-from canter.learn.backend.compiled import Compiled, State
+from canter.learn.backend.compiled import Compiled
 from canter.learn.bc import BC
 from canter.learn.catalogue import traced_settings
 from canter.learn.interface.algorithm import algorithm_at, with_settings
@@ -30,13 +29,14 @@ from canter.learn.sources.replay import Replay, transition_bytes
 from canter.learn.sources.rollouts import Rollouts
 from canter.learn.sources.source import Pay, Source
 from canter.learn.sources.turns import alternating
+from canter.learn.train_state import TrainState
 from canter.learn.update.critic_inputs import CriticInputs
 from canter.learn.update.learner import STEPS, Job, Learner, Lessons, Report
 from canter.learn.update.normalizer import Moments, Normalizer
 from canter.learn.update.optimizer import BAD_GRADIENT, SOUND
 from canter.logs.steps import Steps
 from canter.machine import require_memory
-from canter.nets.actions.distributions import EXPLORATION
+from canter.nets.actions.exploring import EXPLORATION
 from canter.nets.model import LAST_BIAS, LAST_LAYER, Model
 from canter.nets.ops import Params
 
@@ -54,38 +54,6 @@ class Guidance(NamedTuple):
 
 
 _UNGUIDED = Guidance()
-
-
-@dataclass
-class TrainState:
-    """One policy as it learns. This is the one owner of its weights: all else has copies.
-
-    Attributes:
-        arrays: What the compiled update replaces: parameters, optimisers and targets. They never change in place,
-            and after the first update they are on the device.
-        statistics: The parameters that normalise observations, which follow `moments`.
-        transitions: How many it has been given to learn from.
-        explored: Once it has learnt, the furthest that its schedule of exploration has run.
-        frozen_at: If it is frozen, how far the schedules had run then.
-        source: Of its experience, once it has had any.
-    """
-
-    arrays: State
-    statistics: Params
-    rng: np.random.Generator
-    moments: Moments = field(default_factory=dict)
-    transitions: int = 0
-    explored: float | None = None
-    frozen_at: float | None = None
-    source: Source | None = None
-
-    @property
-    def frozen(self) -> bool:
-        return self.frozen_at is not None
-
-    def note_gap(self) -> None:
-        if self.source is not None:
-            self.source.note_gap()
 
 
 class Population:
@@ -258,12 +226,8 @@ class Population:
         names = {ids[name]: name for name, state in self.states.items() if name in ids and not state.frozen}
         inputs = {*self.fields, MASK, MEMORY, STATE}
         for policy_id, experience in divide(batch, inputs, names, self.normalizer.more_outputs(batch)):
-            state, experience = (
-                self.states[name := names[policy_id]],
-                self._critic.with_states(self._stacked(experience)),
-            )
-            if self._alternates:
-                experience = alternating(experience)
+            state, experience = self.states[name := names[policy_id]], self._stacked(experience)
+            experience = self._critic.with_states(alternating(experience) if self._alternates else experience)
             moments = self.normalizer.updated(state.moments, experience, self._critic)
             if self._hindsight:
                 moments = self.normalizer.updated(moments, self._hindsight.as_successes(experience), self._critic)

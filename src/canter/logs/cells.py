@@ -15,7 +15,7 @@ from canter.errors import UsageError, suggest
 _SEPARATORS = ",;\t|"
 _MOST_LINES_ABOVE, _CELLS_AT_ONCE = 100, 100_000
 _FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-_COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 class Chunk(NamedTuple):
@@ -31,7 +31,7 @@ class Table:
     def __init__(self, path: Path, file: IO[str], known: str) -> None:
         self._path, self._file = path, file
         self._with_mark: dict[str, str] = {}  # A cell that has a point, and one that has a comma.
-        self._is_comma_decimal = False
+        self._decimal_marks: set[str] = set()  # Those that some cell shows to be so.
         for number, line in enumerate(itertools.islice(file, _MOST_LINES_ABOVE), 1):
             for separator in _SEPARATORS:
                 self.names = [
@@ -95,10 +95,12 @@ class Table:
             if mark in text and mark not in self._with_mark:
                 at = next(at for at, cell in enumerate(cells) if mark in cell)
                 self._with_mark[mark] = f"{cells[at]!r} in row {chunk.rows[at]:,}, column {self.names[place]!r}"
-        if "," in text and not self._is_comma_decimal:
-            self._is_comma_decimal = any(
-                "," in cell and not _COULD_BE_THOUSANDS.fullmatch(cell.strip()) for cell in cells
-            )
+            if (
+                mark in text
+                and mark not in self._decimal_marks
+                and any(mark in cell and not _COULD_BE_THOUSANDS.fullmatch(cell.strip()) for cell in cells)
+            ):
+                self._decimal_marks.add(mark)
         try:
             values = np.array(cells, np.float64)
         except ValueError:
@@ -119,8 +121,9 @@ class Table:
         advice = "Save the numbers with one decimal mark, and with no mark between thousands."
         if len(self._with_mark) > 1:
             raise UsageError(f"{self._path} has both {' and '.join(self._with_mark.values())}. {advice}")
-        if "," in self._with_mark and not self._is_comma_decimal:
-            raise UsageError(f"{self._path} has {self._with_mark[',']}, whose comma could mark thousands. {advice}")
+        # Those who write a point between thousands do not separate cells by commas.
+        for mark in self._with_mark.keys() - self._decimal_marks - ({"."} if self._separator == "," else set()):
+            raise UsageError(f"{self._path} has {self._with_mark[mark]}, whose {mark!r} could mark thousands. {advice}")
 
 
 def _number(cell: str) -> float:

@@ -1,13 +1,13 @@
 """A CSV file with the columns of a trace, as steps."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from canter.data.group import MASK, REWARD, TERMINATED, TRUNCATED, Group, bounds, mask_size
+from canter.data.group import MASK, MASK_KEY, REWARD, TERMINATED, TRUNCATED, Group, bounds, mask_size
 from canter.data.layout import Dense, Leaf, Sets
 from canter.data.ragged import Array, tree_leaves
 from canter.errors import UsageError
@@ -17,13 +17,21 @@ from canter.logs.steps import Steps, from_rows
 Reader = Callable[[Chunk], Array]
 
 _EPISODE, _AGENT, _STEP, _ROW = "episode", "agent", "step", "row"
+_FEW_GAPS = 2
 
 
-def read_csv(path: Path, group: Group) -> tuple[Steps, Array]:
-    """Its steps, and the return of each episode if it has rewards."""
+def read_csv(path: Path, group: Group, needed: Collection[str] | None) -> tuple[Steps, Array]:
+    """Its steps, and the return of each episode if it has rewards.
+
+    Of the observation, it reads any mask and the fields that are `needed`: by default all but text.
+    """
+    needed = [leaf.name for leaf in group.obs.leaves if type(leaf) is not Leaf] if needed is None else needed
+    seen = [
+        leaf for leaf in group.obs.leaves if leaf.name in needed or (group.mask_source and leaf.path[:1] == (MASK_KEY,))
+    ]
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         table = Table(path, file, group.action.leaves[0].column_names[0])
-        readers = _readers(table, group)
+        readers = _readers(table, group, seen)
         if not readers.keys() & {_EPISODE, _STEP, TERMINATED, TRUNCATED}:
             raise UsageError(
                 f"{path} does not say where episodes end. Give it a column episode, step, terminated or truncated."
@@ -38,7 +46,7 @@ def read_csv(path: Path, group: Group) -> tuple[Steps, Array]:
     columns = {name: np.concatenate(parts.pop(name)) for name in readers}
     columns.setdefault(TERMINATED, np.zeros(len(columns[_ROW]), bool))
     order, ends, gaps = _episodes(path, columns)
-    inputs = {leaf.name: leaf.pack(columns[leaf.name]) for leaf in group.obs.leaves}
+    inputs = {leaf.name: leaf.pack(columns[leaf.name]) for leaf in seen}
     inputs |= {MASK: columns[MASK]} if MASK in columns else {}
     names = [REWARD, TERMINATED, *(leaf.name for leaf in group.action.leaves)]
     steps = from_rows(inputs, {name: columns[name] for name in names if name in columns}, order, ends | gaps)
@@ -46,10 +54,10 @@ def read_csv(path: Path, group: Group) -> tuple[Steps, Array]:
     return steps, np.add.reduceat(columns[REWARD][order], starts) if REWARD in columns else np.zeros(0)
 
 
-def _readers(table: Table, group: Group) -> dict[str, Reader]:
+def _readers(table: Table, group: Group, seen: list[Leaf]) -> dict[str, Reader]:
     """For each array that the file has, a function that reads a chunk's part of it."""
     readers: dict[str, Reader] = {_ROW: lambda chunk: chunk.rows}
-    for leaf in (*group.obs.leaves, *group.action.leaves):
+    for leaf in (*seen, *group.action.leaves):
         if not isinstance(leaf, Dense | Sets):
             raise UsageError(
                 f"{leaf.name} is a {type(leaf.space).__name__}, which a CSV file cannot hold. Use a Collector."
@@ -131,4 +139,7 @@ def _episodes(path: Path, columns: dict[str, Array]) -> tuple[Array, Array, Arra
         raise UsageError(
             f"{path}: rows {one:,} and {other:,} have the same episode and step. Number each episode once."
         )
-    return order, ends | is_other | (rise <= 0), rise != 1
+    ends |= is_other | (rise <= 0)
+    if 2 * (rise != 1)[~ends].sum() > (~ends).sum() + _FEW_GAPS:
+        raise UsageError(f"In {path}, the column 'step' mostly rises by more than 1. Count the steps, or leave it out.")
+    return order, ends, rise != 1

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +54,16 @@ class Dataset:
         """
         if isinstance(env, str | type) or (callable(env) and not hasattr(env, "action_space")):
             return cls.for_group(source, sole_group(groups_of(factories(env, 1, env_kwargs)[0], masks=True)))
-        return cls.for_group(source, None if env is None else _group_of_spaces(env))
+        group = None if env is None else _group_of_spaces(env)
+        dataset = source if isinstance(source, Dataset) else _read(source, group, None)
+        if group and MASK in dataset.steps.inputs:  # Spaces do not show a mask that is kept outside the observation.
+            group.mask_source = group.mask_source or "info"
+        return cls.for_group(dataset, group)
 
     @classmethod
-    def for_group(cls, source: Any, group: Group | None) -> "Dataset":
-        """As `read`, for those agents. It has a mask just if they have."""
-        dataset = source if isinstance(source, Dataset) else _read(source, group)
+    def for_group(cls, source: Any, group: Group | None, needed: Collection[str] | None = None) -> "Dataset":
+        """As `read`, for those agents. It has a mask just if they have. `needed` names the fields that it must hold."""
+        dataset = source if isinstance(source, Dataset) else _read(source, group, needed)
         group, theirs, steps = group or dataset.group, dataset.group, dataset.steps
         if not same_form(theirs.obs.space, group.obs.space):
             raise UsageError(f"The demonstrations observe {theirs.obs.space}, but the env gives {group.obs.space}.")
@@ -118,7 +122,7 @@ def _group_of_spaces(env: Any) -> Group:
     return group
 
 
-def _read(source: Any, group: Group | None) -> Dataset:
+def _read(source: Any, group: Group | None, needed: Collection[str] | None) -> Dataset:
     if isinstance(source, str | os.PathLike):
         if (path := Path(source).expanduser()).is_file():
             if group is None:
@@ -126,7 +130,7 @@ def _read(source: Any, group: Group | None) -> Dataset:
                     f"A CSV file does not say what its spaces are. Give the env too, or use "
                     f"Dataset.read({str(source)!r}, (observation_space, action_space))."
                 )
-            return Dataset(group, *read_csv(path, group))
+            return Dataset(group, *read_csv(path, group, needed))
         if not (isinstance(source, str) and _MINARI_ID.fullmatch(source)):
             raise UsageError(f"There is no file {path}.{suggest(str(path), map(str, path.parent.glob('*.csv')))}")
         try:

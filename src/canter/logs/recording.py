@@ -1,9 +1,9 @@
 """Has a teacher play, and keeps what it does."""
 
 import contextlib
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import perf_counter
+from typing import Any
 
 from canter.collect.fixed_players import FixedPlayer, as_weights
 from canter.collect.sampler import RolloutSampler, open_pool
@@ -12,14 +12,20 @@ from canter.nets.model import Model
 from canter.policy import Policy
 from canter.store.run import Purpose, Run
 
-_STEPS_AT_ONCE, _TEACHER = 64, "teacher"
+_STEPS_AT_ONCE, _MOST_TO_SEE_AN_END, _TEACHER = 64, 8, "teacher"
 
 
 def record(
-    teacher: FixedPlayer, run: Run, model: Model, workers: int, steps: int, seconds: float | None
+    teacher: FixedPlayer,
+    run: Run,
+    model: Model,
+    workers: int,
+    steps: int,
+    seconds: float,
+    attributes: Mapping[str, Any],
 ) -> Sequence[Batch]:
     """In every seat of copies of the run's training env, until either the steps or the seconds are spent."""
-    deadline, factories = perf_counter() + (seconds or math.inf), run.factories()
+    deadline, factories = perf_counter() + seconds, run.factories()
     if not isinstance(run.env, list | tuple):  # With few envs, most of the steps are in whole episodes.
         factories = factories[:1] * max(workers, 1)
     options = (
@@ -34,7 +40,15 @@ def record(
         sampler.set_actors([model], "workers")
         sampler.set_weights([{_TEACHER: as_weights(_TEACHER, teacher)}])
         sampler.set_lineups([dict.fromkeys(group.agents, _TEACHER)] * pool.num_envs)
-        batches = sampler.sample(_STEPS_AT_ONCE // 8)
-        while len(batches) * _STEPS_AT_ONCE * pool.num_envs < steps and perf_counter() < deadline:
-            batches += sampler.sample(_STEPS_AT_ONCE)
+        for name, value in attributes.items():
+            sampler.set_attr(name, value)
+        batches, length, taken, has_ended = list[Batch](), 2, 0, False
+        while length:
+            began = perf_counter()
+            batches += sampler.sample(length)
+            taken, has_ended = taken + length * pool.num_envs, has_ended or bool(batches[-1].episodes)
+            # A wide batched env has taken the steps before its episodes have got anywhere.
+            is_enough = taken >= steps and (has_ended or taken >= _MOST_TO_SEE_AN_END * steps)
+            affordable = (deadline - perf_counter()) * length / (perf_counter() - began)
+            length = 0 if is_enough else int(min(max(affordable, 0), _STEPS_AT_ONCE))
     return batches

@@ -56,7 +56,7 @@ class Network:
     flatten_up_to: int = 128
     """An image of no more numbers than this, such as a small board, is read as a vector and not convolved."""
     board_filter: int = 0
-    """The side of the filters that read a Box of 4×4 to 81 cells as a board, or 0. canter sets it for a game."""
+    """The side of the filters that read a small Box of two or three axes as a board. canter sets it for a game."""
     encoder: Encoder | None = None
     """By default vectors are flattened, choices made one-hot, images convolved and sequences pooled."""
 

@@ -79,7 +79,12 @@ class Evaluation:
         if self.baseline is None:
             return said
         said = {text: f"{ours} (the baseline: {self.baseline.constraints[text]})" for text, ours in said.items()}
-        return {"Against the baseline": f"{self.versus_baseline}. It returns {self.baseline.mean:.5g}"} | said
+        verdict = f"{self.versus_baseline}. It returns {self.baseline.mean:.5g}"
+        played = [(one.length, *one.policies.values(), *one.returns.values()) for one in self.episodes]
+        lineups = len({tuple(one.policies.values()) for one in self.episodes})
+        if len(played) > 2 and len(set(played)) == lineups >= len(set(self.baseline.returns)):
+            verdict += ". The episodes went alike, so if nothing is random, this rests on one start"
+        return {"Against the baseline": verdict} | said
 
     @property
     def returns(self) -> list[float]:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from gymnasium import spaces
+
 from canter.collect.fixed_players import FixedPlayer, as_weights
 from canter.collect.reuse import Reusable
 from canter.collect.rollout_loop import ActorSpec
@@ -84,7 +86,7 @@ class Evaluator:
     def __init__(
         self, run: Run, workers: int, reusable: Reusable | None = None, make_room: Callable[[], None] = lambda: None
     ) -> None:
-        self._run, self._workers, self._reusable, self._make_room = run, workers, reusable or Reusable(), make_room
+        self.run, self._workers, self._reusable, self._make_room = run, workers, reusable or Reusable(), make_room
         self._pool: WorkerPool | None = None
         self._takes_turns, self._different_envs = False, 1
         self.key_watch = KeyWatch(run.info_keys)
@@ -108,8 +110,8 @@ class Evaluator:
         A `rival` has a player for each of two agents, and takes their seats in turn. In a league with no lineup, that
         is by default the baseline, or else random play.
         """
-        lineup = self._run.eval_lineup if lineup is None else lineup
-        if self._run.self_play and not (lineup or rival):
+        lineup = self.run.eval_lineup if lineup is None else lineup
+        if self.run.self_play and not (lineup or rival):
             rival, named = dict.fromkeys(players.default_lineup, _BASELINE if baseline else None), players.named
             players = players._replace(named=lambda name: baseline if baseline and name == _BASELINE else named(name))
         lineups = [{agent: name} for agent, name in reversed(list(rival.items()))] if rival else [lineup]
@@ -148,12 +150,12 @@ class Evaluator:
             groups = pool.layout.groups
             file = None if trace is None else trace_file(trace, groups)
             # Each of a list of envs plays as many episodes as the others.
-            seeds = self._run.seeds(purpose, episodes + -episodes % self._different_envs)
+            seeds = self.run.seeds(purpose, episodes + -episodes % self._different_envs)
             for at, lineup in enumerate(lineups[: len(seeds)]):
                 chosen = _lineup(groups, players, lineup)
                 acting, weights = _fitted(pool, players, chosen)
                 spec = ActorSpec(acting, (), players.deterministic)
-                rules = Rules(spec, weights.names, max_steps, file is not None, self._run.limits, watch)
+                rules = Rules(spec, weights.names, max_steps, file is not None, self.run.limits, watch)
                 prepare_for(pool, acting)
                 by_seed |= {one.seed: one for one in _play_all(pool, rules, weights, seeds[at :: len(lineups)])}
                 seated.update(filter(None, chosen.values()))
@@ -168,8 +170,8 @@ class Evaluator:
 
     def _evaluation(self, played: Sequence[Played], opponents: Collection[str]) -> Evaluation:
         infos = [[one.infos.get(agent) or {} for agent in counted_agents(one.episode, opponents)] for one in played]
-        info = {key: [_value(key, of_agents) for of_agents in infos] for key in self._run.measures}
-        outcomes = {limit.text: Outcome.of(limit, info[limit.measure]) for limit in self._run.limits}
+        info = {key: [_value(key, of_agents) for of_agents in infos] for key in self.run.measures}
+        outcomes = {limit.text: Outcome.of(limit, info[limit.measure]) for limit in self.run.limits}
         unfinished = sum(not one.has_ended for one in played)
         return Evaluation([one.episode for one in played], unfinished, info, opponents, outcomes)
 
@@ -178,9 +180,7 @@ class Evaluator:
         with self._open() as pool:
             groups = pool.layout.groups
         lineup = {str(agent): "baseline" for group in groups for agent in group.agents}
-        models = [
-            Model(group.obs.space, group.action.space, Network(hidden=()), masks=self._run.masks) for group in groups
-        ]
+        models = [_stand_in(group) for group in groups]
         return Players(lambda name: baseline, lineup, ["baseline"], models, True).replaced_by(baseline)
 
     def require_fit(self, players: Players, lineup: Lineup) -> None:
@@ -207,7 +207,7 @@ class Evaluator:
 
     def _new_pool(self) -> WorkerPool:
         """If the envs will not open beside the training envs or one another, they get one try by themselves."""
-        run, made = self._run, self._run.eval_factories()
+        run, made = self.run, self.run.eval_factories()
         if self._takes_turns:
             self._make_room()
         if all(factory is made[0] for factory in made):  # One to a worker, so no env waits for another's episode.
@@ -228,6 +228,14 @@ class Evaluator:
         except Exception:
             self._takes_turns = False
             raise
+
+
+def _stand_in(group: Group) -> Model:
+    """Players act beside a model's policies, so there must be one. It never runs, and reads as little as it can."""
+    keys = [
+        leaf.path[0] for leaf in group.obs.dense if isinstance(group.obs.space, spaces.Dict) and len(leaf.path) == 1
+    ]
+    return Model(group.obs.space, group.action.space, Network(hidden=()), obs_keys=keys[:1] or None)
 
 
 def _lineup(groups: Sequence[Group], players: Players, chosen: Lineup) -> dict[Agent, str | None]:

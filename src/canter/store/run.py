@@ -209,6 +209,11 @@ class Run:
         )
 
     @property
+    def has_env(self) -> bool:
+        """Whether there is one to evaluate on."""
+        return self.env is not None or self.eval_env is not None
+
+    @property
     def game(self) -> Literal["open", "hidden"] | None:
         """In a league, once canter has seen which it is: whether each player sees all that the other has done."""
         choice = self._history.choices.get("game")

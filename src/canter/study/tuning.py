@@ -19,6 +19,7 @@ from canter.files import write_text
 from canter.learn.catalogue import describe_algorithm, require_algorithm
 from canter.learn.interface.algorithm import Algorithm
 from canter.learn.ppo import PPO
+from canter.logs.dataset import Dataset
 from canter.nets.network import Network
 from canter.store.checkpoint import PathLike, to_plain
 from canter.store.env_record import describe_env, describe_kwargs
@@ -187,6 +188,10 @@ class _Runs:
 
     def identity(self) -> dict[str, Any]:
         options = {name: value for name, value in self._options.items() if name not in _OF_THE_MACHINE}
+        if not isinstance(shown := options.get("demonstrations"), str | None):
+            options["demonstrations"] = (
+                repr(shown) if isinstance(shown, Dataset | os.PathLike) else describe_env(shown, {})["fingerprint"]
+            )
         env = describe_env(self._env, as_kwargs(options.pop("env_kwargs", None)))
         return {
             "env": env,

@@ -111,7 +111,7 @@ def build_populations(
             timings=timings,
             critic_fields=select(group.obs.space, run.critic_keys, "critic_keys") if run.critic_keys else None,
             costs=len(run.constraints),
-            alternates="negamax" in run._history.choices,
+            alternates=run.game == "open" and "negamax" in run._history.choices,
             hindsight=None if goal_env is None else Hindsight(goal_env, group.obs, run.algorithm.her),
         )
         population.compiled = reusable.shared(population.recipe, population.compiled)

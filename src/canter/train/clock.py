@@ -76,7 +76,7 @@ class Scores:
     multipliers: dict[str, dict[str, float]] = field(default_factory=dict)
     """The state of each constraint's `Multiplier`."""
     weaned: float | None = None
-    """Once a policy has been cloned from demonstrations, how far their weight has fallen, from 0 to 1."""
+    """In a run that starts from demonstrations, how far their weight has fallen, from 0 to 1."""
     rating: float | None = None
     """In a league, the last one."""
     past_selves: dict[str, dict[str, Any]] = field(default_factory=dict)

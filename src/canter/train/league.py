@@ -25,14 +25,15 @@ class League:
     def __init__(self, policies: PolicyMap, clock: Clock, scores: Scores) -> None:
         self._policies, self._clock, self._scores = policies, clock, scores
         self._opponent: str | None = None
-        self._share = 0.0
+        self._share, self._rated_at = 0.0, -1
 
     @property
     def _pool(self) -> dict[str, dict[str, Any]]:
         """By name: each past self's `steps`, any `rating`, and the present policy's recent `points` against it."""
         pool = self._scores.past_selves
-        for past in [past for past in pool if not all(name in self._policies for name in self._seats(past).values())]:
-            del pool[past]  # The user has removed it.
+        frozen = set(self._policies.group_of) - self._policies.learners
+        for past in [past for past in pool if not frozen.issuperset(self._seats(past).values())]:
+            del pool[past]  # The user has removed it, or lets it learn.
         return pool
 
     def _seats(self, past: str) -> dict[Agent, str]:
@@ -45,6 +46,8 @@ class League:
 
     def note_game(self, run: Run) -> None:
         """Whenever the run may have become a league."""
+        if run.eval_lineup or not plays_league(run):
+            self._scores.rating = None  # Any is of earlier weights.
         if run.game == "hidden" and all(model.head.is_stochastic for model in self._policies.models):
             self._policies.is_mixed, self._policies.deterministic = True, False
 
@@ -81,16 +84,17 @@ class League:
                 record["points"] += (np.mean(points(games, names)).item() - record["points"]) * min(
                     len(games) / _GAMES_REMEMBERED, 1
                 )
-        is_rated = self._clock.evaluated_at == steps and self._scores.rating is not None
+        is_rated = self._rated_at == steps
         since = 1 - max((one["steps"] for one in pool.values()), default=0) / steps
         if is_rated or since * self._policies.progress >= _MOST_BETWEEN_SNAPSHOTS:
-            self._add(f"past-{steps}", self._scores.rating if is_rated else None)
+            self._add(run, f"past-{steps}", self._scores.rating if is_rated else None)
 
-    def _add(self, past: str, rating: float | None) -> None:
-        """In a full pool, the one that is easiest to beat makes way."""
+    def _add(self, run: Run, past: str, rating: float | None) -> None:
+        """In a full pool, the one that is easiest to beat makes way, unless evaluations need it."""
         policies, pool = self._policies, self._pool
         if len(pool) >= _POOL:
-            for name in set(self._seats(max(pool, key=lambda name: pool[name]["points"])).values()):
+            spare = [one for one in pool if set(run.eval_lineup.values()).isdisjoint(self._seats(one).values())]
+            for name in set(self._seats(max(spare, key=lambda one: pool[one]["points"])).values()):
                 policies.remove(name)
         for agent, name in self._seats(past).items():
             if name not in policies:
@@ -112,7 +116,7 @@ class League:
         rating = rating_against(
             np.repeat([rating for rating, _ in rivals], [len(one.episodes) for one in played]), points(games, names)
         )
-        self._scores.rating = rating.value
+        self._scores.rating, self._rated_at = rating.value, self._clock.steps
         return dataclasses.replace(played[0], rating=rating), games
 
 

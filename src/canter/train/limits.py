@@ -81,16 +81,15 @@ class Limits:
                 values[..., at_end] = credit.shares(batch, values[..., at_end])
             batch.trajectory.outputs[COSTS] = costs = np.nan_to_num(values) * [limit.sign for limit in self._limits]
             self._measure_units(batch.reward[batch.active], costs[batch.active])
-        if self._limits and len(
-            costs := np.concatenate([one.trajectory.outputs[COSTS][one.active] for one in batches])
-        ):
+        # With several agents, some of the steps may be of players that do not learn.
+        if self._limits and not batches[0].group.multi_agent and len(costs := costs[batches[0].active]):
             before = costs.mean(0) if self._usual_costs is None else self._usual_costs
             self._usual_costs = before + (costs.mean(0) - before) * min(len(costs) / _LEAST_STEPS, 1)
 
     def _present(self, at: int) -> float:
         """Training's value for a constraint. Long episodes show it too late to steer by, so steps do if they can."""
         limit = self._limits[at]
-        if limit.over == "end" or self._usual_costs is None or len(self._tallies) > 1:
+        if limit.over == "end" or self._usual_costs is None:
             return mean(list(self._scores.recent_info.get(limit.measure, ()))[-self._count :])
         each = limit.sign * float(self._usual_costs[at])
         return each + limit.limit if limit.over == "mean" else each * mean(self._tallies[0].lengths[-self._count :])

@@ -63,14 +63,7 @@ class Loop:
         with exiting_on_sigterm(), self._writing():
             stopped_by = self._rounds()
         parts.evaluator.key_watch.warn()
-        outlook = parts.diagnosis.outlook(parts.run)
-        if missed := parts.limits.finding(parts.run):
-            log.warning("%s", outlook := missed)
-            self._findings.append(missed)
-        if (parts.run.env or parts.run.eval_env) is None:
-            outlook = unknown_return(parts.teaching.dataset, self._metrics.get("held_out_error", math.nan))
-        if parts.folder and (parts.run.constraints or parts.run.env is None):
-            parts.folder.conclude(missed or outlook, clock.steps)
+        outlook = self._conclude()
         return Summary(
             steps=clock.steps - self._before.steps,
             agent_steps=clock.agent_steps - self._before.agent_steps,
@@ -86,6 +79,18 @@ class Loop:
             best_steps=parts.checkpoints.best.steps if parts.checkpoints.best else clock.steps,
             outlook=outlook,
         )
+
+    def _conclude(self) -> Finding | None:
+        """The run's outlook. A limit that is not kept, or a return that cannot be known, is stored for the report."""
+        parts, run = self._parts, self._parts.run
+        if conclusion := parts.limits.finding(run):
+            log.warning("%s", conclusion)
+            self._findings.append(conclusion)
+        elif not run.has_env:
+            conclusion = unknown_return(parts.teaching.dataset, self._metrics.get("held_out_error", math.nan))
+        if parts.folder and (run.constraints or not run.has_env):
+            parts.folder.conclude(conclusion, parts.clock.steps)
+        return conclusion or parts.diagnosis.outlook(run)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -119,11 +124,10 @@ class Loop:
                 return scores.stopped_by
         first = before = parts.envs.timings()
         began, left, reserve = self._start, 2, 0.0
+        has_taught = parts.teach(self._budget.seconds_left())
         while left > 1:
-            after_last = perf_counter() - began if clock.steps > self._before.steps else 0.0
-            parts.teach(self._budget.seconds_left())
             parts.league.before_round(parts.run)
-            size, round_began, so_far = parts.round_steps, perf_counter(), parts.envs.timings()
+            size = parts.round_steps
             left = self._budget.rounds_left(clock.steps, size, reserve)
             batches, metrics = parts.envs.round(self._learn, parts.diagnosis.not_finite, clock.steps, left == 1)
             evaluation = self._evaluate(is_last=left == 1)
@@ -132,10 +136,10 @@ class Loop:
                 in_round, seconds = timings.since(before), now - began
                 clock.seconds += seconds
                 parts.policies.progress = clock.progress(parts.run)
-                unusual = timings.since(so_far).seconds
-                usual_seconds = max(after_last + now - round_began - unusual["compiling"] - unusual["evaluating"], 1e-6)
-                self._budget.note_round(usual_seconds)
-                reserve = parts.evaluations.seconds_of_last(parts.run, usual_seconds / size)
+                if not has_taught:
+                    usual = max(seconds - in_round.seconds["compiling"] - in_round.seconds["evaluating"], 1e-6)
+                    self._budget.note_round(usual)
+                    reserve = parts.evaluations.seconds_of_last(parts.run, usual / size)
                 is_end = left == 1 and parts.policies.progress > 0.9
                 self._metrics = mean_over_policies(metrics) | parts.more_metrics()
                 progress = Progress(
@@ -161,6 +165,7 @@ class Loop:
                 began, before = now, timings
                 parts.league.after_round(parts.run, episodes_of(batches))
                 parts.choose_from_round(batches)
+                has_taught = parts.teach(self._budget.seconds_left())  # It may have a new network.
                 if clock.is_due(parts.run.checkpoint_every, size):
                     parts.save()
                 with parts.log.recording(progress, clock, in_round, len(parts.policies) > 1):

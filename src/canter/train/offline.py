@@ -15,6 +15,7 @@ from canter.diagnose.findings import Finding
 from canter.errors import UsageError
 from canter.logs.dataset import Dataset, groups_of
 from canter.machine import usable_cores
+from canter.store.policies import read_model
 from canter.store.run import Run
 from canter.train.callbacks.evaluations import Evaluations, Plan
 from canter.train.teaching import is_teacher
@@ -34,7 +35,13 @@ def with_dataset(run: Run) -> Run:
             raise UsageError(f"{name} learns from logs alone, so it cannot go with {setting}.")
     if run.env is not None or is_teacher(run.demonstrations):
         return run
-    return dataclasses.replace(run, demonstrations=Dataset.read(run.demonstrations))
+    spaces: Any = None
+    if (checkpoint := run._history.checkpoint) and not isinstance(run.demonstrations, Dataset):
+        model = read_model(checkpoint, 0, run.network.encoder if run.network else None)
+        spaces = model.observation_space, model.action.space
+    elif run.eval_env is not None:
+        spaces = run.eval_factories()[0]
+    return dataclasses.replace(run, demonstrations=Dataset.read(run.demonstrations, spaces))
 
 
 class NoEnvs:
@@ -45,6 +52,7 @@ class NoEnvs:
 
     def __init__(self, run: Run, timings: Timings) -> None:
         self._timings, self.reusable, self.is_closed = timings, reusable(), False
+        self.attributes: dict[str, Any] = {}
         self.workers = run.workers if isinstance(run.workers, int) else usable_cores()
         if run.env is None and isinstance(run.demonstrations, Dataset):
             self.groups: Sequence[Group] = [run.demonstrations.group]

@@ -6,6 +6,7 @@ import logging
 import math
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from canter.collect.weights import Lineup
 from canter.data.batch import Batch
 from canter.data.timings import Timings
 from canter.diagnose.monitor import Monitor
+from canter.errors import ContractError, UsageError
 from canter.learn.catalogue import ALGORITHMS
 from canter.learn.interface.offline import OfflineAlgorithm
 from canter.learn.population import Population
@@ -75,8 +77,8 @@ class Parts:
             closing.callback(lambda: self.envs.close())
             groups = self.envs.groups
             run = first_choices(dataclasses.replace(run, num_envs=self.envs.num_envs), groups)
-            self.teaching, self.limits = Teaching(run, groups, scores, self.timings), Limits(run, groups, scores)
             self.policies = policies = build_policies(run, groups, self._populations(run, source), source)
+            self.teaching, self.limits = Teaching(run, policies, scores, self.timings), Limits(run, groups, scores)
             policies.progress = clock.progress(run)
             policies.named(run.eval_lineup)  # A wrong name shows now.
             self.run = run = dataclasses.replace(run, _history=dataclasses.replace(run._history, checkpoint=None))
@@ -116,12 +118,19 @@ class Parts:
         of_league = {"rating": math.nan if rating is None else rating} if self.run.self_play else {}
         return of_league | self.limits.metrics | self.teaching.metrics(self.policies)
 
-    def teach(self, seconds: float | None) -> None:
-        """Before each round. The training envs make way while a teacher plays, in case a simulator opens only once."""
+    def teach(self, seconds: float | None) -> bool:
+        """Whenever there may be new policies. Says whether there was anything to do."""
         if self.teaching.must_record:
-            self.envs.release()
-            self.teaching.record(self.run, self.policies, self.envs.workers if self.envs.is_local else 1, seconds)
-        self.teaching.prepare(self.run, self.policies)
+            workers = self.envs.workers if self.envs.is_local else 1
+            record = partial(self.teaching.record, self.run, self.policies, workers, seconds, self.envs.attributes)
+            try:
+                record()
+            except Exception as error:
+                if isinstance(error, UsageError | ContractError) or self.envs.is_altered:
+                    raise
+                self.envs.release()  # It may be a simulator that opens only once.
+                record()
+        return self.teaching.prepare(self.run, self.policies)
 
     def _populations(self, run: Run, source: Checkpoint | None = None) -> list[Population]:
         envs = self.envs
@@ -135,7 +144,7 @@ class Parts:
     def can_rank(self) -> bool:
         """Whether a higher score means a better policy: it is a rating, or one learns against the same players."""
         run, policies = self.run, self.policies
-        is_fixed = run.matchmaker is None and not self.envs.is_altered and (run.env or run.eval_env) is not None
+        is_fixed = run.matchmaker is None and not self.envs.is_altered and run.has_env
         plays_itself = policies.groups[0].multi_agent and not run.eval_lineup
         return is_fixed and (plays_league(run) or (not plays_itself and len(policies.learners) == 1))
 
@@ -150,6 +159,7 @@ class Parts:
 
     def set_run(self, run: Run) -> None:
         self.run, self.record = run, describe(run, self.envs.workers)
+        self.evaluator.run = run
 
     def choose_for_budget(self, seconds: float | None) -> None:
         """Before a run's first step. With a budget of time, it times a few steps, which count."""

@@ -11,7 +11,8 @@ from canter.data.batch import Batch, Episode
 from canter.data.group import DEFAULT_POLICY, INFO, POLICY, RANDOM_POLICY, Agent, Group
 from canter.data.ragged import Array
 from canter.errors import UsageError
-from canter.learn.population import Guidance, Metrics, Population, TrainState
+from canter.learn.population import Guidance, Metrics, Population
+from canter.learn.train_state import TrainState
 from canter.policy import Policy
 from canter.score.evaluation import returns_by_policy
 from canter.score.evaluator import Players

@@ -33,6 +33,7 @@ class TrainingEnvs:
     Attributes:
         workers: How many there are, or 0 if the envs are in this process.
         goal_env: With `her`, an env in this process that computes rewards.
+        attributes: Those that the user has set in them.
         is_local: Whether they are on this machine.
         is_altered: Whether the user has changed them, so that a new copy would not be the same task.
     """
@@ -41,7 +42,7 @@ class TrainingEnvs:
         self._run, self._timings, self.reusable, self.is_closed = run, timings, reusable(), False
         self._device, self._factories = find_device(run.device), run.factories(default_num_envs)
         self._matchmaking = np.random.default_rng(run.seeds(Purpose.MATCHMAKING, 1, steps))
-        self._attributes: dict[str, Any] = {}
+        self.attributes: dict[str, Any] = {}
         self.goal_env: Any = None
         self.is_altered = False
         self._open(steps)
@@ -73,7 +74,7 @@ class TrainingEnvs:
         self.sampler = sampler = RolloutSampler(self.pool, run.seeds(Purpose.ACTING, 1, steps)[0])
         self.start_actors(run)
         monitor.attach(self.pool)
-        for name, value in self._attributes.items():
+        for name, value in self.attributes.items():
             sampler.set_attr(name, value)
 
     def start_actors(self, run: Run) -> None:
@@ -167,7 +168,7 @@ class TrainingEnvs:
 
     def set_attr(self, name: str, value: Any) -> None:
         self.sampler.set_attr(name, value)
-        self._attributes[name], self.is_altered = value, True
+        self.attributes[name], self.is_altered = value, True
         if self.goal_env is not None:
             attributes.put(self.goal_env, name, value)
 

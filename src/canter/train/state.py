@@ -8,7 +8,7 @@ import numpy as np
 
 from canter.data.ragged import Array
 from canter.errors import UsageError
-from canter.learn.population import TrainState
+from canter.learn.train_state import TrainState
 from canter.policy import Policy
 from canter.store.checkpoint import Checkpoint, write_checkpoint
 from canter.store.policies import (

@@ -16,7 +16,7 @@ from canter.learn.backend.recurrence import unroll, unroll_from_empty
 from canter.learn.interface.batches import HISTORY
 from canter.learn.interface.trainable import Module, Sizes, Trainable
 from canter.learn.update.critic_inputs import CriticInputs
-from canter.nets.actions.distributions import EXPLORATION
+from canter.nets.actions.exploring import EXPLORATION
 from canter.nets.actions.head import Head
 from canter.nets.layers import LSTM, MLP
 from canter.nets.model import LAST_LAYER, Model

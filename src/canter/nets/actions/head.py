@@ -11,14 +11,8 @@ from canter.data.group import choice_counts
 from canter.data.layout import Dense, Layout, Leaf
 from canter.data.ragged import Array
 from canter.errors import UsageError
-from canter.nets.actions.distributions import (
-    Bernoulli,
-    Categorical,
-    EpsilonGreedy,
-    Gaussian,
-    NoisyTanh,
-    SquashedGaussian,
-)
+from canter.nets.actions.distributions import Bernoulli, Categorical, Gaussian
+from canter.nets.actions.exploring import EpsilonGreedy, NoisyTanh, SquashedGaussian
 from canter.nets.ops import Ops, Params, Tensor
 
 Kind: TypeAlias = Literal["stochastic", "greedy", "squashed", "deterministic"]
