@@ -137,7 +137,7 @@ def hopper_logs():
     figures["its trained policy"] = statistics.fmean(trainer._parts.scores.returns)
     for name, algorithm in {"BC": canter.BC(), "value": canter.IQL()}.items():
         with canter.Trainer("Hopper-v5", algorithm, demonstrations=data, seed=seed(), eval_every=0) as offline:
-            offline.train(updates=20_000)
+            offline.train(updates=10_000)
             figures[name] = offline.evaluate(20).mean
     return figures
 

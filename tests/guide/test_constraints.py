@@ -106,7 +106,7 @@ def test_the_best_policy_keeps_the_limit_by_more_than_the_noise_or_else_comes_ne
         return scores.count_score(run, score, {"x <= 10": Outcome(value, value <= 10, error)}, is_evaluated=True)
 
     assert [is_best(9, 14, 0), is_best(1, 12, 0), is_best(99, 13, 0)] == [True, True, False]
-    assert [is_best(0, 8, 1), is_best(50, 9, 1), is_best(5, 9, 0.5), is_best(4, 1, 0)] == [True, False, True, False]
+    assert [is_best(0, 7, 1), is_best(50, 9, 1), is_best(5, 9, 0.4), is_best(4, 1, 0)] == [True, False, True, False]
 
 
 def test_a_total_that_comes_only_at_the_end_is_shared_out_to_the_steps_that_made_it():

@@ -42,21 +42,15 @@ class GameWatch:
         if is_open := is_zero_sum and self._hides_nothing():
             choices["game"] = Choice("open", "players take turns, and see each move")
         else:
-            choices["game"] = Choice(
-                "hidden", "players move at once or may not see everything, so the policy stays mixed"
-            )
+            choices["game"] = Choice("hidden", "players may not see every move, so the policy stays mixed")
         # Memory and costs follow one player's own moves, and an algorithm of the user's may read a rollout so too.
         is_plain = type(run.algorithm) is PPO and not run.constraints and not (run.network and run.network.memory)
         if is_open and is_plain and not self._pays_on_the_way:
             choices["negamax"] = Choice(True, "only the outcome pays, so one player's value is the other's, negated")
         has_board = any(board_axis(leaf) is not None for leaf in batches[0].group.obs.dense)
         chosen = {*run._history.choices, *run._history.open}
-        of_learning = (
-            _of_learning(run, is_open, has_board)
-            if isinstance(run.algorithm, PPO) and all(batch.group.has_choices for batch in batches)
-            else ()
-        )
-        choices |= {name: choice for name, choice in of_learning if name in chosen}
+        if isinstance(run.algorithm, PPO) and all(batch.group.has_choices for batch in batches):
+            choices |= {name: one for name, one in _of_ppo(run, is_open, has_board).items() if name in chosen}
         return choices | (dict(_of_layers(has_board)) if "layers" in chosen and is_open else {})
 
     def _add_replies(self, batch: Batch) -> None:
@@ -84,50 +78,39 @@ class GameWatch:
         A die or a hidden card makes the same move lead to several sights. A hidden move makes several lead to one.
         """
         sights = [seen for moves in self._replies.values() for seen in moves.values()]
-        is_settled = (
-            all(len(set(seen)) == 1 for seen in sights) and sum(len(seen) - 1 for seen in sights) >= _LEAST_REPEATS
-        )
-        return is_settled and all(
-            len({seen[0] for seen in moves.values()}) == len(moves) for moves in self._replies.values()
-        )
+        is_settled = all(len(set(seen)) == 1 for seen in sights)
+        tells = all(len({seen[0] for seen in moves.values()}) == len(moves) for moves in self._replies.values())
+        return is_settled and tells and sum(len(seen) - 1 for seen in sights) >= _LEAST_REPEATS
 
 
-def _of_learning(run: Run, is_open: bool, has_board: bool) -> Iterator[tuple[str, Choice]]:
-    steps = math.ceil(_ROUND / (run.num_envs or 1))
+def _of_ppo(run: Run, is_open: bool, has_board: bool) -> dict[str, Choice]:
+    envs, noisy = run.num_envs or 1, "a game's outcome is noisy"
+    steps = math.ceil(_ROUND / envs)
     if run.total_time:  # The round has been fitted to the budget, with some room to spare.
         steps = min(steps, 2 * run.algorithm.rollout_steps)
-    yield (
-        "rollout_steps",
-        Choice(steps, f"a game's outcome is noisy, and a round then has {steps * (run.num_envs or 1):,} moves"),
-    )
-    yield "gamma", Choice(0.99, "a game is decided at its end")
-    if is_open:
-        yield (
-            "epochs",
-            Choice(
-                2 if has_board else 8,
-                "a board's network costs more than new games do" if has_board else "the network is cheap",
-            ),
-        )
-        yield "minibatch_size", Choice(256, "a game's outcome is noisy")
-        yield "learning_rate", falling(2.5e-3 if has_board else 1e-3)
-        yield "gae_lambda", Choice(0.5, "the value of a position says more of a move than the rest of the game does")
-        yield (
-            "entropy_coef",
-            Choice(
-                [(0, 0.25), (1, 0.07)] if has_board else [(0, 0.4), (1, 0.15)],
-                "self-play sees only the positions that it tries",
-            ),
-        )
-    else:
-        yield "epochs", Choice(2, "a policy that moves far in one round circles the equilibrium")
-        yield "minibatch_size", Choice(1024, "a policy that moves far in one round circles the equilibrium")
-        rate = [(0, 5e-4), (0.2, 5e-5), (0.5, 1e-5), (1, 1e-6), (1, 1e-5)]
-        yield "learning_rate", Choice(rate, "a policy that moves far in one round circles the equilibrium")
-        yield (
-            "entropy_coef",
-            Choice([(0, 0.6), (0.25, 0.2), (0.6, 0.07), (1, 0.04)], "it draws the two players towards the equilibrium"),
-        )
+    choices = {
+        "rollout_steps": Choice(steps, f"{noisy}, and a round then has {steps * envs:,} moves"),
+        "gamma": Choice(0.99, "a game is decided at its end"),
+    }
+    if not is_open:
+        circles = "a policy that moves far in one round circles the equilibrium"
+        entropy = [(0, 0.6), (0.25, 0.2), (0.6, 0.07), (1, 0.04)]
+        return choices | {
+            "epochs": Choice(2, circles),
+            "minibatch_size": Choice(1024, circles),
+            "learning_rate": Choice([(0, 5e-4), (0.2, 5e-5), (0.5, 1e-5), (1, 1e-6), (1, 1e-5)], circles),
+            "entropy_coef": Choice(entropy, "it draws the two players towards the equilibrium"),
+        }
+    tries = "self-play sees only the positions that it tries"
+    choices["minibatch_size"] = Choice(256, noisy)
+    choices["gae_lambda"] = Choice(0.5, "the value of a position says more of a move than the rest of the game does")
+    if not has_board:
+        return choices | {"entropy_coef": Choice([(0, 0.4), (1, 0.15)], tries)}
+    return choices | {
+        "epochs": Choice(2, "a board's network costs more than new games do"),
+        "learning_rate": falling(2.5e-3),
+        "entropy_coef": Choice([(0, 0.25), (1, 0.07)], tries),
+    }
 
 
 def _of_layers(has_board: bool) -> Iterator[tuple[str, Choice]]:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from canter.data.constraints import Constraint
 
-_ERRORS_OF_MARGIN = 1.645  # One-sided, at 95%.
+_ERRORS_OF_MARGIN = 2.33  # One-sided, at 99%, since the best is picked from many.
 
 
 def standard_error(values: Sequence[float]) -> float:

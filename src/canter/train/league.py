@@ -76,14 +76,10 @@ class League:
         pool, steps = self._pool, self._clock.steps
         for past, record in pool.items():
             names = set(self._seats(past).values())
-            if games := [
-                game
-                for game in episodes
-                if len(names.intersection(game.policies.values())) == 1 and len(set(game.policies.values())) == 2
-            ]:
-                record["points"] += (np.mean(points(games, names)).item() - record["points"]) * min(
-                    len(games) / _GAMES_REMEMBERED, 1
-                )
+            games = [game for game in episodes if sum(name in names for name in game.policies.values()) == 1]
+            if games:
+                weight = min(len(games) / _GAMES_REMEMBERED, 1)
+                record["points"] += weight * (float(points(games, names).mean()) - record["points"])
         is_rated = self._rated_at == steps
         since = 1 - max((one["steps"] for one in pool.values()), default=0) / steps
         if is_rated or since * self._policies.progress >= _MOST_BETWEEN_SNAPSHOTS:

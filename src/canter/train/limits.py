@@ -21,10 +21,10 @@ from canter.train.clock import Scores, mean
 from canter.train.credit import Credit
 
 _LEAST_LOG, _FIRST_LOG, _MOST_LOG = -2.0, -1.0, 5.0
-_PROPORTIONAL, _INTEGRAL = 0.7, 30.0  # The second is for each whole budget.
+_PROPORTIONAL, _INTEGRAL = 0.3, 30.0  # The second is for each whole budget.
 _SLOWEST, _FASTEST = 0.005, 0.1  # The integral's step in one round.
 _MOST_ERROR, _LEAST_EPISODES, _LEAST_STEPS = 2.0, 4, 1000
-_ERRORS_TO_AIM_INSIDE, _LEAST_SPREAD, _EPISODES_FOR_SPREAD = 2.5, 0.02, 16
+_ERRORS_TO_AIM_INSIDE, _EPISODES_FOR_SPREAD = 3.0, 16
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Multiplier:
     Attributes:
         unit: The weight at which the cost varies as much from step to step as the reward.
         integral: The logarithm of the weight in that unit, but for the last `error`.
-        error: How far training is past its aim, in deviations of an episode's value.
+        error: How far training is past its aim, in about deviations of an episode's value.
         shift: What to add to training's value, to get one that an evaluation would have to keep within the limit.
         usual_excess: How far it has been past its aim in the last few rounds, in the constraint's units.
     """
@@ -51,8 +51,8 @@ class Multiplier:
         return max(math.exp(self.integral + _PROPORTIONAL * self.error) - math.exp(_LEAST_LOG), 0.0)
 
     def follow(self, limit: Constraint, value: float, spread: float, rate: float) -> None:
-        """`value` is training's present one, and `spread` the deviation of its last episodes'."""
-        excess, spread = limit.excess(value + self.shift), max(spread, _LEAST_SPREAD * abs(limit.limit))
+        """`value` is training's present one, and `spread` the distance from its aim that counts as an error of 1."""
+        excess = limit.excess(value + self.shift)
         self.error = float(np.clip(excess / spread, -_MOST_ERROR, _MOST_ERROR)) if spread else float(np.sign(excess))
         # A policy takes many rounds to follow. Pressing harder while it is on its way would make it overshoot.
         if (excess - self.usual_excess) * excess >= 0:
@@ -71,6 +71,7 @@ class Limits:
         self._multipliers = [Multiplier(**scores.multipliers.get(limit.text, {})) for limit in self._limits]
         self._count, self._progress = _LEAST_EPISODES, math.inf
         self._usual_costs: Array | None = None
+        self._step_spreads = np.zeros(len(self._limits))
 
     def add_costs(self, batches: Sequence[Batch]) -> None:
         """Gives each batch its `COSTS`, and the last info of each episode its totals."""
@@ -83,6 +84,7 @@ class Limits:
             self._measure_units(batch.reward[batch.active], costs[batch.active])
         # With several agents, some of the steps may be of players that do not learn.
         if self._limits and not batches[0].group.multi_agent and len(costs := costs[batches[0].active]):
+            self._step_spreads = costs.std(0)
             before = costs.mean(0) if self._usual_costs is None else self._usual_costs
             self._usual_costs = before + (costs.mean(0) - before) * min(len(costs) / _LEAST_STEPS, 1)
 
@@ -93,6 +95,14 @@ class Limits:
             return mean(list(self._scores.recent_info.get(limit.measure, ()))[-self._count :])
         each = limit.sign * float(self._usual_costs[at])
         return each + limit.limit if limit.over == "mean" else each * mean(self._tallies[0].lengths[-self._count :])
+
+    def _spread(self, at: int) -> float:
+        """That of the last episodes' values. Long ones hardly differ, and so narrow a band would jolt the penalty."""
+        limit = self._limits[at]
+        recent = list(self._scores.recent_info[limit.measure])[-max(self._count, _EPISODES_FOR_SPREAD) :]
+        steps = {"end": 0.0, "mean": 1.0, "sum": mean(self._tallies[0].lengths or [0])}[limit.over]
+        least = np.clip(0.2 * steps * self._step_spreads[at], 0.01 * abs(limit.limit), 0.1 * abs(limit.limit))
+        return float(max(np.std(recent), least))
 
     def _measure_units(self, rewards: Array, costs: Array) -> None:
         """They only set the range of the weights, and change too slowly to unsettle the control."""
@@ -124,10 +134,8 @@ class Limits:
         rate *= 1 - 0.8 * progress  # The policy follows ever more slowly, as its own rate falls.
         self._count, self._progress = max(episodes, self._envs, _LEAST_EPISODES), progress
         for at, (limit, multiplier) in enumerate(zip(self._limits, self._multipliers, strict=True)):
-            if math.isfinite(value := self._present(at)) and (recent := self._scores.recent_info.get(limit.measure)):
-                multiplier.follow(
-                    limit, value, float(np.std(list(recent)[-max(self._count, _EPISODES_FOR_SPREAD) :])), rate
-                )
+            if math.isfinite(value := self._present(at)) and self._scores.recent_info.get(limit.measure):
+                multiplier.follow(limit, value, self._spread(at), rate)
         self._store()
 
     def after_evaluation(self, evaluation: Evaluation) -> None:
