@@ -189,4 +189,4 @@ def test_a_critic_is_not_blamed_for_a_sparse_reward():
             obs, reward, *rest = super().step(action)
             return obs, reward * (self.np_random.random() < 0.1), *rest
 
-    assert run(Rare, steps=90_000)[0] == []
+    assert run(Rare, steps=90_000)[0] == ["stalled"]

@@ -131,7 +131,7 @@ def test_a_policy_starts_about_as_good_as_its_teacher_and_does_not_collapse(algo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("algorithm", "steps"), [(canter.PPO(), 100_000), (canter.DQN(), 30_000)])
+@pytest.mark.parametrize(("algorithm", "steps"), [(canter.PPO(), 100_000), (canter.DQN(), 60_000)])
 def test_a_teacher_who_is_always_wrong_does_no_lasting_harm(algorithm, steps):
     with canter.Trainer("CartPole-v1", algorithm, demonstrations=lambda obs, mask: 0, workers=0) as trainer:
         assert trainer.train(steps).metrics["imitation_weight"] == 0

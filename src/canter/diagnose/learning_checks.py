@@ -208,5 +208,5 @@ def _pinned(batch: Batch) -> float:
             actions, low, high = batch.trajectory.outputs[leaf.name][batch.active], leaf.space.low, leaf.space.high
             width = high.astype(np.float64) - low
             margin = np.where(width < 1e9, width / 10, 0.0)  # Noise that explores takes actions a little way in.
-            shares += np.maximum((actions <= low + margin).mean(0), (actions >= high - margin).mean(0)).ravel().tolist()
+            shares += ((actions <= low + margin) | (actions >= high - margin)).mean(0).ravel().tolist()
     return min(shares, default=0.0)

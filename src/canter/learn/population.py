@@ -32,7 +32,7 @@ from canter.learn.sources.turns import alternating
 from canter.learn.train_state import TrainState
 from canter.learn.update.critic_inputs import CriticInputs
 from canter.learn.update.learner import STEPS, Job, Learner, Lessons, Report
-from canter.learn.update.normalizer import Moments, Normalizer
+from canter.learn.update.normalizer import Moments, Normalizer, steadied
 from canter.learn.update.optimizer import BAD_GRADIENT, SOUND
 from canter.logs.steps import Steps
 from canter.machine import require_memory
@@ -196,7 +196,9 @@ class Population:
         if has_rewards and self.model.normalize:
             experience.outputs[RETURNS] = experience.outputs[REWARD]
         critic = CriticInputs(self.model) if self._is_on_policy else self._critic
-        self._set_moments(state, self.normalizer.updated(state.moments, experience, critic))
+        moments = self.normalizer.updated(state.moments, experience, critic)
+        # A clone counts on its statistics, which a random warm-up would move before the clone could follow.
+        self._set_moments(state, moments if self._is_on_policy else steadied(moments))
         if has_rewards and not (self._costs or isinstance(self._algorithm, OfflineAlgorithm)):
             state.source = self.new_source()
             state.source.add(self.normalizer.clipped(experience))

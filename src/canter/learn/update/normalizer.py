@@ -16,6 +16,7 @@ from canter.nets.readers.dense import TAIL
 Moments = dict[str, Array]
 """`[3, size]` count, mean and variance, for each statistic of the observations and for the rewards."""
 
+_STEADY_COUNT = 200_000
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -81,6 +82,12 @@ class Normalizer:
 def _inverse_deviation(variance: Array) -> Array:
     """0 for a number that has never varied."""
     return 1 / np.sqrt(np.where(variance > _LARGEST**-2, variance, np.inf))
+
+
+def steadied(moments: Moments) -> Moments:
+    """The same, but those of observations as if from so many that new ones move them slowly."""
+    least = np.array([[_STEADY_COUNT], [-np.inf], [-np.inf]])
+    return {key: moment if key == RETURNS else np.maximum(moment, least) for key, moment in moments.items()}
 
 
 def merged(moments: Array | None, rows: Array) -> Array:

@@ -48,9 +48,11 @@ class Checkpoints:
 
     def recall(self, record: Mapping[str, Any]) -> None:
         """Takes the best from its own checkpoint, since a kill may have left the latest behind that."""
-        self.best = self._scores.best_return = None
         if self._folder is None:
+            if record["settings"]["constraints"]:  # Those figures must not be taken for the present policy's.
+                self._scores.best_return = None
             return
+        self.best = self._scores.best_return = None
         if (header := read_header(self._folder.path / BEST)) and same_scoring(header, record):
             counters, checkpoint = header["counters"], Checkpoint(self._folder.path / BEST)
             self._scores.best_return, self._scores.best_is_evaluated = (
