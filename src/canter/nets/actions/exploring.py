@@ -11,7 +11,7 @@ from canter.nets.actions.distributions import HALF_LOG_TWO_PI, ILLEGAL, Categori
 from canter.nets.ops import Ops, Tensor
 
 _ONE, _NEARLY_ONE = np.ones((), np.float32), 1 - 1e-6
-_CLONES_MARGIN = 0.1  # In scaled rewards: a teacher's action is valued a few times this above the others.
+_CLONES_PULL = 15  # The first errors in Q-values are large, and would otherwise outweigh imitation.
 
 EXPLORATION = "exploration"
 """The constant of an off-policy distribution. It starts with the chance of a uniformly random action.
@@ -124,4 +124,4 @@ class EpsilonGreedy(Categorical):
 
     def imitation_loss(self, ops: Ops, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
         """A soft form of the large margin of Hester et al. (2018)."""
-        return -self.log_prob(ops.xp, out / _CLONES_MARGIN, constant, sample)
+        return -_CLONES_PULL * self.log_prob(ops.xp, out, constant, sample)
