@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+from pathlib import Path
 
 from benchmarks.catalogue import WORKLOADS
 from benchmarks.harness import measure, rows
@@ -10,13 +11,19 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=f"Work
 parser.add_argument("patterns", nargs="*", default=["*"], help="which workloads, as in 'ppo-*' (default: all)")
 parser.add_argument("--rounds", type=int, default=3, help="how often each contender runs (default: 3)")
 parser.add_argument("--only", nargs="+", default=["*"], help="which contenders, as in canter limit (default: all)")
+parser.add_argument("--against", type=Path, help="another checkout of canter, with its kernel built, to run in turn")
 options = parser.parse_args()
+
+
+def is_wanted(contender):
+    return any(fnmatch.fnmatch(contender, pattern) for pattern in options.only)
+
 
 names = [name for pattern in options.patterns for name in fnmatch.filter(WORKLOADS, pattern)]
 if not names:
     parser.error(f"no workload matches {' '.join(options.patterns)}")
 print("| Workload | Contender | Median | Times faster | Notes |\n|---|---|--:|--:|---|")
 for name in names:
-    results = measure(name, WORKLOADS[name], options.rounds, lambda c: any(fnmatch.fnmatch(c, p) for p in options.only))
+    results = measure(name, WORKLOADS[name], options.rounds, is_wanted, options.against and options.against.resolve())
     for row in rows(name, WORKLOADS[name], results):
         print(f"| {' | '.join(row)} |", flush=True)

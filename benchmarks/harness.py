@@ -5,9 +5,11 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 Figures = dict[str, float]
 """`value` is what contenders are compared by. Any other entry is shown beside it."""
@@ -52,24 +54,39 @@ def rate(work: Callable[[], int], seconds: float = 2.0, warm_up: bool = True) ->
 
 
 def measure(
-    name: str, workload: Workload, rounds: int, wanted: Callable[[str], bool]
+    name: str, workload: Workload, rounds: int, wanted: Callable[[str], bool], other: Path | None = None
 ) -> dict[str, list[Figures] | str]:
-    """Each contender's figures in each round, or why there are none."""
-    results: dict[str, list[Figures] | str] = {contender: [] for contender in workload.contenders if wanted(contender)}
+    """Each contender's figures in each round, or why there are none.
+
+    Args:
+        other: Another checkout of canter. Its own version of each wanted contender of canter's runs next to ours.
+    """
+    entries = {}
+    for contender in filter(wanted, workload.contenders):
+        entries[contender] = contender, None
+        if other and contender in ("canter", "canter, second run"):
+            entries[contender.replace("canter", other.name)] = contender, other
+    results: dict[str, list[Figures] | str] = {label: [] for label in entries}
     for number in range(workload.seeds or min(rounds, workload.rounds or rounds)):
-        for contender, so_far in results.items():
+        for label, (contender, checkout) in entries.items():
+            so_far = results[label]
             if isinstance(so_far, str) or (number >= workload.slow_rounds and contender in workload.slow):
                 continue
-            command = [sys.executable, "-m", "benchmarks.child", name, contender]
-            environment = os.environ | {"BENCHMARK_ROUND": str(number)}
-            child = subprocess.run(command, capture_output=True, text=True, env=environment)
+            child = _run(name, contender, number, checkout)
             if child.returncode:
-                results[contender] = (
-                    "not run: " + (child.stderr.strip().splitlines() or [f"status {child.returncode}"])[-1]
-                )
+                results[label] = "not run: " + (child.stderr.strip().splitlines() or [f"status {child.returncode}"])[-1]
             else:
                 so_far.append(json.loads(child.stdout.splitlines()[-1]))
     return results
+
+
+def _run(name: str, contender: str, number: int, checkout: Path | None) -> "subprocess.CompletedProcess[str]":
+    """With an empty cache folder, so that compiling counts in every round."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"BENCHMARK_ROUND": str(number), "XDG_CACHE_HOME": cache}
+        environment |= {"PYTHONPATH": str(checkout / "src")} if checkout else {}
+        command = [sys.executable, "-m", "benchmarks.child", name, contender]
+        return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=checkout)
 
 
 def rows(name: str, workload: Workload, results: dict[str, list[Figures] | str]) -> list[list[str]]:

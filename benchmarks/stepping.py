@@ -37,6 +37,25 @@ def vector(kind, env, with_limit=False, **options):
     return figures
 
 
+def first_ready(env, **options):
+    """Through `send` and `recv`."""
+    import canter
+
+    with canter.VectorEnv([FACTORIES[env]] * ENVS, autoreset_mode=SAME_STEP, **options) as envs:
+        actions = itertools.cycle([envs.action_space.sample() for _ in range(997)])
+        envs.async_reset(seed=0)
+
+        def work():
+            steps = 0
+            for action in itertools.islice(actions, 32):
+                env_ids = envs.recv()[4]["env_id"]
+                envs.send(action[: len(env_ids)], env_ids)
+                steps += len(env_ids)
+            return steps
+
+        return beside_the_limit(env, work, turns=7)
+
+
 def stable_baselines(kind, env, **options):
     from stable_baselines3.common import vec_env
 
@@ -95,6 +114,7 @@ def stepping(env):
     ours = {
         "canter": partial(vector, "canter", env, with_limit=True),
         "canter, step_in_caller": partial(vector, "canter", env, with_limit=True, step_in_caller=True),
+        "canter, first ready": partial(first_ready, env),
         "canter.sb3.VecEnv": partial(stable_baselines, "canter", env),
     }
     return Workload("steps/s", ours | peers, slow=frozenset(peers) - {"Gymnasium SyncVectorEnv"})

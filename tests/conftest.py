@@ -15,8 +15,8 @@ os.environ["DO_NOT_TRACK"] = "true"
 # Hundreds of workers import the package, and many tests compile the same update.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 _caches = tempfile.TemporaryDirectory()
-os.environ["XDG_CACHE_HOME"] = os.environ["JAX_COMPILATION_CACHE_DIR"] = _caches.name
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+os.environ["XDG_CACHE_HOME"] = _caches.name
+os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 # A shell starts background jobs with Ctrl-C ignored, and the scripts that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,8 +1,6 @@
 """canter agrees with the libraries that it uses."""
 
 import os
-import subprocess
-import sys
 
 import gymnasium
 import numpy as np
@@ -41,24 +39,3 @@ def test_acting_in_this_process_has_one_blas_thread_unless_the_user_has_chosen(c
     with blas.limit(limits=2), canter.Trainer(env, canter.DQN(rollout_steps=3), workers=0) as trainer:
         trainer.train(3), trainer.evaluate(1)
         assert (seen, threads()) == ({2 if chosen else 1}, 2)
-
-
-CACHED = """
-import pathlib, sys, jax
-from canter.learn.backend.device import keep_compiled_updates
-keep_compiled_updates(folder := pathlib.Path(sys.argv[1]))
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-for damage in (True, False, False):
-    jax.clear_caches()
-    jax.jit(lambda x: x + 1)(1.0)
-    [entry] = folder.glob("*-cache")
-    print(entry.stat().st_size > 100)
-    if damage:
-        entry.write_bytes(entry.read_bytes()[:100])
-"""
-
-
-def test_a_damaged_entry_of_the_compile_cache_is_replaced(tmp_path):
-    environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
-    done = subprocess.run([sys.executable, "-c", CACHED, tmp_path], env=environment, capture_output=True, text=True)
-    assert (done.stdout.split(), "cache" in done.stderr) == (["True"] * 3, False)

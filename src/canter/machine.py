@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may really use, and how it has used its time."""
 
 import contextlib
+import gc
 import math
 import os
 import sys
@@ -67,6 +68,18 @@ def _blas() -> Any:
     import threadpoolctl
 
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For imports and tracing. They make many objects that live on, and searching those would take a fifth as long."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def free_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:

@@ -14,7 +14,7 @@ from canter.data.spaces import same_form
 from canter.envs import attributes
 from canter.envs.env_batch import EnvDescription
 from canter.errors import UsageError
-from canter.vector.core import VectorCore
+from canter.vector.core import open_envs
 
 __all__ = ["VecEnv"]
 
@@ -42,7 +42,7 @@ class VecEnv(base_vec_env.VecEnv):
         restarts: int = 0,
         step_in_caller: bool = False,
     ) -> None:
-        self._core = core = VectorCore(
+        self._core = core = open_envs(
             list(env_fns),
             AutoresetMode.SAME_STEP,
             _require_alike,

@@ -14,7 +14,8 @@ from helpers import assert_same
 import canter
 from canter.data.timings import Timings
 from canter.learn.backend import compiled
-from canter.learn.backend.device import find_device
+from canter.learn.backend.device import find_devices
+from canter.learn.backend.options import Work
 from canter.learn.sources import replay
 
 DQN = canter.DQN(rollout_steps=20, warmup_steps=0, updates=3, minibatch_size=8, buffer_size=50, target_interval=40)
@@ -28,14 +29,59 @@ ALGORITHMS = [
 @pytest.mark.slow
 @pytest.mark.parametrize(("env", "algorithm"), ALGORITHMS, ids=["PPO", "DQN", "SAC"])
 def test_after_the_first_update_no_state_crosses_to_the_device(env, algorithm, monkeypatch):
-    device, padded = jax.devices()[1], compiled._padded
+    device, padded = jax.devices()[1], compiled.Compiled._padded
     # With the round's data sent on purpose, the guard refuses whatever else would cross.
-    monkeypatch.setattr(compiled, "_padded", lambda *arguments: jax.device_put(padded(*arguments), device))
+    monkeypatch.setattr(
+        compiled.Compiled, "_padded", lambda self, *job: jax.device_put(padded(self, *job), self._whole)
+    )
     with canter.Trainer(env, algorithm, device="cpu:1", workers=0) as trainer:
         trainer.train(1)
         with jax.transfer_guard_host_to_device("disallow"), jax.transfer_guard_device_to_device("disallow"):
             trainer.train(400)
         assert all(array.devices() == {device} for array in trainer._policies.state("default").arrays.values())
+
+
+SPLIT = {
+    "PPO": ("CartPole-v1", canter.PPO(rollout_steps=8, epochs=2, minibatch_size=33, gamma=0.9), {}),
+    "SAC": pytest.param(*ALGORITHMS[2], {}, marks=pytest.mark.slow),
+    "DQN": pytest.param("CartPole-v1", DQN, {}, marks=pytest.mark.slow),
+    "memory": pytest.param(*ALGORITHMS[0], {"network": canter.Network(memory=8)}, marks=pytest.mark.slow),
+    "population": pytest.param(partial(toy_games.CartPoles, 3), DQN, {"policy_for": str}, marks=pytest.mark.slow),
+}
+
+
+@pytest.mark.parametrize(("env", "algorithm", "settings"), SPLIT.values(), ids=SPLIT)
+def test_an_update_on_two_devices_equals_that_on_one(env, algorithm, settings, monkeypatch):
+    monkeypatch.setattr(replay, "free_device_memory", lambda _: 10**9)
+    results = []
+    for device, is_split in (("cpu", False), ("cpu:0,1", True)):
+        with canter.Trainer(env, algorithm, device=device, workers=0, eval_every=0, **settings) as trainer:
+            [population], [name, *_] = trainer._policies.populations, trainer.policies
+            before = population.weights(name, 0.0)
+            metrics = trainer.train(1).metrics
+        results.append((population.weights(name, 0.0), list(metrics.values())))
+        assert abs(results[-1][0] - before).max() > 1e-3
+        assert {"all-reduce" in program.as_text() for program in population.compiled._programs.values()} == {is_split}
+    for on_one, on_two in zip(*results, strict=True):
+        np.testing.assert_allclose(on_two, on_one, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("names", "found"),
+    [
+        ("cpu:1,0", [1, 0]),
+        ("cpu:0, cpu:1", [0, 1]),
+        ("cpu:1,1", "twice"),
+        ("cpu:0,2", "no device"),
+        ("cpu:-1", "no device"),
+    ],
+)
+def test_devices_are_named_as_a_list(names, found):
+    if isinstance(found, str):
+        with pytest.raises(canter.UsageError, match=found):
+            find_devices(names)
+    else:
+        assert [device.id for device in find_devices(names)] == found
 
 
 def test_a_replay_that_fits_is_drawn_on_the_device_and_gives_the_same_run(tmp_path, monkeypatch):
@@ -64,8 +110,8 @@ def test_stacked_policies_draw_from_replays_on_the_device(monkeypatch):
     for chunk in (1, 16):
         with canter.Trainer(partial(toy_games.CartPoles, 3), DQN, policy_for=str, workers=0) as trainer:
             [population] = trainer._policies.populations
-            update, device = population.learner.update, jax.devices()[0]
-            population.compiled = compiled.Compiled(update, device, Timings(), work=0, chunk=chunk)
+            update, devices = population.learner.update, jax.devices()[:1]
+            population.compiled = compiled.Compiled(update, devices, Timings(), Work(0), chunk=chunk)
             trainer.train(40)
             results.append(population.weights("cart_2", 0.0))
     np.testing.assert_allclose(*results, atol=1e-5)
@@ -73,10 +119,10 @@ def test_stacked_policies_draw_from_replays_on_the_device(monkeypatch):
 
 @pytest.mark.parametrize(("policies", "stacked"), [(1, 1), (2, 2), (5, 8), (40, 16)])
 def test_few_policies_are_not_padded_to_many(policies, stacked):
-    add = compiled.Compiled(lambda state, job: (state, job.sum()), jax.devices()[0], Timings(), work=0, chunk=16)
+    add = compiled.Compiled(lambda state, job: (state, job.sum()), jax.devices()[:1], Timings(), Work(0), chunk=16)
     results = add([{"own": np.full(2, k)} for k in range(policies)], [np.full(3, k) for k in range(policies)])
     assert [(state["own"][0], total) for state, total in results] == [(k, 3 * k) for k in range(policies)]
-    assert [chunk for _, chunk in add._programs] == [stacked]
+    assert [chunk for _, chunk, _ in add._programs] == [stacked]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +131,7 @@ def test_few_policies_are_not_padded_to_many(policies, stacked):
 )
 def test_jax_takes_memory_as_it_needs_it_unless_the_user_has_chosen(chosen, preallocates, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(chosen))
-    find_device(None)
+    find_devices(None)
     assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocates
 
 
@@ -99,7 +145,7 @@ def test_an_encoder_of_unknown_cost_may_use_every_core():
 
     def limits(encoder):
         with canter.Trainer("CartPole-v1", network=canter.Network(encoder=encoder), workers=0) as trainer:
-            return trainer._policies.populations[0].compiled._options.keys() - {"xla_cpu_prefer_vector_width"}
+            return trainer._policies.populations[0].compiled._options[False].keys() - {"xla_cpu_prefer_vector_width"}
 
     assert limits(None)
     assert not limits(Encoder())

@@ -11,6 +11,7 @@ from helpers import assert_same
 import canter
 from canter.data.timings import Timings
 from canter.learn.backend.compiled import Compiled
+from canter.learn.backend.options import Work
 from canter.learn.population import Population
 
 QUICK = canter.PPO(rollout_steps=24, minibatch_size=16, epochs=2)
@@ -28,13 +29,13 @@ def test_a_policy_gets_the_same_update_in_a_population_as_alone(chunk):
             trainer._policies.populations,
             trainer._parts.envs.sampler.policy_ids,
         )
-        device = jax.devices()[0]
+        devices = jax.devices()[:1]
     assert len(set(batch.active.sum(0))) > 2  # They have played unevenly.
-    crowd.compiled = Compiled(crowd.learner.update, device, Timings(), work=0, chunk=chunk)
+    crowd.compiled = Compiled(crowd.learner.update, devices, Timings(), Work(0), chunk=chunk)
     crowd.learn(batch, ids, 0.0)
     algorithm = trainer.settings.algorithm
     alone = Population(
-        algorithm, crowd.model, batch.group, 2, seed=0, clip_rewards=False, device=device, timings=Timings()
+        algorithm, crowd.model, batch.group, 2, seed=0, clip_rewards=False, devices=devices, timings=Timings()
     )
     alone.add("cart_3")
     before = alone.weights("cart_3", 0.0)
@@ -45,7 +46,7 @@ def test_a_policy_gets_the_same_update_in_a_population_as_alone(chunk):
 
 
 def test_sizes_that_grow_a_hundredfold_compile_at_most_eight_times():
-    compiled = Compiled(lambda state, job: (state, job.sum()), jax.devices()[0], Timings(), work=0)
+    compiled = Compiled(lambda state, job: (state, job.sum()), jax.devices()[:1], Timings(), Work(0))
     for rows in np.geomspace(2000, 200_000, 60).astype(int):
         assert compiled([{}], [np.ones(rows)])[0][1] == rows
     assert compiled.compiles <= 8

@@ -14,7 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import psutil
 
 from canter.cli import evaluate, video
@@ -24,7 +23,6 @@ from canter.cli.train_flags import SharedFlags, among, folder_name, given_algori
 from canter.collect.reuse import reusing
 from canter.envs.lookup import resolve
 from canter.errors import UsageError, as_seconds, require_count
-from canter.learn.backend.device import keep_compiled_updates
 from canter.learn.catalogue import algorithm_name, find_algorithm, recall_algorithm
 from canter.learn.interface.algorithm import replaced
 from canter.learn.interface.offline import OfflineAlgorithm
@@ -86,7 +84,6 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
         raise UsageError("With --seeds, --resume needs --out: the folder that holds the runs.")
     if not (command.resume or given.get("env") or given.get("demonstrations")):
         raise UsageError("Name an env, as in: canter train CartPole-v1")
-    keep_compiled_updates(platformdirs.user_cache_path("canter"))
     with _folder(given) as out:
         if command.seeds:
             return 0, _train_seeds(command, given, out)

@@ -4,13 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-import platformdirs
-
 from canter.cli.display import Display
 from canter.cli.flags import typed
 from canter.cli.train_flags import SharedFlags, among, folder_name, given_algorithm, given_settings, run_settings
 from canter.errors import UsageError
-from canter.learn.backend.device import keep_compiled_updates
 from canter.nets.network import Network
 from canter.study.space import default_space
 from canter.study.tuning import described, tune
@@ -39,7 +36,6 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     command = Command(**among(given, Command))
     if not given.get("env"):
         raise UsageError("Name an env, as in: canter tune CartPole-v1 --trials 20")
-    keep_compiled_updates(platformdirs.user_cache_path("canter"))
     algorithm = given_algorithm(command.algo, given)
     out = command.out or f"studies/{folder_name(given['env'])}-{folder_name(command.algo)}"
     print(f"Tuning in {out}", flush=True)

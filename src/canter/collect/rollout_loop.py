@@ -17,6 +17,7 @@ from canter.envs.buffers import StepBuffers
 from canter.envs.env_batch import Actions
 from canter.machine import one_blas_thread
 from canter.nets.model import Model
+from canter.steps import kernel, plain
 
 _ACTING_MARK = (1, 1, 1)
 
@@ -160,36 +161,29 @@ class RolloutBuffer:
 
     def __init__(self, actor: Actor, steps: int) -> None:
         self._buffers = buffers = actor.buffers
-        self.act, self._size, self._states = actor.act, actor.columns, list(actor.inputs.values())
+        self.act, self._states = actor.act, list(actor.inputs.values())
         current, self._final = buffers.inputs | actor.inputs, list((buffers.finals | actor.inputs).values())
         inputs = {name: np.empty((steps + 1, *now.shape), now.dtype) for name, now in current.items()}
-        self._copies = [(_flat(inputs[name]), _flat(now), now.size) for name, now in current.items()]
         outputs, extras = actor.begin(steps)
-        outputs[REWARD] = reward = np.empty((steps, self._size))
+        outputs[REWARD] = reward = np.empty((steps, actor.columns))
         outputs[TERMINATED], outputs[TRUNCATED] = self._terminated, self._truncated = np.zeros((2, *reward.shape), bool)
-        self._rewards, self._reward_now = reward.ravel().data, buffers.reward.data
         self.recording = Recording(buffers, inputs, outputs, extras)
-        for stored, now, size in self._copies:
-            stored[:size] = now
+        for name, now in current.items():
+            inputs[name][0] = now
+        pairs = [(reward, buffers.reward), *((inputs[name][1:], now) for name, now in current.items())]
+        self._copy = (plain if any(now.dtype.hasobject for now in current.values()) else kernel).recorder(pairs)
 
     def record(self, t: int) -> None:
-        buffers, size = self._buffers, self._size
-        self._rewards[t * size : (t + 1) * size] = self._reward_now
-        if buffers.ended:
+        buffers = self._buffers
+        if ended := buffers.ended:
             self._terminated[t], self._truncated[t] = buffers.terminated, buffers.truncated
-            ended = (buffers.terminated | buffers.truncated).nonzero()[0]
-            self.recording.finals[t] = [cells.take(ended, 0) for cells in self._final]
+            in_order = (buffers.terminated | buffers.truncated).nonzero()[0]
+            self.recording.finals[t] = [cells.take(in_order, 0) for cells in self._final]
         for state in self._states:
-            if buffers.ended or len(buffers.just_reset):
-                state[buffers.ended] = state[buffers.just_reset] = 0
-        for stored, now, size in self._copies:
-            stored[(t + 1) * size : (t + 2) * size] = now
+            if ended or len(buffers.just_reset):
+                state[ended] = state[buffers.just_reset] = 0
+        self._copy(t)
 
     def finish(self, steps: int) -> Trajectory:
         inputs, finals, outputs = self.recording.steps(0, steps)
         return Trajectory(self._buffers.pack(inputs), self._buffers.pack(finals), outputs)
-
-
-def _flat(array: Array) -> Any:
-    """A flat view. A memoryview copies faster than NumPy, whose code an env's step pushes out of the caches."""
-    return array.ravel().data if array.dtype.isnative and not array.dtype.hasobject else array.ravel()

@@ -1,6 +1,6 @@
 """`RolloutSampler`: what `Collector`, `Trainer` and the doctor get their batches from."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Literal, TypeAlias
 
@@ -238,6 +238,7 @@ def open_pool(
     restarts: int = 0,
     num_envs: int | None = None,
     step_in_caller: bool = False,
+    meanwhile: Callable[[], object] = bool,
 ) -> WorkerPool:
     """Envs that have been reset with `seeds`, ready for rollouts. The arguments are `WorkerPool`'s."""
     if isinstance(info_keys, str):
@@ -259,6 +260,7 @@ def open_pool(
         check=_require_alike,
         num_envs=num_envs,
         step_in_caller=step_in_caller,
+        meanwhile=meanwhile,
     )
 
 

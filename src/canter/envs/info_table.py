@@ -47,11 +47,17 @@ class Unshared(NamedTuple):
 
 
 class InfoTable:
-    """The latest info of each of some envs, rows `rows` of a table for `size`."""
+    """The latest info of each of some envs, rows `rows` of a table for `size`.
+
+    Attributes:
+        arrays: The number of each row's form, and its packed values.
+        usual: The latest form that is all numbers, as the kernel's `stepper` takes it.
+    """
 
     def __init__(self, size: int, rows: slice, allocate: Allocate) -> None:
-        self.form_numbers = allocate((size,), np.int64)[rows].data
-        self._packed = allocate((size, _ROW_BYTES), np.uint8)[rows].reshape(-1).data
+        self.arrays = numbers, packed = allocate((size,), np.int64)[rows], allocate((size, _ROW_BYTES), np.uint8)[rows]
+        self.form_numbers, self._packed = numbers.data, packed.reshape(-1).data
+        self.usual: list[Any] = []
         self._forms: dict[int, _Form] = {}
         self._by_signature: dict[tuple[Any, ...], _Form] = {}
         self._rest: dict[int, dict[Any, Any]] = {}
@@ -72,7 +78,9 @@ class InfoTable:
             except struct.error:  # An int of more than 64 bits.
                 form = None
         self.form_numbers[row] = form.number if form else _UNPACKED
-        if not (form and form.whole):
+        if form and form.whole:
+            self.usual[:] = form.number, tuple(info), form.kinds, form.struct.format.encode()
+        else:
             rest = {key: info[key] for key, kind in zip(info, form.kinds, strict=True) if not kind} if form else info
             self._rest[row] = self.unshared.rest[row] = copy.deepcopy(rest)
 

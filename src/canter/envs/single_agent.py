@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from canter.data.group import Group, MaskSource
+from canter.data.group import INFO, Group, MaskSource
 from canter.envs.env_batch import (
     STEP_RESULT,
     Actions,
@@ -20,6 +21,7 @@ from canter.envs.env_batch import (
 from canter.envs.observation_writer import MASK_METHOD, find_mask
 from canter.envs.step_timer import Step
 from canter.errors import UsageError
+from canter.steps import kernel
 
 
 class GymnasiumBatch(EnvBatch):
@@ -28,31 +30,33 @@ class GymnasiumBatch(EnvBatch):
     _resetting: int | None = None
 
     def _step(self, steps: list[Step], actions: Any) -> None:
-        buffers, observe, rewards = self._buffers, self._observe[0], self._rewards
-        if buffers.ended:
+        if self._buffers.ended:
             self._clear()
         try:
-            for at, step, action in zip(self._places, steps, actions):  # noqa: B905 (strict costs an exception)
-                result = step(action)
-                try:
-                    obs, rewards[at], terminated, truncated, info = result
-                except (TypeError, ValueError, Warning):
-                    obs, reward, terminated, truncated, info = unpack(result, *STEP_RESULT)
-                    rewards[at] = as_reward(reward)
-                try:
-                    goes_on = not (terminated or truncated)
-                except ValueError:
-                    require_flag("terminated", terminated)
-                    require_flag("truncated", truncated)
-                    raise
-                if goes_on:
-                    observe(at, obs, info)
-                else:
-                    self._end(at, obs, terminated, truncated, info)
+            self._step_each(steps, actions)
         except Exception as error:
+            at = int(self._stepping[0])
             name_env_in(error, self.indices[at], "reset" if self._resetting == at else "step")
             self._resetting = None
             raise
+
+    def _take(self, at: int, result: Any) -> None:
+        """Checks and stores what an env's `step` has returned."""
+        try:
+            obs, self._rewards[at], terminated, truncated, info = result
+        except (TypeError, ValueError, Warning):
+            obs, reward, terminated, truncated, info = unpack(result, *STEP_RESULT)
+            self._rewards[at] = as_reward(reward)
+        try:
+            goes_on = not (terminated or truncated)
+        except ValueError:
+            require_flag("terminated", terminated)
+            require_flag("truncated", truncated)
+            raise
+        if goes_on:
+            self._observe[0](at, obs, info)
+        else:
+            self._end(at, obs, terminated, truncated, info)
 
     def cut(self, last_obs: Mapping[int, Any]) -> None:
         """Stands in for a step after a restart: ends as truncated the episodes that these lost envs had open."""
@@ -102,8 +106,13 @@ class GymnasiumBatch(EnvBatch):
             self._observation_writers(final=False),
             self._observation_writers(final=True),
         )
-        self._buffers = self.group_buffers[0]
-        self._places = range(len(self.envs))
+        self._buffers = buffers = self.group_buffers[0]
+        self._stepping, layout = np.zeros(1, np.int64), buffers.group.obs
+        at_every_step = buffers.inputs.keys() - ({INFO} if self.config.final_infos_only else set())
+        obs = buffers.inputs[layout.name] if layout.dense and at_every_step == {layout.name} else None
+        table = buffers.tables[0] if buffers.tables else None
+        usual_info, infos = (table.usual, table.arrays) if table else ([], (None, None))
+        self._step_each = kernel.stepper(self._take, usual_info, self._stepping, buffers.reward, obs, *infos)
         self._rewards: Any = self._buffers.reward.data  # A memoryview takes a float three times faster than an array.
         self._one_leaf = self._buffers.group.action.is_leaf and self._buffers.group.action.name
         self._real_steps: dict[int, Any] = {}

@@ -14,12 +14,12 @@ _EPOCHS, _LEAST_UPDATES, _MOST_UPDATES = 60, 500, 5000
 _CLONING = BC(learning_rate=[(0, 3e-3), (1, 1e-4)], minibatch_size=128)
 
 
-def clone(population: Population, names: list[str], steps: Steps, group: Group, device: Any, timings: Timings) -> None:
+def clone(population: Population, names: list[str], steps: Steps, group: Group, devices: Any, timings: Timings) -> None:
     """Trains their actors by `BC`, with the statistics that they have. Optimisers and critics stay as they are."""
     group = copy.copy(group)
     group.state_space = None
     pupils = Population(
-        _CLONING, population.model, group, 1, seed=0, clip_rewards=False, device=device, timings=timings
+        _CLONING, population.model, group, 1, seed=0, clip_rewards=False, devices=devices, timings=timings
     )
     pupils.set_demonstrations(steps)
     for name in names:

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
-import optax
-
 from canter.errors import require_between, require_choice, require_counts, require_positive
+from canter.learn.backend.deferred import jnp, optax
 from canter.learn.interface.off_policy import OffPolicyAlgorithm, Transitions
 from canter.learn.interface.schedules import OpenInt
 from canter.learn.interface.trainable import Loss, Trainable

@@ -2,8 +2,7 @@
 
 import dataclasses
 import hashlib
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ from canter.learn.interface.algorithm import algorithm_at, with_settings
 from canter.learn.interface.batches import Windows
 from canter.learn.interface.offline import OfflineAlgorithm
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
+from canter.learn.recipe import Recipe
 from canter.learn.sources.demonstrations import Demonstrations, as_experience
 from canter.learn.sources.experience import RETURNS, Experience, divide
 from canter.learn.sources.hindsight import Hindsight
@@ -41,6 +41,7 @@ from canter.nets.model import LAST_BIAS, LAST_LAYER, Model
 from canter.nets.ops import Params
 
 _JOBS_AT_ONCE = 64
+_STEPS_IN_A_HURRY = 30_000  # By then a hasty compile has cost as much as a thorough one would.
 _LESSON = BC(minibatch_size=64)  # How minibatches to imitate are drawn.
 
 Metrics = dict[str, float]
@@ -75,7 +76,7 @@ class Population:
         *,
         seed: int,
         clip_rewards: bool,
-        device: Any,
+        devices: Sequence[Any],
         timings: Timings,
         critic_fields: Space | None = None,
         hindsight: Hindsight | None = None,
@@ -83,7 +84,7 @@ class Population:
         alternates: bool = False,
     ) -> None:
         self.model, self._algorithm, self._seed = model, algorithm, seed
-        self._hindsight, self._device, self._costs = hindsight, device, costs
+        self._hindsight, self._device, self._costs = hindsight, devices[0], costs
         self._alternates = alternates
         self._demonstrations: Demonstrations | None = None
         self._columns, self._is_on_policy = num_envs * len(group.agents), isinstance(algorithm, OnPolicyAlgorithm)
@@ -94,13 +95,9 @@ class Population:
         if group.mask_source:
             self._leaves.append(Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool)))
         self._require_trainable()
-        traced = traced_settings(algorithm)
-        self.learner = Learner(algorithm, model, self._critic, traced, self._made_up_windows())
-        work = model.multiplications * algorithm.minibatch_size if model.features.is_work_known else math.inf
-        self.compiled = Compiled(self.learner.update, device, timings, work=work)
-        fixed = {name: value for name, value in vars(algorithm).items() if name not in traced}
-        forms = model.observation_space, model.action.space, critic_fields, group.state_space, group.mask_source
-        self.recipe = type(algorithm), fixed, traced, model.network, model.options, forms, self._columns, device
+        self.learner = Learner(algorithm, model, self._critic, traced_settings(algorithm), self._made_up_windows())
+        self.recipe = Recipe.of(algorithm, model, group, critic_fields, self._columns, devices)
+        self.compiled = Compiled(self.learner.update, devices, timings, self.learner.work, name=self.recipe.name())
         self.normalizer = Normalizer(
             model, algorithm.gamma, self._columns, by_return=self._is_on_policy, clip_rewards=clip_rewards
         )
@@ -260,7 +257,7 @@ class Population:
             state.source = self.new_source()
             self._start_values(state, guidance.pay.of(experience.outputs), experience.outputs[TERMINATED])
         state.source.add(experience)
-        if state.transitions < self._algorithm._warm_up(progress) and not state.arrays[STEPS]:
+        if state.transitions < self._algorithm._warm_up(progress) and not int(state.arrays[STEPS]):
             return
         state.explored = max(progress, state.explored or 0.0)
         intervals = {name: spec.target_interval for name, spec in self.learner.specs.items() if spec.target_interval}
@@ -301,7 +298,9 @@ class Population:
             jobs = {name: job for name, job in taken.items() if job is not None}
             for name in taken.keys() - jobs.keys():
                 del queues[name]
-            results = self.compiled([self.states[name].arrays for name in jobs], list(jobs.values()))
+            states = [self.states[name].arrays for name in jobs]
+            in_a_hurry = len(self.states) == 1 and all(int(state[STEPS]) < _STEPS_IN_A_HURRY for state in states)
+            results = self.compiled(states, list(jobs.values()), in_a_hurry)
             for name, (arrays, report) in zip(jobs, results, strict=True):
                 self._require_finite(name, report)
                 self.states[name].arrays = arrays

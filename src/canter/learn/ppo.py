@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
-
 from canter.errors import require_between, require_choice, require_positive
+from canter.learn.backend.deferred import jnp
 from canter.learn.interface.on_policy import Minibatch, OnPolicyAlgorithm, Rollout
 from canter.learn.interface.schedules import OpenFloat, OpenInt, OpenSchedule, Schedule, require_schedule
 from canter.learn.interface.trainable import Loss

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
-
 from canter.errors import require_between
+from canter.learn.backend.deferred import jnp
 from canter.learn.interface.off_policy import OffPolicyAlgorithm, Transitions
 from canter.learn.interface.schedules import OpenInt
 from canter.learn.interface.trainable import Loss, Trainable

@@ -26,11 +26,10 @@ _MOST_PARAMETERS = 1 << 17  # Past this the arithmetic outweighs NumPy's calls, 
 
 def serves(model: Model) -> bool:
     """Whether the model is just dense layers over one field of floats."""
-    reader, network = model.features.sole_reader, model.network
+    reader = model.features.sole_reader
     reads_floats = type(reader) is Numbers and reader.leaf.dtype in (np.float32, np.float64) and reader.size > 0
     is_small = model.packing.size <= _MOST_PARAMETERS
-    is_plain = network.activation in ("tanh", "relu") and not (model.memory_size or network.layer_norm)
-    return IS_BUILT and reads_floats and is_small and is_plain
+    return IS_BUILT and reads_floats and is_small and model.is_plain and not model.memory_size
 
 
 class Kernel:

@@ -100,6 +100,14 @@ class Model:
         """Roughly the cost of one action."""
         return self.packing.size + self.features.multiplications
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is just dense layers with tanh or ReLU, over numbers and choices."""
+        network = self.network
+        return (
+            self.features.is_flat and network.activation in ("tanh", "relu") and not (self.lstms or network.layer_norm)
+        )
+
     def bind(self, ops: Ops, params: Params) -> Forward:
         features, actor = self.features.bind_with_entities(ops, params), self.bind_actor(ops, params)
         lstms, frames, xp = [lstm.bind(ops, params) for lstm in self.lstms], self.frames, ops.xp

@@ -104,8 +104,8 @@ class Run:
     """The same seed and workers give the same run."""
     normalize: bool | None = field(default=None, metadata=FIXED)
     """Scale rewards and standardise observations. By default on, but an encoder of your own gets the env's units."""
-    overlap: bool = False
-    """Collect the next rollout, with weights one round old, while the learner updates."""
+    overlap: bool | None = None
+    """Collect the next rollout, with weights one round old, while the learner updates. By default if off-policy."""
     eval_env: EnvLike | None = field(default=None, metadata=APART)
     """The env to evaluate on, if it is not the one trained on."""
     eval_env_kwargs: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
@@ -141,7 +141,7 @@ class Run:
     workers: Workers = field(default=None, metadata=APART)
     """Worker processes. By default one per usable core, and at most one per env. 0 runs the envs in this process."""
     device: str | None = field(default=None, metadata=APART)
-    """Where to learn: cpu, gpu or gpu:N. By default a GPU, if JAX has one."""
+    """Where to learn: cpu, gpu, gpu:1, or gpu:0,1 to share each minibatch. By default a GPU, if JAX has one."""
     act_in: Literal["workers", "caller"] | None = None
     """Where the policy acts. By default in the workers, unless the network is heavy."""
     timeout: float | None = None
@@ -161,9 +161,9 @@ class Run:
         require_counts(self, "checkpoint_every")
         require_counts(self, "num_envs", "total_steps", "eval_episodes", "patience", optional=True)
         require_counts(self, "eval_every", least=0, optional=True)
-        for name in ("overlap", "masks", "atari", "minimize"):
+        for name in ("masks", "atari", "minimize"):
             require_choice(name, getattr(self, name), (False, True))
-        for name in ("normalize", "self_play"):
+        for name in ("normalize", "overlap", "self_play"):
             require_choice(name, getattr(self, name), (None, False, True))
         require_choice("act_in", self.act_in, (None, "workers", "caller"))
         if self.overlap and self.act_in == "caller":

@@ -17,7 +17,7 @@ from canter.data.group import MASK_KEY, Group
 from canter.data.timings import Timings
 from canter.envs.lookup import asked_for
 from canter.errors import UsageError
-from canter.learn.backend.device import find_device
+from canter.learn.backend.device import find_devices
 from canter.learn.catalogue import describe_algorithm, recall_algorithm, require_algorithm
 from canter.learn.interface.algorithm import require_schedulable, warn_of_undeclared_settings
 from canter.learn.interface.offline import OfflineAlgorithm
@@ -107,7 +107,7 @@ def build_populations(
             run.num_envs or 1,
             seed=run.seed,
             clip_rewards=run.atari,
-            device=find_device(run.device),
+            devices=find_devices(run.device),
             timings=timings,
             critic_fields=select(group.obs.space, run.critic_keys, "critic_keys") if run.critic_keys else None,
             costs=len(run.constraints),
@@ -181,7 +181,7 @@ def _actor_keys(run: Run, group: Group) -> Sequence[Any] | None:
 
 def describe(run: Run, workers: int) -> dict[str, Any]:
     """The run's record, as `run.json` has it."""
-    machine = {"workers": workers, "device": find_device(run.device).platform}
+    machine = {"workers": workers, "device": find_devices(run.device)[0].platform}
     folder = None if run.out is None else str(Path(run.out).expanduser().resolve())
     more = {"algorithm": describe_algorithm(run.algorithm), "folder": folder, "machine": machine}
     return run.header() | more | {"versions": _versions()}

@@ -16,7 +16,9 @@ from canter.envs import attributes
 from canter.envs.global_random import restoring_globals
 from canter.envs.lookup import asked_for
 from canter.errors import UsageError
-from canter.learn.backend.device import device_binder, find_device
+from canter.learn.backend.deferred import import_jax
+from canter.learn.backend.device import device_binder, find_devices, share_device_memory
+from canter.learn.interface.off_policy import OffPolicyAlgorithm
 from canter.store.run import Purpose, Run
 from canter.train.policies import PolicyMap
 
@@ -34,13 +36,14 @@ class TrainingEnvs:
         workers: How many there are, or 0 if the envs are in this process.
         goal_env: With `her`, an env in this process that computes rewards.
         attributes: Those that the user has set in them.
+        overlaps: Whether they step on while the learner updates.
         is_local: Whether they are on this machine.
         is_altered: Whether the user has changed them, so that a new copy would not be the same task.
     """
 
     def __init__(self, run: Run, steps: int, timings: Timings, default_num_envs: int) -> None:
         self._run, self._timings, self.reusable, self.is_closed = run, timings, reusable(), False
-        self._device, self._factories = find_device(run.device), run.factories(default_num_envs)
+        self._factories = run.factories(default_num_envs)
         self._matchmaking = np.random.default_rng(run.seeds(Purpose.MATCHMAKING, 1, steps))
         self.attributes: dict[str, Any] = {}
         self.goal_env: Any = None
@@ -54,9 +57,11 @@ class TrainingEnvs:
 
     def _open(self, steps: int) -> None:
         run = self._run
+        share_device_memory()
         self.pool = self.reusable.pool(
             self._factories,
             partial(run.seeds, Purpose.ENVS, steps=steps),
+            meanwhile=import_jax,
             num_envs=asked_for(run.env, run.num_envs),
             workers=run.workers,
             masks=run.masks,
@@ -81,7 +86,10 @@ class TrainingEnvs:
         """For the run's algorithm and network, which may have changed. Open episodes go on."""
         self._run, place = run, "workers" if run.overlap else run.act_in
         self.sampler.require_room(run.algorithm.rollout_steps, "rollout_steps")
-        self.sampler.set_actors(self._policies.models, place, device_binder(self._device))
+        self.sampler.set_actors(self._policies.models, place, device_binder(find_devices(run.device)[0]))
+        # Replay is stale anyway. A policy gradient would learn less from each step, and its workers fill the cores.
+        gains = isinstance(run.algorithm, OffPolicyAlgorithm) and self.place == "workers" and self.workers > 0
+        self.overlaps = gains if run.overlap is None else run.overlap
         self._are_new = True
         self._sampled_ahead: list[Batch] | None = None
         self._policies.note_gap()
@@ -125,7 +133,7 @@ class TrainingEnvs:
             if error := find_fault(batches):
                 sampler.discard_episodes()
                 raise error
-            if not self._run.overlap or is_last:
+            if not self.overlaps or is_last:
                 return batches, learn(batches, sampler.policy_ids)
             self._send_weights()
             # The learner takes the other thread, so that this one can supervise the workers and hear Ctrl-C.

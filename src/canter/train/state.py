@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from canter.data.ragged import Array
 from canter.errors import UsageError
+from canter.learn.backend.deferred import jax
 from canter.learn.train_state import TrainState
 from canter.policy import Policy
 from canter.store.checkpoint import Checkpoint, write_checkpoint

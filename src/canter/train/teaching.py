@@ -13,7 +13,7 @@ from canter.collect.fixed_players import FixedPlayer, as_player, names_code
 from canter.data.group import REWARD
 from canter.data.timings import Timings
 from canter.errors import UsageError
-from canter.learn.backend.device import find_device
+from canter.learn.backend.device import find_devices
 from canter.learn.cloning import clone
 from canter.learn.interface.off_policy import OffPolicyAlgorithm
 from canter.learn.interface.offline import OfflineAlgorithm
@@ -134,7 +134,7 @@ class Teaching:
     def _clone(self, run: Run, policies: PolicyMap, names: list[str], steps: Steps) -> bool:
         """Says whether there was anything to copy. Imitating noise would only hold a policy back."""
         untaught, policy = {name: policies.state(name).arrays for name in names}, policies[names[0]]
-        clone(policies.populations[0], names, steps, policies.groups[0], find_device(run.device), self._timings)
+        clone(policies.populations[0], names, steps, policies.groups[0], find_devices(run.device), self._timings)
         if self._held_out and self._held_out.error(policies[names[0]]) > _MOST_ERROR_LEFT * self._held_out.error(
             policy
         ):

@@ -21,7 +21,8 @@ from canter.envs.env_batch import EnvDescription
 from canter.envs.lookup import EnvLike, factories
 from canter.errors import UsageError, require_choice, require_count
 from canter.machine import usable_cores
-from canter.vector.core import VectorCore
+from canter.vector.core import VectorCore, open_envs
+from canter.vector.first_ready import FirstReady
 
 Infos = dict[str, Any]
 
@@ -77,7 +78,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         if not isinstance(autoreset_mode, AutoresetMode):
             require_choice("autoreset_mode", autoreset_mode, [mode.value for mode in AutoresetMode])
         self.num_envs, self.autoreset_mode = len(self.env_fns), AutoresetMode(autoreset_mode)
-        self._core = VectorCore(
+        self._core = open_envs(
             self.env_fns,
             self.autoreset_mode,
             self._take_spaces,
@@ -87,10 +88,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             step_in_caller=step_in_caller,
         )
         self.action_space = self._core.batched_action_space
-        self._buffers, self._same_step = self._core.buffers, self.autoreset_mode is AutoresetMode.SAME_STEP
+        self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         self._pending: str | None = None
-        layout = self._buffers.group.obs
-        self._sole_array = self._buffers.inputs[layout.name] if layout.is_leaf and layout.dense else None
+        self._first_ready: FirstReady | None = None
+        layout = self._core.buffers.group.obs
+        self._sole_array = layout.name if layout.is_leaf and layout.dense else None
 
     def _take_spaces(self, descriptions: list[EnvDescription]) -> None:
         observed = [description.groups[0].obs.space for description in descriptions]
@@ -122,6 +124,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
 
     def reset_async(self, seed: int | Sequence[int | None] | None = None, options: Infos | None = None) -> None:
         self._require_idle("reset_async")
+        self._return_to_lockstep()
         if seed is None or isinstance(seed, int | np.integer):
             seed = [None if seed is None else int(seed) + env for env in range(self.num_envs)]
         if len(seed) != self.num_envs:
@@ -136,32 +139,78 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
         with self._waiting("reset", timeout) as deadline:
             self._core.reset_wait(deadline)
-        return self._observations(), batch_infos(
+        return self._observations(self._core), batch_infos(
             ((e, self._core.infos.read(e)) for e in self._reset_envs), self.num_envs
         )
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Infos]:
-        if self._pending or self.closed:
-            self._require_idle("step")
+        if self._pending or self._first_ready or self.closed:
+            self._require_lockstep("step")
         self._core.step_async(actions)
         self._core.step_wait()
-        return self._stepped()
+        return self._stepped(self._core)
 
     def step_async(self, actions: Any) -> None:
-        self._require_idle("step_async")
+        self._require_lockstep("step_async")
         self._core.step_async(actions)
         self._pending = "step"
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos]:
         with self._waiting("step", timeout) as deadline:
             self._core.step_wait(deadline)
-        return self._stepped()
+        return self._stepped(self._core)
 
-    def _stepped(self) -> tuple[Any, Array, Array, Array, Infos]:
-        core, buffers = self._core, self._buffers
-        infos = core.infos.batch()
+    def async_reset(self, seed: int | Sequence[int | None] | None = None, options: Infos | None = None) -> None:
+        """Resets every env, for `recv` to give the first observations. The name is EnvPool's."""
+        if options is not None and "reset_mask" in options:
+            raise UsageError("async_reset resets every env, so it takes no reset_mask.")
+        self.reset(seed=seed, options=options)
+        self._first_ready = FirstReady(self._core)
+        self._first_ready.offer_all()
+
+    def send(self, actions: Any, env_id: Any = None) -> None:
+        """Starts a step of the envs that `recv` has named in `infos["env_id"]`, or by default of all."""
+        if self._pending or self.closed:
+            self._require_idle("send")
+        self._first_ready = self._first_ready or FirstReady(self._core)
+        self._first_ready.send(actions, env_id)
+
+    def recv(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos]:
+        """What `step` gives, but only for the envs of the worker that is ready first. `infos["env_id"]` names them."""
+        if self._pending or self.closed:
+            self._require_idle("recv")
+        self._first_ready = self._first_ready or FirstReady(self._core)
+        try:
+            core, env_ids = self._first_ready.receive(None if timeout is None else time.monotonic() + timeout)
+        except multiprocessing.TimeoutError as error:
+            error.args = error.args or (f"recv has timed out after {timeout} s.",)
+            raise
+        results = self._stepped(core)
+        if "env_id" in results[4]:
+            raise UsageError("The env's own info has the key env_id, in which recv names the envs. Rename it.")
+        results[4]["env_id"] = env_ids
+        return results
+
+    def _require_lockstep(self, doing: str) -> None:
+        self._require_idle(doing)
+        if self._first_ready and not self._first_ready.is_idle:
+            raise AlreadyPendingCallError(f"{doing} cannot come before recv has given all that was sent.", "send")
+        self._return_to_lockstep()
+
+    def _return_to_lockstep(self) -> None:
+        first_ready, self._first_ready = self._first_ready, None
+        if first_ready:
+            first_ready.hand_back()
+
+    def _require_free_workers(self, doing: str) -> None:
+        self._require_idle(doing)
+        if self._first_ready:
+            self._first_ready.finish_steps()
+
+    def _stepped(self, core: VectorCore) -> tuple[Any, Array, Array, Array, Infos]:
+        buffers, infos = core.buffers, core.infos.batch()
         if buffers.ended and self._same_step:
-            final_obs = np.empty(self.num_envs, object)
+            final_obs = np.empty(core.num_envs, object)
             for env in buffers.ended:
                 final_obs[env] = core.final_obs(env)
             ended = buffers.terminated | buffers.truncated
@@ -172,12 +221,18 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
                 "final_info": final_info,
                 "_final_info": ended.copy(),
             }
-        return self._observations(), buffers.reward.copy(), buffers.terminated.copy(), buffers.truncated.copy(), infos
+        return (
+            self._observations(core),
+            buffers.reward.copy(),
+            buffers.terminated.copy(),
+            buffers.truncated.copy(),
+            infos,
+        )
 
-    def _observations(self) -> Any:
-        if self._sole_array is not None and self.copy:
-            return self._sole_array.copy()
-        layout, cells = self._buffers.group.obs, self._buffers.inputs
+    def _observations(self, core: VectorCore) -> Any:
+        layout, cells = core.buffers.group.obs, core.buffers.inputs
+        if self._sole_array and self.copy:
+            return cells[self._sole_array].copy()
         return layout.join({leaf.name: self._batched(leaf, cells[leaf.name]) for leaf in layout.leaves})
 
     def _batched(self, leaf: Leaf, cells: Array) -> Any:
@@ -193,7 +248,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         return self.call_wait()
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        self._require_idle("call_async")
+        self._require_free_workers("call_async")
         if name in ("reset", "step", "close"):
             raise UsageError(f"call cannot be used for {name}: use the vector env's own {name}.")
         arguments = dict.fromkeys(range(self.num_envs), (name, args, kwargs))
@@ -211,7 +266,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
 
     def set_attr(self, name: str, values: Any) -> None:
         """A list or tuple has a value for each env. Anything else is set on all."""
-        self._require_idle("set_attr")
+        self._require_free_workers("set_attr")
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
         if len(values) != self.num_envs:

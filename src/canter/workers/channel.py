@@ -4,22 +4,21 @@ import io
 import pickle
 import pkgutil
 import struct
-import threading
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 import cloudpickle
 
+from canter.steps import kernel
+from canter.steps.plain import NONE_YET, SLEEPS
 from canter.workers.shared_memory import CACHE_LINE, aligned
-from canter.workers.system import Link, map_file, sleep_on_any, yield_core
+from canter.workers.system import Link, map_file, sleep_on_any
 
-NOTHING, MESSAGE, STEP, ADVANCE, CLOSE, DEAD = range(6)
+NOTHING, MESSAGE, STEP, ADVANCE, CLOSE, DEAD = *range(5), NONE_YET
 """What a request or a reply is. `DEAD` is never sent: it is what is received once the other end has died."""
 
-_SIGNAL, _TURN = 0x07, 0xF8
-"""The bits of the byte that each end posts. The rest count the requests, and a reply repeats its request's count."""
-_POSTED, _SLEEPS, _CLOSING = 0, 1, 2
+_CLOSING = 2  # Its place among an end's bytes.
 _SPIN_SECONDS = 0.002
 _MAX_WAITS_WITHOUT_SPINNING = 4096
 _HEADER = struct.Struct("qq")  # The bytes in use, and the number of parts.
@@ -50,41 +49,34 @@ class Channel:
 
     Args:
         file: The descriptor of the shared file, which grows as messages need.
+
+    Attributes:
+        is_ready: Says whether it is this end's turn.
+        receive: Gives the other end's signal, once `wait` or `spin` has said that there is one.
     """
 
     def __init__(self, link: Link, file: int, *, is_caller: bool) -> None:
         self._link, self.wake, self._file, self._is_caller = link, link.wake, file, is_caller
         self._pickler = cloudpickle.Pickler if is_caller else ReplyPickler
-        self._lock = threading.Lock()
         self._waits_without_spinning, self._penalty = 0, 0.0
         start = map_file(file, FIRST_FILE_BYTES)
         self.stack, lines = start[:STACK_BYTES], start[STACK_BYTES:_MESSAGE_START]
         self._ours, self._theirs = (lines[:CACHE_LINE], lines[CACHE_LINE:])[:: 1 if is_caller else -1]
         self._memory = start[_MESSAGE_START:]
+        self._attach()
+
+    def _attach(self) -> None:
+        self._signals = kernel.Signals(self._ours, self._theirs, self._is_caller)
+        self.is_ready, self.receive = self._signals.is_ready, self._signals.receive
 
     def unmap(self) -> None:
         """Lets go of the file, which on Windows lasts as long as any mapping of it."""
         self._ours, self._theirs = (memoryview(bytearray(line)) for line in (self._ours, self._theirs))
         self._memory = self.stack = memoryview(b"")
-
-    def _fence(self) -> None:
-        """Keeps every load and store before this ahead of every one after it, as other cores see them.
-
-        ARM may reorder any two, and x86 a store and a later load. Python has no fence, but this releases a lock and
-        then acquires it. On x86 each is a locked instruction. On AArch64 they are a store-release and then a
-        load-acquire, which may pass neither each other nor what is on their far sides.
-        """
-        with self._lock:
-            pass
-        with self._lock:
-            pass
+        self._attach()
 
     def send(self, signal: int) -> None:
-        self._fence()  # What has been written for the other end must be there before it sees the signal.
-        turn = self._ours[_POSTED] + _SIGNAL + 1 if self._is_caller else self._theirs[_POSTED]
-        self._ours[_POSTED] = turn & _TURN | signal
-        self._fence()  # With that in `wait`: either it sees the signal, or we see that it sleeps.
-        if self._theirs[_SLEEPS]:
+        if self._signals.post(signal):
             self.wake()
 
     def note_closing(self) -> None:
@@ -95,16 +87,6 @@ class Channel:
     def is_closing(self) -> bool:
         return bool(self._theirs[_CLOSING])
 
-    def is_ready(self) -> bool:
-        """Whether it is this end's turn: the caller has been answered, or the worker has been asked."""
-        return ((self._ours[_POSTED] ^ self._theirs[_POSTED]) & _TURN == 0) is self._is_caller
-
-    def receive(self) -> int:
-        """The other end's signal, once `wait` or `spin` has said that there is one."""
-        signal = self._theirs[_POSTED] & _SIGNAL if self.is_ready() else DEAD
-        self._fence()  # What it wrote must not be read before its signal.
-        return signal
-
     def wait(self, seconds: float | None) -> bool:
         """Sleeps for about that long at most, and says whether there is something for `receive`.
 
@@ -113,33 +95,30 @@ class Channel:
         if self.is_ready():
             return True
         try:
-            self._ours[_SLEEPS] = 1
-            self._fence()
+            self._ours[SLEEPS] = 1
+            self._signals.fence()
             while not (self.is_ready() or self._link.has_ended):
                 if not self._link.sleep(seconds):
                     return False
         finally:
-            self._ours[_SLEEPS] = 0
+            self._ours[SLEEPS] = 0
         return True
 
     def spin(self) -> bool:
         """A brief `wait` that does not sleep, since waking a sleeper costs more than a fast env's step.
 
-        It yields, as the other end may need this core. If another process takes the core instead, or the wait is long
-        anyway, spinning is a loss. It is then skipped for a number of waits that grows with each such loss.
+        If another process takes the core meanwhile, or the wait is long anyway, spinning is a loss.
+        It is then skipped for a number of waits that grows with each such loss.
         """
         if self._waits_without_spinning:
             self._waits_without_spinning -= 1
             return False
-        is_ready, deadline = self.is_ready, perf_counter() + _SPIN_SECONDS
-        while not (ready := is_ready()) and perf_counter() < deadline:
-            yield_core()
-        if perf_counter() < deadline:
+        if self._signals.spin(_SPIN_SECONDS):
             self._penalty *= 0.98
-        else:
-            self._waits_without_spinning = int(self._penalty)
-            self._penalty = min(4 * self._penalty + 2, _MAX_WAITS_WITHOUT_SPINNING)
-        return ready
+            return True
+        self._waits_without_spinning = int(self._penalty)
+        self._penalty = min(4 * self._penalty + 2, _MAX_WAITS_WITHOUT_SPINNING)
+        return False
 
     @property
     def is_spinning(self) -> bool:
@@ -186,15 +165,15 @@ def wait_for_any(channels: Sequence[Channel], seconds: float | None) -> list[int
     links = [channel._link for channel in channels]
     deadline = None if seconds is None else perf_counter() + seconds
     for channel in channels:
-        channel._ours[_SLEEPS] = 1
-    channels[0]._fence()
+        channel._ours[SLEEPS] = 1
+    channels[0]._signals.fence()
     try:
         while not (ready := [at for at, one in enumerate(channels) if one.is_ready() or one._link.has_ended]):
             if not sleep_on_any(links, deadline and max(deadline - perf_counter(), 0.0)):
                 break
     finally:
         for channel in channels:
-            channel._ours[_SLEEPS] = 0
+            channel._ours[SLEEPS] = 0
     return ready
 
 

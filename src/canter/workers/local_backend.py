@@ -38,7 +38,7 @@ class LocalBackend:
         self.processes: dict[int, Process] = {}
         self._counters = np.zeros((workers, COUNTERS))
         self._stepping, self._spins = [False] * workers, workers <= usable_cores()
-        self._sent_at = [0.0] * workers
+        self._sent_at, self._next_check = [0.0] * workers, 0.0
         self._last_progress: dict[int, tuple[float, float]] = {}
         self._building: set[int] = set()
 
@@ -78,7 +78,7 @@ class LocalBackend:
         channel = self.processes[worker].channel
         if not channel.is_ready():
             self._drain(worker)
-        self._stepping[worker] = True
+        self._stepping[worker], self._sent_at[worker] = True, time.perf_counter()
         if self._last_progress:
             self._last_progress.pop(worker, None)
         channel.send(_SIGNALS[function])
@@ -86,7 +86,8 @@ class LocalBackend:
     def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
         worker = among[0]
         process = self.processes[worker]
-        is_brief = self._stepping[worker] and deadline is None
+        # Among several it sleeps, so that the first to finish wakes it on a core that is then free.
+        is_brief = self._stepping[worker] and deadline is None and len(among) == 1
         if not (is_brief and ((self._spins and process.channel.spin()) or process.channel.wait(_CHECK_SECONDS))):
             worker = self._wait(among, deadline)
             process = self.processes[worker]
@@ -102,7 +103,7 @@ class LocalBackend:
         while True:
             patience = _CHECK_SECONDS if deadline is None else min(_CHECK_SECONDS, deadline - time.monotonic())
             ready = [among[at] for at in wait_for_any(channels, patience)]
-            if not ready or len(among) > 1:
+            if not ready or time.monotonic() > self._next_check:
                 self._check()
             if ready:
                 return min(ready, key=self._sent_at.__getitem__)  # So that none starves.
@@ -111,6 +112,7 @@ class LocalBackend:
 
     def _check(self) -> None:
         now = time.monotonic()
+        self._next_check = now + _CHECK_SECONDS
         for worker, process in self.processes.items():
             if not process.busy:
                 continue
@@ -176,21 +178,25 @@ class CallerAndProcesses(LocalBackend):
         if worker:
             super().send(worker, function, *args)
         else:
-            self._request = function, args
+            self._request, self._sent_at[0] = (function, args), time.perf_counter()
 
     def send_step(self, worker: int, function: Callable[..., Any]) -> None:
         if worker:
             LocalBackend.send_step(self, worker, function)
         else:
-            self._request = function, ()
+            self._request, self._sent_at[0] = (function, ()), time.perf_counter()
 
     def receive(self, among: Sequence[int], deadline: float | None = None, copy: bool = True) -> tuple[int, Any]:
         if 0 not in among:
             return LocalBackend.receive(self, among, deadline, copy)
-        if len(among) > 1 and (done := [worker for worker in among if worker and not self.processes[worker].busy]):
+        if len(among) > 1 and (done := list(filter(self._is_ahead, among))):
             return LocalBackend.receive(self, done, deadline, copy)
         function, args = self._request
         return 0, function(self._own, *args)
+
+    def _is_ahead(self, worker: int) -> bool:
+        """Whether it has answered a request that is older than the caller's own."""
+        return self._sent_at[worker] < self._sent_at[0] and not self.processes[worker].busy
 
     def close(self) -> None:
         try:

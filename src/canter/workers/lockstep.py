@@ -11,16 +11,18 @@ from canter.workers.worker import Worker
 
 
 class Lockstep:
-    """The buffers of all of a pool's envs. Workers write their own columns in place.
+    """The buffers of all of a pool's envs, or of those of some of its `workers`. Each writes its own columns in place.
 
     Attributes:
+        envs: Those that the buffers are of.
         seconds: The time spent so far in `step`.
     """
 
-    def __init__(self, pool: WorkerPool) -> None:
-        self.pool = pool
-        self._counters, self.group_buffers = pool.layout.lay_out(range(pool.num_envs), Allocator(pool.buffer))
-        self._workers = [(worker,) for worker in range(len(pool.spans))]
+    def __init__(self, pool: WorkerPool, workers: range | None = None) -> None:
+        self.pool, self.workers = pool, workers or range(len(pool.spans))
+        self.envs = range(pool.spans[self.workers[0]].start, pool.spans[self.workers[-1]].stop)
+        self._counters, self.group_buffers = pool.layout.lay_out(self.envs, Allocator(pool.buffer))
+        self._each = [(worker,) for worker in self.workers]
         self._in_step = False
         self.seconds = 0.0
 
@@ -36,22 +38,22 @@ class Lockstep:
 
     def advance(self) -> None:
         """Has each worker's own actors take one step of the rollout that they have begun."""
-        self.pool.step_all(Worker.advance)
+        self.pool.step(self.workers, Worker.advance)
         self.wait()
 
     def send(self, requests: Mapping[int, Request] | None = None) -> None:
         """Starts a step with the actions in the buffers. Workers named in `requests` do that instead."""
         self._in_step = True
         if requests:
-            self.pool.send_all({worker: requests.get(worker, (Worker.step,)) for (worker,) in self._workers})
+            self.pool.send_all({worker: requests.get(worker, (Worker.step,)) for worker in self.workers})
         else:
-            self.pool.step_all(Worker.step)
+            self.pool.step(self.workers, Worker.step)
 
     def wait(self, deadline: float | None = None) -> None:
         receive = self.pool.receive
-        for among in self._workers:
+        for among in self._each:
             worker, exported = receive(among, deadline)
-            if exported is not None and exported is not RESTARTED:
+            if exported is not None:
                 self._absorb({worker: exported})
         self._settle()
 
@@ -61,7 +63,11 @@ class Lockstep:
         self.pool.send_all(requests)
 
     def finish(self, requests: Mapping[int, Request], deadline: float | None) -> None:
-        self._absorb(self.pool.receive_all(requests, deadline))
+        self.take(self.pool.receive_all(requests, deadline))
+
+    def take(self, replies: Mapping[int, Any]) -> None:
+        """Ends a step or other requests, given what the workers have replied."""
+        self._absorb(replies)
         self._settle()
 
     def catch_up(self) -> None:
@@ -71,8 +77,7 @@ class Lockstep:
 
     def refresh(self) -> None:
         """Fetches what is not in shared memory, after the envs have been stepped or rebuilt by other requests."""
-        self._absorb(self.pool.ask({worker: (Worker.export_all,) for (worker,) in self._workers}))
-        self._settle()
+        self.take(self.pool.ask(dict.fromkeys(self.workers, (Worker.export_all,))))
 
     def _settle(self) -> None:
         for buffers in self.group_buffers:
@@ -81,8 +86,10 @@ class Lockstep:
 
     def _absorb(self, replies: Mapping[int, list[Any] | None]) -> None:
         for worker, exported in replies.items():
-            for buffers, arrays in zip(self.group_buffers, exported, strict=True) if exported else ():
-                buffers.absorb(arrays, self.pool.spans[worker])
+            if exported and exported is not RESTARTED:
+                span, first = self.pool.spans[worker], self.envs.start
+                for buffers, arrays in zip(self.group_buffers, exported, strict=True):
+                    buffers.absorb(arrays, range(span.start - first, span.stop - first))
 
     def env_seconds(self) -> tuple[float, float]:
         """The mean over workers of the time spent so far in the envs' `step`, and in their `reset`."""

@@ -48,6 +48,7 @@ class WorkerPool:
         seeds: If given, `seeds(count)` has one for each env, which is reset with it as soon as it is built.
         num_envs: The number that the user has asked for, if any. It matters if a factory makes a batch of envs.
         step_in_caller: Whether this process serves as one of the workers.
+        meanwhile: Is called while the workers start and build their envs.
         check: Sees the description of every env before anything is laid out, and raises if they do not go together.
 
     Attributes:
@@ -68,6 +69,7 @@ class WorkerPool:
         check: Callable[[list[EnvDescription]], None],
         num_envs: int | None = None,
         step_in_caller: bool = False,
+        meanwhile: Callable[[], object] = bool,
     ) -> None:
         require_count("restarts", restarts, 0)
         if timeout is not None:
@@ -86,16 +88,22 @@ class WorkerPool:
         self._preparations: list[Callable[[Worker], None]] = []
         self._restarts = [0] * size
         try:
-            self._start(seeds, check, num_envs)
+            self._start(seeds, check, num_envs, meanwhile)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, seeds: Seeds | None, check: Callable[[list[EnvDescription]], None], wanted: int | None) -> None:
+    def _start(
+        self,
+        seeds: Seeds | None,
+        check: Callable[[list[EnvDescription]], None],
+        wanted: int | None,
+        meanwhile: Callable[[], object],
+    ) -> None:
         try:
             for worker in range(len(self.spans)):
                 self.backend.start(worker)
-            built = self._build_all(seeds)
+            built = self._build_all(seeds, meanwhile)
             sizes = [reply for reply in built.values() if isinstance(reply, int)]
             self.is_batched = bool(sizes)
             if sizes:
@@ -134,11 +142,12 @@ class WorkerPool:
                 raise WorkerError(self._describe(error)) from None
             raise
 
-    def _build_all(self, seeds: Seeds | None) -> dict[int, Any]:
+    def _build_all(self, seeds: Seeds | None, meanwhile: Callable[[], object] = bool) -> dict[int, Any]:
         each = seeds and seeds(self.num_envs)
         self.seed_restarts(each)
         for worker, span in enumerate(self.spans):
             self._build(worker, each and each[span.start : span.stop])
+        meanwhile()
         return self._replies(range(len(self.spans)))
 
     def _attach_all(self) -> None:
@@ -193,12 +202,12 @@ class WorkerPool:
             if lost.worker != worker:
                 self.send(worker, *request)
 
-    def step_all(self, function: Callable[..., Any]) -> None:
-        """As `send` of `Worker.step` or `Worker.advance` to every worker."""
+    def step(self, workers: range, function: Callable[..., Any]) -> None:
+        """As `send` of `Worker.step` or `Worker.advance` to each of those workers."""
         if self.closed or self._restarts_to_report:
-            return self.send_all(dict.fromkeys(range(len(self.spans)), (function,)))
+            return self.send_all(dict.fromkeys(workers, (function,)))
         send_step = self.backend.send_step
-        for worker in range(len(self.spans)):
+        for worker in workers:
             try:
                 send_step(worker, function)
             except WorkerLost as lost:

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from canter.data.timings import Timings
-from canter.learn.backend.jax_ops import is_ragged
-from canter.machine import usable_cores
+from canter.learn.backend.deferred import jax, jnp
+from canter.learn.backend.disk_cache import cached
+from canter.learn.backend.jax_ops import Lines, is_ragged
+from canter.learn.backend.options import SMALL_WORK, Work, cpu_options
+from canter.machine import usable_cores, without_garbage_collection
 from canter.nets.ops import Tensor
 
 State = dict[str, Tensor]
@@ -23,9 +24,7 @@ Sizes = tuple[int, ...]
 # The first compile nearly fits. If sizes then grow, each new one allows for more growth.
 _HEADROOM = (1.1, 1.5, 2.0, 3.0, 4.0)
 _MOST_WASTE, _SMALL = 8, 4096
-_TINY_WORK, _SMALL_WORK, _TINY_BYTES = 1 << 22, 1 << 28, 1 << 16
-_MOST_STACKED = 16
-_narrowed = cache(jax.dtypes.canonicalize_dtype)
+_TINY_BYTES, _MOST_STACKED = 1 << 16, 16
 
 
 class Compiled:
@@ -36,7 +35,8 @@ class Compiled:
     New states stay on the device, and the rest of each result comes to the host.
 
     Args:
-        work: The multiplications in one minibatch's forward pass.
+        devices: Each holds all of every state, and takes a share of the rows of each minibatch.
+        name: Text that no other update has, by which a later run can find this one without tracing it.
         chunk: The most pairs that one call takes, stacked. A CPU gains nothing from more than one, and
             runs separate calls on separate cores instead. Nor does a network that fills a GPU by itself.
 
@@ -45,18 +45,34 @@ class Compiled:
         timings: Where the time that takes is counted.
     """
 
-    def __init__(self, update: Update, device: Any, timings: Timings, *, work: float, chunk: int | None = None) -> None:
-        self._update, self.device, self.timings = update, device, timings
-        self._chunk = chunk or (1 if device.platform == "cpu" or work >= _SMALL_WORK else _MOST_STACKED)
-        self._options = _cpu_options(work) if device.platform == "cpu" else None
+    def __init__(
+        self,
+        update: Update,
+        devices: Sequence[Any],
+        timings: Timings,
+        work: Work,
+        *,
+        name: str | None = None,
+        chunk: int | None = None,
+    ) -> None:
+        self._update, self.devices, self.timings, self._name = update, devices, timings, name
+        self._is_on_cpu = devices[0].platform == "cpu"
+        self._chunk = chunk or (1 if self._is_on_cpu or work.multiplications >= SMALL_WORK else _MOST_STACKED)
+        self._options = {hurry: cpu_options(work, hurry) if self._is_on_cpu else {} for hurry in (False, True)}
+        self._mesh = jax.sharding.Mesh(np.array(devices), ("rows",))
+        self._whole = jax.sharding.NamedSharding(self._mesh, jax.sharding.PartitionSpec())  # type: ignore[no-untyped-call]
         self._sizes: list[Sizes] = []
-        self._programs: dict[tuple[Sizes, int], Any] = {}
+        self._programs: dict[tuple[Sizes, int, bool], Any] = {}
 
     @property
     def compiles(self) -> int:
         return len(self._programs)
 
-    def __call__(self, states: Sequence[State], jobs: Sequence[Any]) -> list[tuple[State, Any]]:
+    def __call__(
+        self, states: Sequence[State], jobs: Sequence[Any], in_a_hurry: bool = False
+    ) -> list[tuple[State, Any]]:
+        """`in_a_hurry` allows a program that compiles sooner, runs slower, and may round differently."""
+        in_a_hurry &= self._options[True] != self._options[False]
         needs = [tuple(len(array) for array in jax.tree.leaves(job) if array.ndim) for job in jobs]
         by_sizes: dict[Sizes, list[int]] = {}
         largest = tuple(map(max, zip(*needs, strict=True)))
@@ -73,18 +89,20 @@ class Compiled:
         def arguments(sizes: Sizes, places: list[int]) -> Any:
             # A chunk that is not full repeats its last pair, and the extra results are dropped.
             places = places + places[-1:] * (chunk - len(places))
-            padded = [_padded(jobs[at], sizes) for at in places]
+            padded = [self._padded(jobs[at], sizes) for at in places]
             job = padded[0] if chunk == 1 else jax.tree.map(_stacked, *padded)
             return [states[at] for at in places], job
 
         def run(call: tuple[Sizes, list[int]]) -> list[Any]:
-            results = self._programs[call[0], chunk](*arguments(*call))[: len(call[1])]
+            results = self._programs[call[0], chunk, in_a_hurry](*arguments(*call))[: len(call[1])]
             return [(state, jax.tree.map(np.asarray, rest)) for state, rest in results]
 
         for sizes, places in calls:
-            if (sizes, chunk) not in self._programs:
-                self._programs[sizes, chunk] = self._compile(arguments(sizes, places))
-        if len(calls) > 1 and self.device.platform == "cpu":
+            if (sizes, chunk, in_a_hurry) not in self._programs:
+                self._programs[sizes, chunk, in_a_hurry] = self._compile(
+                    arguments(sizes, places), self._options[in_a_hurry]
+                )
+        if len(calls) > 1 and self._is_on_cpu and len(self.devices) == 1:
             with ThreadPoolExecutor(usable_cores()) as threads:
                 outcomes = list(threads.map(run, calls))
         else:
@@ -96,15 +114,29 @@ class Compiled:
         }
         return [results[at] for at in range(len(jobs))]
 
-    def _compile(self, arguments: Any) -> Any:
-        with self.timings.measure("compiling"):
-            here = jax.device_put(
-                np.float32(0), self.device
-            ).sharding  # Its constructor differs between JAX's releases.
-            function = jax.jit(self._update_each, in_shardings=here, out_shardings=here)
-            return function.lower(*arguments).compile(self._options)
+    def _compile(self, arguments: Any, options: dict[str, Any]) -> Any:
+        @cache
+        def lowered() -> Any:
+            return jax.jit(self._update_each, in_shardings=self._whole, out_shardings=self._whole).lower(*arguments)
+
+        with self.timings.measure("compiling"), without_garbage_collection():
+            name = self._name or lowered().as_text()
+            if "callback" in name:  # It calls back into this very process, as for `jax.debug.print`.
+                return lowered().compile(options)
+            leaves, structure = jax.tree.flatten(arguments)
+            description = repr((name, structure, [(leaf.shape, leaf.dtype) for leaf in leaves], options))
+            return cached(description, self.devices, lambda: lowered().compile(options))
+
+    def _split(self, part: Any) -> Any:
+        """Deals the rows of each minibatch out to the devices. XLA follows them, and adds up their gradients."""
+        if not isinstance(part, Lines) or len(self.devices) == 1 or not part.places.size:
+            return part
+        axes = jax.sharding.PartitionSpec(*[None] * (part.places.ndim - 1), "rows")  # type: ignore[no-untyped-call]
+        sharding = jax.sharding.NamedSharding(self._mesh, axes)
+        return part._replace(places=jax.lax.with_sharding_constraint(part.places, sharding))  # type: ignore[no-untyped-call]
 
     def _update_each(self, states: list[State], job: Any) -> list[tuple[State, Any]]:
+        job = jax.tree.map(self._split, job, is_leaf=lambda part: isinstance(part, Lines))
         if len(states) == 1:
             return [self._update(states[0], job)]
         results = jax.vmap(self._update)(jax.tree.map(_stacked, *states), job)
@@ -128,15 +160,26 @@ class Compiled:
         self._sizes.append(tuple(math.ceil(n * headroom) + 1 for n in wanted))
         return self._sizes[-1]
 
+    def _padded(self, job: Any, sizes: Sizes) -> Any:
+        lengths, on_device = iter(sizes), jax.Array
 
-def _cpu_options(work: float) -> dict[str, Any]:
-    """XLA spreads all that it can over the cores, though for small arrays waking them costs more than it saves."""
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # Without AVX-512, this changes nothing.
-    if work < _SMALL_WORK:  # Elementwise operations are not split. Products are, and separate networks run abreast.
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    if work < _TINY_WORK and jax.__version_info__ >= (0, 9, 2):  # One operation follows another. Older ones lack this.
-        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-    return options
+        def pad(array: Tensor) -> Tensor:
+            if isinstance(array, on_device):
+                return jax.device_put(jax.jit(_padded_on_device, static_argnums=1)(array, next(lengths)), self._whole)
+            dtype = _narrowed(array.dtype)
+            if not array.ndim:
+                return np.asarray(array, dtype)
+            padded = np.zeros((next(lengths), *array.shape[1:]), dtype)
+            padded[: len(array)] = array
+            return padded
+
+        return jax.tree.map(pad, job)
+
+
+@cache
+def _narrowed(dtype: np.dtype[Any]) -> Any:
+    """JAX computes in 32 bits, so nothing wider needs to cross to the device."""
+    return jax.dtypes.canonicalize_dtype(dtype)
 
 
 def _stacked(*arrays: Tensor) -> Tensor:
@@ -149,23 +192,5 @@ def _is_tiny(job: Any) -> bool:
     return not any(map(is_ragged, parts)) and sum(part.nbytes for part in parts) < _TINY_BYTES
 
 
-def _padded(job: Any, sizes: Sizes) -> Any:
-    lengths = iter(sizes)
-
-    def pad(array: Tensor) -> Tensor:
-        if isinstance(array, jax.Array):
-            return _padded_on_device(array, next(lengths))
-        # JAX computes in 32 bits, so nothing wider needs to cross to the device.
-        dtype = _narrowed(array.dtype)
-        if not array.ndim:
-            return np.asarray(array, dtype)
-        padded = np.zeros((next(lengths), *array.shape[1:]), dtype)
-        padded[: len(array)] = array
-        return padded
-
-    return jax.tree.map(pad, job)
-
-
-@partial(jax.jit, static_argnums=1)
 def _padded_on_device(array: Tensor, length: int) -> Tensor:
     return jnp.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))

@@ -1,27 +1,14 @@
 """The operations that networks are written in, done by JAX, and gathering rows inside a compiled update."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from canter.data.ragged import Array, Field, Ragged, map_tree
+from canter.learn.backend.deferred import jax, jnp
 from canter.nets.ops import Ops, Tensor
-
-
-def _rebuilt_sets(stacked: bool, parts: Any) -> Ragged:
-    values, offsets, room = parts
-    rows = getattr(offsets, "shape", (1,))[-1] - 1  # JAX also rebuilds trees around things that are not arrays.
-    sets = Ragged(values, offsets, (rows,), stacked)
-    sets._room = room
-    return sets
-
-
-jax.tree_util.register_pytree_node(
-    Ragged, lambda sets: ((sets.values, sets.offsets, sets._room), sets.stacked), _rebuilt_sets
-)
 
 
 def is_ragged(field: Field) -> bool:
@@ -48,7 +35,7 @@ class JaxOps(Ops):
         return x
 
     def multiplier(self, w: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        return _matmul
+        return _matmul()
 
     def stored(self, x: Tensor) -> Tensor:
         return jax.lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
@@ -85,14 +72,13 @@ def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
     return JAX.stored(JAX.stored(gradient.T) @ x).T
 
 
-@jax.custom_vjp
-def _matmul(x: Tensor, w: Tensor) -> Tensor:
-    return x @ w
-
-
-_matmul.defvjp(
-    lambda x, w: (x @ w, (x, w)), lambda kept, gradient: (gradient @ kept[1].T, weight_gradient(kept[0], gradient))
-)
+@cache
+def _matmul() -> Callable[[Tensor, Tensor], Tensor]:
+    matmul = jax.custom_vjp(lambda x, w: x @ w)
+    matmul.defvjp(
+        lambda x, w: (x @ w, (x, w)), lambda kept, gradient: (gradient @ kept[1].T, weight_gradient(kept[0], gradient))
+    )
+    return matmul
 
 
 def _owners(offsets: Tensor, elements: int) -> Tensor:

@@ -3,9 +3,7 @@
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
+from canter.learn.backend.deferred import jax, jnp
 from canter.learn.backend.jax_ops import JAX, weight_gradient
 from canter.nets.layers import LSTM
 from canter.nets.ops import Params, Tensor
@@ -19,7 +17,9 @@ def unroll(lstm: LSTM, params: Params, features: Tensor, recorded: Tensor, start
     weights = {name: array for name, array in params.items() if name.startswith(lstm.prefix)}
     projected = lstm.bind(JAX, weights)[0](features).reshape(*starts.shape, -1)
     states = jnp.split(recorded.reshape(*starts.shape, -1), 2, -1)
-    return _outputs(lstm, weights, projected, starts.at[0].set(True)[..., None], states).reshape(-1, lstm.units)
+    scan = jax.custom_vjp(_scan, nondiff_argnums=(0,))
+    scan.defvjp(_forward, _backward)
+    return scan(lstm, weights, projected, starts.at[0].set(True)[..., None], states).reshape(-1, lstm.units)
 
 
 def unroll_from_empty(lstm: LSTM, params: Params, features: Tensor, starts: Tensor) -> Tensor:
@@ -54,7 +54,3 @@ def _backward(lstm: LSTM, kept: Any, gradient: Tensor) -> Any:
     params, projected = backward(gradient)
     recurrent = weight_gradient(earlier_outputs.reshape(-1, lstm.units), projected.reshape(-1, 4 * lstm.units))
     return params | {lstm.recurrent: recurrent}, projected, None, None
-
-
-_outputs = jax.custom_vjp(_scan, nondiff_argnums=(0,))
-_outputs.defvjp(_forward, _backward)

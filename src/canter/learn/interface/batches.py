@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
-
 from canter.data.group import STATE
 from canter.data.ragged import Field
+from canter.learn.backend.deferred import jax
 from canter.learn.backend.jax_ops import JAX
 from canter.nets.ops import Tensor
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from canter.data.group import LOG_PROB, REWARD, SAMPLE, SIGN, TERMINATED
 from canter.data.ragged import Field
 from canter.errors import UsageError, require_choice, require_counts, require_positive
+from canter.learn.backend.deferred import jax, jnp
 from canter.learn.interface.algorithm import Algorithm
 from canter.learn.interface.batches import Rows, Windows
 from canter.learn.interface.trainable import Loss, Trainable

@@ -1,13 +1,11 @@
 """A copy of a replay's observations on an accelerator, so that each crosses once and not with every minibatch."""
 
-from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from canter.data.ragged import Array
+from canter.learn.backend.deferred import jax, jnp
 from canter.nets.ops import Tensor
 
 
@@ -17,13 +15,14 @@ class DeviceTable:
     def __init__(self, like: Array, device: Any) -> None:
         self._device, dtype = device, jax.dtypes.canonicalize_dtype(like.dtype)
         self._rows = jnp.zeros(like.shape, dtype, device=device)
+        self._written, self._taken = jax.jit(_written, donate_argnums=0), jax.jit(_taken)
 
     def write(self, slots: Array, rows: Array) -> None:
-        self._rows = _written(self._rows, *self._sent(slots, rows, len(self._rows)))
+        self._rows = self._written(self._rows, *self._sent(slots, rows, len(self._rows)))
 
     def take(self, slots: Array, places: Array, others: Array) -> Tensor:
         """The rows at `slots`, but with `others` at `places` of the result."""
-        return _taken(self._rows, jax.device_put(slots, self._device), *self._sent(places, others, len(slots)))
+        return self._taken(self._rows, jax.device_put(slots, self._device), *self._sent(places, others, len(slots)))
 
     def _sent(self, places: Array, rows: Array, outside: int) -> Any:
         """Padded to a power of two, for few compiles, with rows that go nowhere."""
@@ -32,11 +31,9 @@ class DeviceTable:
         return jax.device_put((np.pad(places, (0, more), constant_values=outside), padded), self._device)
 
 
-@partial(jax.jit, donate_argnums=0)
 def _written(table: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
     return table.at[slots].set(rows, mode="drop")
 
 
-@jax.jit
 def _taken(table: Tensor, slots: Tensor, places: Tensor, others: Tensor) -> Tensor:
     return table[slots].at[places].set(others, mode="drop")

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
-
 from canter.errors import UsageError, require_count
+from canter.learn.backend.deferred import jnp
 from canter.learn.interface.algorithm import Algorithm
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.interface.trainable import Module, Trainable

@@ -8,13 +8,13 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from canter.errors import UsageError
 from canter.learn.backend.compiled import State
+from canter.learn.backend.deferred import jax, jnp
 from canter.learn.backend.jax_ops import Lines
+from canter.learn.backend.options import Work
 from canter.learn.interface.algorithm import Algorithm, algorithm_at, with_settings
 from canter.learn.interface.batches import Rows, Windows
 from canter.learn.interface.off_policy import transitions
@@ -24,6 +24,7 @@ from canter.learn.update.checks import checked_actor, checked_loss
 from canter.learn.update.critic_inputs import CriticInputs
 from canter.learn.update.networks import BoundActor, build_network
 from canter.learn.update.optimizer import SOUND, Optimizer, Step, all_finite
+from canter.machine import without_garbage_collection
 from canter.nets.model import Model
 from canter.nets.ops import Params, Tensor
 from canter.nets.packing import Packing
@@ -95,7 +96,15 @@ class Learner:
         self._targets, self._statistics = Packing(targeted), Packing(statistics)
         self._draws_numbers = False
         self._metrics_of: dict[str, list[str]] = {}
-        jax.eval_shape(self._trace, self._state(params), self.job(example, statistics, 0.0, {}, None))
+        with without_garbage_collection():
+            jax.eval_shape(self._trace, self._state(params), self.job(example, statistics, 0.0, {}, None))
+
+    @property
+    def work(self) -> Work:
+        model, rows = self._model, self.algorithm.minibatch_size
+        has_modules = any(spec.heads or not isinstance(spec.kind, str) for spec in self.specs.values())
+        multiplications = model.multiplications * rows if model.features.is_work_known else math.inf
+        return Work(multiplications, len(self.specs), model.is_plain and not has_modules)
 
     def _trace(self, arrays: State, job: Job) -> None:
         """Finds what the losses log, read and draw. That also shows most mistakes before any time is spent."""

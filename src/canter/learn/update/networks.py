@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from canter.data.group import MEMORY
 from canter.errors import UsageError
+from canter.learn.backend.deferred import jax, jnp
 from canter.learn.backend.jax_ops import JAX
 from canter.learn.backend.recurrence import unroll, unroll_from_empty
 from canter.learn.interface.batches import HISTORY

@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
 from canter.learn.backend.compiled import State
+from canter.learn.backend.deferred import jax, jnp, optax
 from canter.nets.ops import Params, Tensor
 from canter.nets.packing import Packing
 

@@ -13,7 +13,7 @@ from canter.errors import UsageError, suggest
 from canter.nets.network import Encoder, Network
 from canter.nets.ops import NUMPY, Ops, Params, Tensor
 from canter.nets.readers.boards import Board, board_axis
-from canter.nets.readers.dense import STATISTICS, Image, Numbers, Scaling, flat_reader, split_statistics
+from canter.nets.readers.dense import STATISTICS, Choices, Image, Numbers, Scaling, flat_reader, split_statistics
 from canter.nets.readers.entities import Entities, GraphReader, SetReader
 from canter.nets.readers.images import image_axes
 from canter.nets.readers.module_encoder import ModuleEncoder, example_fields
@@ -75,6 +75,7 @@ class Features:
             self._frozen, self.multiplications = traced.frozen, traced.multiplications
         self.size = sum(reader.size for reader in self._readers) if encoder is None else self._encoder_size()
         self.sole_reader = self._readers[0] if encoder is None and len(self._readers) == 1 else None
+        self.is_flat = encoder is None and all(type(reader) in (Numbers, Choices) for reader in self._readers)
         self.stackable = encoder is None and all(reader.stackable for reader in self._readers)
 
     def _find_entities(self, network: Network) -> SetReader | None:

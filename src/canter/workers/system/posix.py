@@ -31,8 +31,6 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 
-yield_core = os.sched_yield
-
 
 def anonymous_file() -> int:
     """The descriptor of an empty file with no name. It does not count against `/dev/shm`."""

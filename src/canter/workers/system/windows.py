@@ -11,11 +11,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import wintypes
-from functools import partial
 from multiprocessing import connection
 from typing import Any
 
@@ -30,8 +28,6 @@ _STATUS_NAMES = {0xC0000005: "an access violation", 0xC00000FD: "a stack overflo
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel32.CreateJobObjectW.restype = _kernel32.OpenProcess.restype = wintypes.HANDLE
-
-yield_core = partial(time.sleep, 0)
 
 
 class _JobLimits(ctypes.Structure):

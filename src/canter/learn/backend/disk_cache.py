@@ -1,0 +1,86 @@
+"""Compiled updates on disk, so that a later run need neither trace nor compile its own.
+
+An entry is a pickle of machine code. So it lives in a private folder of the user's, and never with a stored run.
+"""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import platform
+import sys
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+from canter.files import replacing
+from canter.learn.backend.deferred import jax, optax
+
+_MOST_BYTES = 1 << 27
+
+
+def cached(description: str, devices: Sequence[Any], compile_: Callable[[], Any]) -> Any:
+    """What `compile_()` gives. `description` must differ wherever that would, with the same code and devices."""
+    from jax.experimental import serialize_executable
+
+    if (folder := _private_folder()) is None:
+        return compile_()
+    kinds = [(device.id, device.device_kind, device.client.platform_version) for device in devices]
+    settings = sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS")
+    entry = folder / hashlib.sha256(repr((description, kinds, settings, _installation())).encode()).hexdigest()
+    with contextlib.suppress(Exception):  # It is missing or damaged, and will be replaced.
+        code, arguments, results = pickle.loads(zlib.decompress(entry.read_bytes()))
+        program = serialize_executable.deserialize_and_load(
+            code, arguments, results, backend=devices[0].client, execution_devices=devices
+        )
+        os.utime(entry)
+        return program
+    program = compile_()
+    with contextlib.suppress(Exception):  # A full disk, or an update that JAX cannot store, costs only time.
+        with replacing(entry) as partial:
+            partial.write_bytes(zlib.compress(pickle.dumps(serialize_executable.serialize(program)), 1))
+        _prune(folder)
+    return program
+
+
+def _private_folder() -> Path | None:
+    """None if there can be no such folder, or the user has turned JAX's own cache on, or all caching off."""
+    if jax.config.values["jax_compilation_cache_dir"] or not jax.config.values["jax_enable_compilation_cache"]:
+        return None
+    try:
+        (folder := platformdirs.user_cache_path("canter") / "updates").mkdir(0o700, parents=True, exist_ok=True)
+        found = folder.stat()
+    except OSError:
+        return None
+    return folder if sys.platform == "win32" or (found.st_uid == os.getuid() and not found.st_mode & 0o022) else None
+
+
+@cache
+def _installation() -> object:
+    """The code that compiles, and the processor that it compiles for. Machines may share a home folder."""
+    import jaxlib.version
+
+    sources = [(str(file), file.stat().st_mtime_ns) for file in sorted(Path(__file__).parents[2].rglob("*.py"))]
+    processor = platform.node(), platform.machine(), np.show_config("dicts").get("SIMD Extensions")
+    return (
+        sources,
+        processor,
+        sys.version,
+        jax.__version__,
+        jaxlib.version.__version__,
+        optax.__version__,
+        np.__version__,
+    )
+
+
+def _prune(folder: Path) -> None:
+    """Keeps those that were used last."""
+    entries, size = [(entry.stat(), entry) for entry in folder.glob("[!.]*")], 0
+    for found, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
+        if (size := size + found.st_size) > _MOST_BYTES:
+            entry.unlink(missing_ok=True)

@@ -1,0 +1,56 @@
+"""How XLA should compile an update for a CPU, which depends on how much work the update is."""
+
+from typing import Any, NamedTuple
+
+from canter.learn.backend.deferred import jax
+
+# In multiplications of one minibatch's forward pass.
+_SLIGHT_WORK, _WORK_FOR_TWO, _TINY_WORK, SMALL_WORK = 1 << 20, 1 << 21, 1 << 22, 1 << 28
+_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
+
+
+class Work(NamedTuple):
+    """What one gradient step of an update consists of.
+
+    Attributes:
+        multiplications: In one minibatch's forward pass through the actor. Infinite, if that is not known.
+        networks: How many learn, each from a loss of its own.
+        is_plain: Whether they are just dense layers, with tanh or ReLU.
+    """
+
+    multiplications: float
+    networks: int = 1
+    is_plain: bool = False
+
+
+def cpu_options(work: Work, in_a_hurry: bool) -> dict[str, Any]:
+    """XLA spreads all that it can over the cores, though for small arrays waking them costs more than it saves.
+
+    Args:
+        in_a_hurry: Whether so few gradient steps may follow that compiling would take longer than they do.
+    """
+    size = work.multiplications
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # Without AVX-512, this changes nothing.
+    if size < SMALL_WORK:  # Elementwise operations are not split. Products are, and separate networks run abreast.
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    if size < _TINY_WORK and jax.__version_info__ >= (0, 9, 2):  # One operation follows another. Older ones lack this.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    if not work.is_plain or size >= SMALL_WORK or jax.__version_info__[:2] != (0, 10):
+        return options
+    # The rest is for that one release of XLA, whose options are experimental. Its library takes long sums, and to take
+    # the short ones as trees would be a quarter more kernels to compile.
+    options["xla_disable_hlo_passes"] += ",tree_reduction_rewriter"
+    options |= {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": 4}  # It runs no slower.
+    if work.networks > 1 and size >= _WORK_FOR_TWO:
+        # Eigen then takes the products. Unlike the usual library, it puts those of several networks on several cores.
+        options[_LIBRARY] = _fusions("REDUCE")
+        options.pop("xla_cpu_scheduler_type", None)
+    elif in_a_hurry and size < _SLIGHT_WORK:
+        # It compiles in 40% of the time, and runs a fifth slower. These older emitters do not vectorise a tanh that
+        # works in place, so the library takes that with its product.
+        options |= {"xla_cpu_use_fusion_emitters": False, _LIBRARY: _fusions("DOT", "REDUCE")}
+    return options
+
+
+def _fusions(*kinds: str) -> str:
+    return ",".join(f"LIBRARY_FUSION_TYPE_{kind}" for kind in kinds)
