@@ -13,7 +13,8 @@ from helpers import assert_same
 
 import canter
 from canter.learn import population
-from canter.learn.backend import compiled, disk_cache
+from canter.learn.backend import disk_cache
+from canter.learn.update.learner import Learner
 
 pytestmark = pytest.mark.linux  # Elsewhere XDG_CACHE_HOME does not move the cache.
 
@@ -29,9 +30,9 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def train(monkeypatch):
-    """Gives a run's weights, and whether it traced its update."""
-    update_each, traces = compiled.Compiled._update_each, []
-    monkeypatch.setattr(compiled.Compiled, "_update_each", lambda *given: traces.append(1) or update_each(*given))
+    """Gives a run's weights, and whether it traced a loss."""
+    loss, traces = Learner._loss, []
+    monkeypatch.setattr(Learner, "_loss", lambda *given: traces.append(1) or loss(*given))
 
     def train(algorithm=None, env="CartPole-v1", steps=8, **settings):
         traces.clear()
@@ -48,8 +49,8 @@ def test_a_second_run_traces_nothing_and_a_damaged_entry_is_replaced(folder, tra
     assert has_traced
     assert_same(train(), (first, False))
     assert not train(canter.DQN(**QUICK, learning_rate=0.1), seed=1)[1]
-    [entry] = folder.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-9])
+    for entry in folder.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-9])
     assert_same([train(), train()], [(first, True), (first, False)])
 
 
@@ -88,7 +89,7 @@ def test_code_of_the_users_is_known_by_what_it_computes(folder, train, capfd):
 
 def test_a_folder_that_others_can_write_is_not_used_and_the_oldest_entries_go(folder, monkeypatch):
     def add(name):
-        disk_cache.cached(name, jax.devices()[:1], jax.jit(lambda: 1).lower().compile)
+        disk_cache.cached(name, int)
         return set(folder.iterdir())
 
     [first] = add("first")

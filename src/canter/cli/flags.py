@@ -11,6 +11,7 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 import docstring_parser
@@ -38,11 +39,15 @@ class Flag(NamedTuple):
     optional: bool
     positional: bool
     default: Any
-    help: str
+    owner: type
 
     @property
     def spelling(self) -> str:
         return "--" + self.name.replace("_", "-")
+
+    @property
+    def help(self) -> str:
+        return _helps(self.owner).get(self.name, "")
 
     def read(self, word: str) -> Any:
         """One value from the command line."""
@@ -56,17 +61,18 @@ class Flag(NamedTuple):
             raise UsageError(f"{self.spelling} takes {_SCALARS[self.kind]}, not {word!r}.") from None
 
 
+@cache
+def _helps(kind: type) -> dict[str, str]:
+    """The docstring of each field."""
+    parents = [parent for parent in reversed(kind.__mro__) if dataclasses.is_dataclass(parent)]
+    fields = [field for parent in parents for field in docstring_parser.parse_from_object(parent).params]
+    return {field.arg_name: field.description for field in fields if field.description}
+
+
 def flags_of(settings: Any) -> dict[str, Flag]:
     """A flag for each field of a dataclass, or of an instance with other defaults, whose type words can express."""
     kind = settings if isinstance(settings, type) else type(settings)
     hints = typing.get_type_hints(kind)
-    parents = [parent for parent in reversed(kind.__mro__) if dataclasses.is_dataclass(parent)]
-    helps = {
-        p.arg_name: p.description
-        for c in parents
-        for p in docstring_parser.parse_from_object(c).params
-        if p.description
-    }
     flags = {}
     for field in dataclasses.fields(kind):
         hint, is_optional = _first_option(hints[field.name])
@@ -84,7 +90,7 @@ def flags_of(settings: Any) -> dict[str, Flag]:
                 optional=is_optional,
                 positional=field.metadata == POSITIONAL,
                 default={} if scalar is dict else getattr(settings, field.name, dataclasses.MISSING),
-                help=helps.get(field.name, ""),
+                owner=kind,
             )
     return flags
 
@@ -142,10 +148,16 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(program, allow_abbrev=False, argument_default=argparse.SUPPRESS, **options)
         self._flags = {name: flag for section in sections.values() for name, flag in section.items()}
         self.spellings = {flag.spelling: flag for flag in self._flags.values() if not flag.positional}
+        self._actions_of: list[tuple[argparse.Action, Flag]] = []
         for title, section in sections.items():
             group = self if title == "options" else self.add_argument_group(title)
-            for flag in section.values():
-                _declare(group, flag)
+            self._actions_of += [(_declare(group, flag), flag) for flag in section.values()]
+
+    def format_help(self) -> str:
+        """Reading the docstrings takes long, so it waits until now."""
+        for action, flag in self._actions_of:
+            action.help = _explained(flag)
+        return super().format_help()
 
     def spelt_out(self, argv: Sequence[str]) -> Iterator[str]:
         """With hyphens in each flag, and a value for each switch: `--x` is `--x=true`, and `--no-x` is `--x=false`."""
@@ -180,17 +192,18 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
 
-def _declare(group: Any, flag: Flag) -> None:
-    is_required = flag.default is dataclasses.MISSING
-    shown = " ".join(map(str, flag.default)) if isinstance(flag.default, tuple | dict) else flag.default
-    default = "" if is_required or shown in (None, "") else f" (default: {shown})"
-    about = (flag.help + default).replace("%", "%%")
+def _declare(group: Any, flag: Flag) -> Any:
     if flag.positional:
-        count = "+" if flag.several else None if is_required else "?"
-        group.add_argument(flag.name, help=about, metavar=flag.name.upper(), nargs=count)
-    else:
-        metavar = "|".join(map(str, flag.choices)) or _METAVARS.get(flag.kind, flag.kind.__name__.upper())
-        group.add_argument(flag.spelling, help=about, metavar=metavar, nargs="*" if flag.several else None)
+        count = "+" if flag.several else None if flag.default is dataclasses.MISSING else "?"
+        return group.add_argument(flag.name, metavar=flag.name.upper(), nargs=count)
+    metavar = "|".join(map(str, flag.choices)) or _METAVARS.get(flag.kind, flag.kind.__name__.upper())
+    return group.add_argument(flag.spelling, metavar=metavar, nargs="*" if flag.several else None)
+
+
+def _explained(flag: Flag) -> str:
+    shown = " ".join(map(str, flag.default)) if isinstance(flag.default, tuple | dict) else flag.default
+    default = "" if shown in (None, "", dataclasses.MISSING) else f" (default: {shown})"
+    return (flag.help + default).replace("%", "%%")
 
 
 def _whole_number(word: str) -> int:

@@ -13,7 +13,7 @@ from canter.envs.lookup import EnvLike, asked_for, factories
 from canter.errors import UsageError, require_count, whole
 from canter.nets.model import Model
 from canter.policy import Policy
-from canter.workers.pool import Workers
+from canter.workers.placement import Workers
 
 PolicyLike: TypeAlias = Policy | Callable[..., Any] | Mapping[Agent, Policy | None] | None
 

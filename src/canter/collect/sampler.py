@@ -25,7 +25,8 @@ from canter.machine import require_memory
 from canter.nets.actions.head import require_dense_actions
 from canter.nets.model import Model
 from canter.workers.backend import InProcessBackend
-from canter.workers.pool import Seeds, WorkerPool, Workers
+from canter.workers.placement import Workers
+from canter.workers.pool import Seeds, WorkerPool
 from canter.workers.worker import Worker
 
 Place: TypeAlias = Literal["workers", "caller"]

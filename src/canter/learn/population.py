@@ -16,7 +16,6 @@ from canter.data.timings import Timings
 from canter.errors import UsageError
 from canter.learn.backend.compiled import Compiled
 from canter.learn.bc import BC
-from canter.learn.catalogue import traced_settings
 from canter.learn.interface.algorithm import algorithm_at, with_settings
 from canter.learn.interface.batches import Windows
 from canter.learn.interface.offline import OfflineAlgorithm
@@ -31,7 +30,8 @@ from canter.learn.sources.source import Pay, Source
 from canter.learn.sources.turns import alternating
 from canter.learn.train_state import TrainState
 from canter.learn.update.critic_inputs import CriticInputs
-from canter.learn.update.learner import STEPS, Job, Learner, Lessons, Report
+from canter.learn.update.job import Job, Lessons, Report
+from canter.learn.update.learner import STEPS, Learner
 from canter.learn.update.normalizer import Moments, Normalizer, steadied
 from canter.learn.update.optimizer import BAD_GRADIENT, SOUND
 from canter.logs.steps import Steps
@@ -41,7 +41,7 @@ from canter.nets.model import LAST_BIAS, LAST_LAYER, Model
 from canter.nets.ops import Params
 
 _JOBS_AT_ONCE = 64
-_STEPS_IN_A_HURRY = 30_000  # By then a hasty compile has cost as much as a thorough one would.
+_STEPS_IN_A_HURRY = 10_000  # By then a hastily compiled update has lost the time that a thorough compile takes.
 _LESSON = BC(minibatch_size=64)  # How minibatches to imitate are drawn.
 
 Metrics = dict[str, float]
@@ -95,9 +95,11 @@ class Population:
         if group.mask_source:
             self._leaves.append(Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool)))
         self._require_trainable()
-        self.learner = Learner(algorithm, model, self._critic, traced_settings(algorithm), self._made_up_windows())
-        self.recipe = Recipe.of(algorithm, model, group, critic_fields, self._columns, devices)
-        self.compiled = Compiled(self.learner.update, devices, timings, self.learner.work, name=self.recipe.name())
+        self.recipe = recipe = Recipe.of(algorithm, model, group, critic_fields, self._columns, devices)
+        self.learner = Learner(
+            algorithm, model, self._critic, recipe.traced, self._made_up_windows(), name := recipe.name()
+        )
+        self.compiled = Compiled(self.learner.update, devices, timings, self.learner.work, name=name)
         self.normalizer = Normalizer(
             model, algorithm.gamma, self._columns, by_return=self._is_on_policy, clip_rewards=clip_rewards
         )

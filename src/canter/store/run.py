@@ -18,7 +18,7 @@ from canter.nets.network import Network
 from canter.store.checkpoint import Checkpoint, PathLike, to_plain
 from canter.store.env_record import MissingEnv, describe_env, describe_kwargs, same_env
 from canter.store.policies import describe_network
-from canter.workers.pool import Workers
+from canter.workers.placement import Workers
 
 FIXED = {"fixed": True}
 """Marks a setting that the stored weights depend on, so that `load` cannot change it."""

@@ -5,17 +5,16 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Final, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 
 from canter.envs.buffers import BatchConfig
 from canter.envs.build import Factory
 from canter.envs.env_batch import EnvDescription
-from canter.errors import UsageError, WorkerError, require_choice, require_count, require_positive, warn
-from canter.machine import usable_cores
-from canter.workers.backend import Backend, InProcessBackend, WorkerLost
-from canter.workers.local_backend import CallerAndProcesses, LocalBackend
+from canter.errors import UsageError, WorkerError, require_count, require_positive, warn
+from canter.workers.backend import WorkerLost
+from canter.workers.placement import RemoteWorkers, Workers, make_backend
 from canter.workers.worker import SharedLayout, Worker
 
 RESTARTED: Final = object()
@@ -25,18 +24,7 @@ Request: TypeAlias = tuple[Any, ...]
 """A function of a `Worker`, and its other arguments."""
 
 
-@runtime_checkable
-class RemoteWorkers(Protocol):
-    """A `workers` setting that puts them on other machines, which share no memory with the caller."""
-
-    @property
-    def workers(self) -> int: ...
-
-    def backend(self, factories: Sequence[Factory], workers: int, timeout: float | None) -> Backend: ...
-
-
 Seeds: TypeAlias = Callable[[int], Sequence[int]]
-Workers: TypeAlias = int | RemoteWorkers | None
 
 
 class WorkerPool:
@@ -77,7 +65,7 @@ class WorkerPool:
         self.num_envs, self._config, self._restarts_left = len(factories), config, restarts
         self._has_one_factory = all(factory is factories[0] for factory in factories)
         self.may_restart, self.shares_memory = restarts > 0, not isinstance(workers, RemoteWorkers)
-        self.backend, size = _make_backend(factories, workers, timeout, restarts, step_in_caller)
+        self.backend, size = make_backend(factories, workers, timeout, restarts, step_in_caller)
         self._finalizer, self.closed = weakref.finalize(self, self.backend.close), False
         bounds = [-(-worker * self.num_envs // size) for worker in range(size + 1)]
         self.spans = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
@@ -328,24 +316,3 @@ class WorkerPool:
     def close(self) -> None:
         self.closed = True
         self._finalizer()
-
-
-def _make_backend(
-    factories: Sequence[Factory], workers: Workers, timeout: float | None, restarts: int, step_in_caller: bool
-) -> tuple[Backend, int]:
-    require_choice("step_in_caller", step_in_caller, (False, True))
-    if step_in_caller and (timeout is not None or restarts or isinstance(workers, RemoteWorkers)):
-        raise UsageError("timeout, restarts and Ray need every env in a worker, so they cannot go with step_in_caller.")
-    if isinstance(workers, RemoteWorkers):
-        size = min(workers.workers, len(factories))
-        return workers.backend(factories, size, timeout), size
-    if workers is not None:
-        require_count("workers", workers, 0)
-    if workers == 0:
-        if timeout is not None or restarts:
-            raise UsageError("timeout and restarts need worker processes, so they cannot go with workers=0.")
-        return InProcessBackend(factories), 1
-    size = min(workers or usable_cores(), len(factories))
-    if step_in_caller:
-        return CallerAndProcesses(factories, size) if size > 1 else InProcessBackend(factories), size
-    return LocalBackend(factories, size, timeout), size

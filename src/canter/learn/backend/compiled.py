@@ -11,7 +11,7 @@ import numpy as np
 
 from canter.data.timings import Timings
 from canter.learn.backend.deferred import jax, jnp
-from canter.learn.backend.disk_cache import cached
+from canter.learn.backend.disk_cache import cached_program
 from canter.learn.backend.jax_ops import Lines, is_ragged
 from canter.learn.backend.options import SMALL_WORK, Work, cpu_options
 from canter.machine import usable_cores, without_garbage_collection
@@ -125,7 +125,7 @@ class Compiled:
                 return lowered().compile(options)
             leaves, structure = jax.tree.flatten(arguments)
             description = repr((name, structure, [(leaf.shape, leaf.dtype) for leaf in leaves], options))
-            return cached(description, self.devices, lambda: lowered().compile(options))
+            return cached_program(description, self.devices, lambda: lowered().compile(options))
 
     def _split(self, part: Any) -> Any:
         """Deals the rows of each minibatch out to the devices. XLA follows them, and adds up their gradients."""

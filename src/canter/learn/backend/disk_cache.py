@@ -1,4 +1,4 @@
-"""Compiled updates on disk, so that a later run need neither trace nor compile its own.
+"""Compiled updates, and what tracing them has shown, on disk, so that a later run need do neither.
 
 An entry is a pickle of machine code. So it lives in a private folder of the user's, and never with a stored run.
 """
@@ -11,9 +11,10 @@ import platform
 import sys
 import zlib
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import platformdirs
@@ -21,31 +22,44 @@ import platformdirs
 from canter.files import replacing
 from canter.learn.backend.deferred import jax, optax
 
+T = TypeVar("T")
+
 _MOST_BYTES = 1 << 27
 
 
-def cached(description: str, devices: Sequence[Any], compile_: Callable[[], Any]) -> Any:
-    """What `compile_()` gives. `description` must differ wherever that would, with the same code and devices."""
-    from jax.experimental import serialize_executable
+def cached(
+    description: str, make: Callable[[], T], store: Callable[[T], Any] = copy, load: Callable[[Any], T] = copy
+) -> T:
+    """What `make()` gives. `description` must differ wherever that would, with the same installation.
 
+    Args:
+        store: Turns it into something that pickles, which `load` turns back.
+    """
     if (folder := _private_folder()) is None:
-        return compile_()
-    kinds = [(device.id, device.device_kind, device.client.platform_version) for device in devices]
+        return make()
     settings = sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS")
-    entry = folder / hashlib.sha256(repr((description, kinds, settings, _installation())).encode()).hexdigest()
+    entry = folder / hashlib.sha256(repr((description, settings, _installation())).encode()).hexdigest()
     with contextlib.suppress(Exception):  # It is missing or damaged, and will be replaced.
-        code, arguments, results = pickle.loads(zlib.decompress(entry.read_bytes()))
-        program = serialize_executable.deserialize_and_load(
-            code, arguments, results, backend=devices[0].client, execution_devices=devices
-        )
+        found = load(pickle.loads(zlib.decompress(entry.read_bytes())))
         os.utime(entry)
-        return program
-    program = compile_()
+        return found
+    made = make()
     with contextlib.suppress(Exception):  # A full disk, or an update that JAX cannot store, costs only time.
         with replacing(entry) as partial:
-            partial.write_bytes(zlib.compress(pickle.dumps(serialize_executable.serialize(program)), 1))
+            partial.write_bytes(zlib.compress(pickle.dumps(store(made)), 1))
         _prune(folder)
-    return program
+    return made
+
+
+def cached_program(description: str, devices: Sequence[Any], compile_: Callable[[], Any]) -> Any:
+    """As `cached`, for a function that JAX compiles for those devices."""
+    from jax.experimental.serialize_executable import deserialize_and_load, serialize
+
+    def load(stored: tuple[Any, Any, Any]) -> Any:
+        return deserialize_and_load(*stored, backend=devices[0].client, execution_devices=devices)
+
+    kinds = [(device.id, device.device_kind, device.client.platform_version) for device in devices]
+    return cached(repr((description, kinds)), compile_, serialize, load)
 
 
 def _private_folder() -> Path | None:

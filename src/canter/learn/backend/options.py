@@ -46,9 +46,10 @@ def cpu_options(work: Work, in_a_hurry: bool) -> dict[str, Any]:
         options[_LIBRARY] = _fusions("REDUCE")
         options.pop("xla_cpu_scheduler_type", None)
     elif in_a_hurry and size < _SLIGHT_WORK:
-        # It compiles in 40% of the time, and runs a fifth slower. These older emitters do not vectorise a tanh that
-        # works in place, so the library takes that with its product.
-        options |= {"xla_cpu_use_fusion_emitters": False, _LIBRARY: _fusions("DOT", "REDUCE")}
+        # It compiles in a fifth of the time, and takes twice as long to run. Nothing is optimised, so the library gets
+        # all that it can take.
+        options |= {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
+        options[_LIBRARY] = _fusions("DOT", "REDUCE", "ELTWISE")
     return options
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from canter.errors import UsageError
 from canter.learn.backend.compiled import State
 from canter.learn.backend.deferred import jax, jnp
+from canter.learn.backend.disk_cache import cached
 from canter.learn.backend.jax_ops import Lines
 from canter.learn.backend.options import Work
 from canter.learn.interface.algorithm import Algorithm, algorithm_at, with_settings
@@ -22,6 +23,7 @@ from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.interface.trainable import Trainable
 from canter.learn.update.checks import checked_actor, checked_loss
 from canter.learn.update.critic_inputs import CriticInputs
+from canter.learn.update.job import Job, Lessons, Report
 from canter.learn.update.networks import BoundActor, build_network
 from canter.learn.update.optimizer import SOUND, Optimizer, Step, all_finite
 from canter.machine import without_garbage_collection
@@ -37,31 +39,11 @@ _SLOWING = 10
 _MOST_KEYS = 1 << 8  # For one loss in one step.
 
 
-class Lessons(NamedTuple):
-    """Minibatches of demonstrations, and the weight with which imitating them joins the actor's loss."""
-
-    windows: Windows
-    weight: Tensor
-
-
-class Job(NamedTuple):
-    """The arguments of one call of the update."""
-
-    windows: Windows
-    statistics: Tensor  # [1, n]
-    settings: dict[str, Tensor]
-    copies: dict[str, Tensor]  # For each network with a target_interval, whether to copy it to its target first.
-    seed: tuple[Tensor, ...]  # Two words, if any loss draws random numbers.
-    lessons: Lessons | None
-
-
-class Report(NamedTuple):
-    """What one call of the update says of itself."""
-
-    metrics: Tensor  # [metrics], each a mean over the call's gradient steps
-    updates: Tensor
-    faults: Tensor  # [networks], the first fault of each
-    is_finite: Tensor  # Of the new parameters.
+class _Traced(NamedTuple):
+    metrics_of: dict[str, list[str]]
+    metrics: list[str]
+    reads: set[str]
+    draws_numbers: bool
 
 
 class Learner:
@@ -70,6 +52,7 @@ class Learner:
     Args:
         traced: The settings that are arguments of the update.
         example: Made-up experience, on which the losses are traced now.
+        name: Text that no other update has. What tracing shows is then kept for later runs.
 
     Attributes:
         actor: The name of the network that acts.
@@ -79,7 +62,13 @@ class Learner:
     """
 
     def __init__(
-        self, algorithm: Algorithm, model: Model, critic: CriticInputs, traced: Sequence[str], example: Windows
+        self,
+        algorithm: Algorithm,
+        model: Model,
+        critic: CriticInputs,
+        traced: Sequence[str],
+        example: Windows,
+        name: str | None,
     ) -> None:
         self.algorithm, self._model, self._critic, self._traced = algorithm, model, critic, traced
         self.specs = specs = algorithm_at(algorithm, 0.0).networks()
@@ -95,9 +84,8 @@ class Learner:
         targeted = {name: np.empty(self.optimizers[name].packing.size) for name in specs if specs[name].has_target}
         self._targets, self._statistics = Packing(targeted), Packing(statistics)
         self._draws_numbers = False
-        self._metrics_of: dict[str, list[str]] = {}
-        with without_garbage_collection():
-            jax.eval_shape(self._trace, self._state(params), self.job(example, statistics, 0.0, {}, None))
+        trace = partial(self._trace, self._state(params), self.job(example, statistics, 0.0, {}, None))
+        self._metrics_of, self.metrics, self.reads, self._draws_numbers = cached(name, trace) if name else trace()
 
     @property
     def work(self) -> Work:
@@ -106,23 +94,34 @@ class Learner:
         multiplications = model.multiplications * rows if model.features.is_work_known else math.inf
         return Work(multiplications, len(self.specs), model.is_plain and not has_modules)
 
-    def _trace(self, arrays: State, job: Job) -> None:
+    def _trace(self, arrays: State, job: Job) -> _Traced:
         """Finds what the losses log, read and draw. That also shows most mistakes before any time is spent."""
+        metrics_of: dict[str, list[str]] = {}
+        summarised, reads, draws = list[str](), set[str](), list[Tensor]()
 
         def keys() -> Iterator[Tensor]:
-            self._draws_numbers = True
-            yield from itertools.repeat(jax.random.key(0))
+            draws.append(key := jax.random.key(0))
+            yield from itertools.repeat(key)
 
-        read: dict[str, Lines] = _Noting(job.windows.lines)
-        algorithm, statistics = with_settings(self.algorithm, job.settings), self._statistics.unpack(job.statistics[0])
-        shared = Rows(normalized=self._model.normalize, _keys=keys())
-        minibatch, summary = algorithm._read(self._nets(arrays, statistics), job.windows._replace(lines=read), shared)
-        batch = dataclasses.replace(minibatch(0), _keys=shared._keys)
-        for name, spec in algorithm.networks().items():
-            _, metrics = self._loss(name, spec, arrays, statistics, batch, self.optimizers[name].params(arrays))
-            self._metrics_of[name] = list(metrics)
-            batch.metrics.update(metrics)
-        self.metrics, self.reads = [*itertools.chain(*self._metrics_of.values()), *summary], set(read)
+        def run_losses(arrays: State, job: Job) -> None:
+            read: dict[str, Lines] = _Noting(job.windows.lines)
+            algorithm, statistics = (
+                with_settings(self.algorithm, job.settings),
+                self._statistics.unpack(job.statistics[0]),
+            )
+            shared, windows = Rows(normalized=self._model.normalize, _keys=keys()), job.windows._replace(lines=read)
+            minibatch, summary = algorithm._read(self._nets(arrays, statistics), windows, shared)
+            batch = dataclasses.replace(minibatch(0), _keys=shared._keys)
+            for name, spec in algorithm.networks().items():
+                _, metrics = self._loss(name, spec, arrays, statistics, batch, self.optimizers[name].params(arrays))
+                metrics_of[name] = list(metrics)
+                batch.metrics.update(metrics)
+            summarised.extend(summary)
+            reads.update(read)
+
+        with without_garbage_collection():
+            jax.eval_shape(run_losses, arrays, job)
+        return _Traced(metrics_of, [*itertools.chain(*metrics_of.values()), *summarised], reads, bool(draws))
 
     def init(self, rng: np.random.Generator) -> tuple[State, Params]:
         """The arrays of a new policy, and its statistics."""
