@@ -6,6 +6,7 @@ import sys
 
 import jax
 import numpy as np
+import psutil
 import pytest
 import toys
 from gymnasium import spaces
@@ -85,6 +86,34 @@ def test_code_of_the_users_is_known_by_what_it_computes(folder, train, capfd):
     assert not np.array_equal(up["actor/out/b"], down["actor/out/b"])
     train(shifted(5.0, prints=True)), train(shifted(5.0, prints=True))
     assert (len(list(folder.iterdir())), capfd.readouterr().out.count("stepped")) == (2, 4)
+
+
+@pytest.mark.slow
+def test_updates_that_differ_only_in_the_argument_that_they_read_are_not_confused(folder, train):
+    def reading(name):
+        class Scheduled(canter.DQN):
+            def schedule(self, progress):
+                return {"final_epsilon": 1.0, "exploration_fraction": 0.0}
+
+            def target(self, nets, batch):
+                return 200 * getattr(self, name) - 100 * batch.reward
+
+        return train(Scheduled(**QUICK))[0]["actor/out/b"]
+
+    assert reading("final_epsilon").sum() > reading("exploration_fraction").sum()
+
+
+def test_patched_or_edited_code_shares_no_entry(folder, monkeypatch):
+    with canter.Trainer("CartPole-v1", canter.DQN(**QUICK), workers=0) as trainer:
+        recipe = trainer._policies.populations[0].recipe
+    names = {recipe.name(), recipe.name()}
+    for target, value in (("ppo._MIN_ADVANTAGE_STD", 0.2), ("update.optimizer.Optimizer.step", lambda: None)):
+        monkeypatch.setattr(f"canter.learn.{target}", value)
+        names.add(recipe.name())
+    assert len(names) == 3
+    monkeypatch.setattr(psutil.Process, "create_time", lambda _: 0.0)
+    monkeypatch.setattr(disk_cache, "_installation", disk_cache._installation.__wrapped__)
+    assert [disk_cache.cached("same", lambda made=made: made) for made in (1, 2)] == [1, 2]
 
 
 def test_a_folder_that_others_can_write_is_not_used_and_the_oldest_entries_go(folder, monkeypatch):

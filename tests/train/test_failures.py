@@ -3,8 +3,11 @@
 import csv
 import enum
 import json
+import os
 import random
+import signal
 import tempfile
+import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -22,6 +25,7 @@ from hypothesis import strategies as st
 
 import canter
 from canter.store.checkpoint import Checkpoint
+from canter.train.policies import PolicyMap
 
 QUICK = canter.PPO(rollout_steps=8, epochs=1)
 ONE = {"num_envs": 1, "workers": 0}
@@ -71,6 +75,24 @@ def test_after_an_error_the_last_good_update_is_saved_and_training_goes_on(how, 
         assert_same(canter.load_policy(out).params, trainer.policy.params)
         assert np.isfinite(trainer.train(80).mean_return)
     assert steps_in(out) == stopped_at + 80
+
+
+@pytest.mark.posix
+def test_ctrl_c_while_an_overlapping_learner_works_saves_the_whole_round(tmp_path, monkeypatch):
+    learn = PolicyMap.learn
+
+    def interrupted(*arguments):
+        metrics = learn(*arguments)
+        time.sleep(0.3)  # The workers have finished by then.
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.3)
+        return metrics
+
+    monkeypatch.setattr(PolicyMap, "learn", interrupted)
+    with canter.Trainer(toys.Counter, canter.DQN(rollout_steps=4), out=tmp_path) as trainer:
+        with pytest.raises(KeyboardInterrupt):
+            trainer.train(40)
+        assert steps_in(tmp_path) == trainer.steps == trainer._policies.state("default").transitions == 4
 
 
 def test_a_crash_in_the_first_round_leaves_a_folder_that_can_be_resumed_or_used_again(tmp_path):

@@ -85,3 +85,13 @@ def test_a_lost_worker_is_rebuilt_and_its_episode_ends_as_truncated():
         assert [result[3][0] for result in results] == [False, True]
         assert_same(results[1][4]["final_obs"][0], obs[1])
         assert not envs.step(np.array([0, 0]))[3].any()
+
+
+def test_a_caller_that_steps_envs_itself_notices_a_dead_worker():
+    dying = toys.toy(pay=lambda self, action: os._exit(1))
+    with canter.VectorEnv([toys.Counter, dying], workers=2, step_in_caller=True) as envs:
+        envs.async_reset()
+        deadline = time.monotonic() + 20
+        with pytest.raises(canter.WorkerError, match="status 1"):  # noqa: PT012
+            while time.monotonic() < deadline:
+                envs.send(np.zeros(1, np.int64), envs.recv()[4]["env_id"])

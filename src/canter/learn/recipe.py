@@ -1,7 +1,8 @@
 """All that decides what an update computes, so that runs can share one that is compiled."""
 
 import inspect
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from canter.data.group import Group
@@ -43,7 +44,23 @@ class Recipe(NamedTuple):
         """The same as text. None if any code in the update is the user's, since that can change under the same name."""
         methods = inspect.getmembers(self.kind, inspect.isfunction)
         written = [method.__globals__["__name__"] for name, method in methods if not name.startswith("__")]
-        if self.network.encoder or not all(name.startswith("canter.") for name in (self.kind.__module__, *written)):
+        if self.network.encoder is not None or not all(
+            name.startswith("canter.") for name in (self.kind.__module__, *written)
+        ):
             return None
         spaces = [None if space is None else to_json(space) for space in self.spaces]
-        return repr((self.kind, self.fixed, self.traced, self.network, self.options, spaces, self.columns))
+        return repr(
+            (self.kind, self.fixed, self.traced, self.network, self.options, spaces, self.columns, list(_loaded_code()))
+        )
+
+
+def _loaded_code() -> Iterator[object]:
+    """The maths' constants, and where its functions were written. A patched process then shares with no other."""
+    for name, module in sorted(sys.modules.copy().items()):
+        if name.startswith(("canter.learn.", "canter.nets.")):
+            classes = [one for one in vars(module).values() if isinstance(one, type) and one.__module__ == name]
+            for key, value in (item for owner in (module, *classes) for item in vars(owner).items()):
+                if isinstance(value, int | float):
+                    yield key, value
+                elif inspect.isfunction(value):
+                    yield key, value.__code__.co_filename, value.__code__.co_firstlineno

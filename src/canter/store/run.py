@@ -105,7 +105,7 @@ class Run:
     normalize: bool | None = field(default=None, metadata=FIXED)
     """Scale rewards and standardise observations. By default on, but an encoder of your own gets the env's units."""
     overlap: bool | None = None
-    """Collect the next rollout, with weights one round old, while the learner updates. By default if off-policy."""
+    """Collect with weights one round old while the learner updates. By default if off-policy and workers act."""
     eval_env: EnvLike | None = field(default=None, metadata=APART)
     """The env to evaluate on, if it is not the one trained on."""
     eval_env_kwargs: Mapping[str, Any] = field(default_factory=dict, metadata=APART)

@@ -20,6 +20,7 @@ from canter.learn.backend.deferred import import_jax
 from canter.learn.backend.device import device_binder, find_devices, share_device_memory
 from canter.learn.interface.off_policy import OffPolicyAlgorithm
 from canter.store.run import Purpose, Run
+from canter.train.interrupts import uninterrupted
 from canter.train.policies import PolicyMap
 
 T = TypeVar("T")
@@ -137,9 +138,13 @@ class TrainingEnvs:
                 return batches, learn(batches, sampler.policy_ids)
             self._send_weights()
             # The learner takes the other thread, so that this one can supervise the workers and hear Ctrl-C.
-            with ThreadPoolExecutor(1) as thread:
+            thread = ThreadPoolExecutor(1)
+            try:
                 learning = thread.submit(learn, batches, sampler.policy_ids)
                 self._sampled_ahead = sampler.sample(length)
+            finally:
+                with uninterrupted():  # Whoever hears of Ctrl-C saves the run, which must have stopped changing.
+                    thread.shutdown()
             return batches, learning.result()
         except BaseException:
             self._policies.note_gap()

@@ -78,6 +78,7 @@ class FirstReady:
             raise
         except Exception:
             self._stepping.clear()  # As after an error in `step`, the envs must be reset.
+            self._unread.clear()
             raise
         self._stepping.remove(worker)
         part = self._parts[worker]

@@ -191,6 +191,8 @@ class CallerAndProcesses(LocalBackend):
             return LocalBackend.receive(self, among, deadline, copy)
         if len(among) > 1 and (done := list(filter(self._is_ahead, among))):
             return LocalBackend.receive(self, done, deadline, copy)
+        if len(among) > 1 and time.monotonic() > self._next_check:
+            self._check()
         function, args = self._request
         return 0, function(self._own, *args)
 

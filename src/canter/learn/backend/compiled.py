@@ -117,7 +117,9 @@ class Compiled:
     def _compile(self, arguments: Any, options: dict[str, Any]) -> Any:
         @cache
         def lowered() -> Any:
-            return jax.jit(self._update_each, in_shardings=self._whole, out_shardings=self._whole).lower(*arguments)
+            # Were unused arguments dropped, two updates that read different ones could have the same text.
+            function = jax.jit(self._update_each, in_shardings=self._whole, out_shardings=self._whole, keep_unused=True)
+            return function.lower(*arguments)
 
         with self.timings.measure("compiling"), without_garbage_collection():
             name = self._name or lowered().as_text()

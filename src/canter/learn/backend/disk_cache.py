@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import platformdirs
+import psutil
 
 from canter.files import replacing
 from canter.learn.backend.deferred import jax, optax
@@ -35,7 +36,7 @@ def cached(
     Args:
         store: Turns it into something that pickles, which `load` turns back.
     """
-    if (folder := _private_folder()) is None:
+    if (folder := _private_folder()) is None or _installation() is None:
         return make()
     settings = sorted(jax.config.values.items()), os.environ.get("XLA_FLAGS")
     entry = folder / hashlib.sha256(repr((description, settings, _installation())).encode()).hexdigest()
@@ -76,10 +77,16 @@ def _private_folder() -> Path | None:
 
 @cache
 def _installation() -> object:
-    """The code that compiles, and the processor that it compiles for. Machines may share a home folder."""
+    """The code that compiles, and the processor that it compiles for. Machines may share a home folder.
+
+    None if canter's files have changed since this process began, and so may not be the code that it runs.
+    """
     import jaxlib.version
 
-    sources = [(str(file), file.stat().st_mtime_ns) for file in sorted(Path(__file__).parents[2].rglob("*.py"))]
+    files = {str(file): file.stat() for file in sorted(Path(__file__).parents[2].rglob("*.py"))}
+    if max(found.st_mtime for found in files.values()) > psutil.Process().create_time():
+        return None
+    sources = [(name, found.st_size, found.st_mtime_ns) for name, found in files.items()]
     processor = platform.node(), platform.machine(), np.show_config("dicts").get("SIMD Extensions")
     return (
         sources,
