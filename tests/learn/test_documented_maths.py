@@ -75,7 +75,8 @@ def test_a_run_has_the_same_losses_whatever_its_encoder():
         network, ppo = canter.Network(hidden=(4,), encoder=encoder), canter.PPO(rollout_steps=400, epochs=1)
         with canter.Trainer(env, ppo, network=network, normalize=True, num_envs=1, workers=0) as trainer:
             trainer.train(1, lambda _, progress: metrics.append(progress.metrics))
-    assert metrics[0] == pytest.approx(metrics[1], rel=1e-5)
+    # The two are compiled differently, and policy_loss is a mean of terms near 1 that cancel.
+    assert metrics[0] == pytest.approx(metrics[1], rel=1e-5, abs=5e-6)
 
 
 @pytest.mark.parametrize(

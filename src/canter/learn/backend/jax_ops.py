@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,9 @@ def is_ragged(field: Field) -> bool:
 
 
 class JaxOps(Ops):
-    xp = jnp
+    @property
+    def xp(self) -> Any:
+        return jax.numpy  # The module itself, which an encoder may test for.
 
     def relu(self, x: Tensor) -> Tensor:
         return jax.nn.relu(x)
