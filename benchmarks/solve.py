@@ -14,7 +14,7 @@ import gymnasium
 @dataclass(frozen=True)
 class Task:
     """Attributes:
-    steps: The Zoo's budget. The peer stops there, and canter at `OVERRUN` times that.
+    steps: The Zoo's budget. The peer stops there, and canter at `OVERRUN` times that. Both stop at `MOST_SECONDS`.
     zoo: The RL Baselines3 Zoo's settings for this env, where they are not Stable-Baselines3's defaults.
     """
 
@@ -29,7 +29,7 @@ def annealed(value):
     return lambda remaining: remaining * value
 
 
-OVERRUN = 10
+OVERRUN, MOST_SECONDS = 10, 1200
 CARTPOLE = {"n_envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
 CARTPOLE |= {"learning_rate": annealed(1e-3), "clip_range": annealed(0.2)}
 ACROBOT = {"n_envs": 16, "n_steps": 256, "n_epochs": 4, "gae_lambda": 0.94, "normalize": True}
@@ -67,7 +67,7 @@ class Clock:
         if (seconds := self.seconds) >= self.due:
             self.solved = evaluate() >= self.threshold
             self.start, self.due = time.time() - seconds, 1.08 * seconds
-        return not self.solved
+        return not self.solved and seconds < MOST_SECONDS
 
 
 def ours(task, seed, clock):
