@@ -65,7 +65,7 @@ class FirstReady:
         return {worker: [by_env[env] for env in span] for worker, span in spans.items()}
 
     def receive(self, deadline: float | None) -> tuple[VectorCore, Any]:
-        """The envs that have been ready longest, and their numbers."""
+        """Of the workers that are ready, the envs of that which was sent its actions first, and their numbers."""
         if self.is_idle:
             raise NoAsyncCallError("recv needs a send or an async_reset before it.", "recv")
         worker = self._unread.popleft() if self._unread else self._next(deadline)

@@ -36,8 +36,6 @@ class _Deferred:
         self._module = module
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and not name.startswith("__version"):  # Such as `ABCMeta` and `pickle` look for.
-            raise AttributeError(name)
         return getattr(import_jax()[self._module], name)
 
 

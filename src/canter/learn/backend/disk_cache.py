@@ -88,15 +88,8 @@ def _installation() -> object:
         return None
     sources = [(name, found.st_size, found.st_mtime_ns) for name, found in files.items()]
     processor = platform.node(), platform.machine(), np.show_config("dicts").get("SIMD Extensions")
-    return (
-        sources,
-        processor,
-        sys.version,
-        jax.__version__,
-        jaxlib.version.__version__,
-        optax.__version__,
-        np.__version__,
-    )
+    versions = jax.__version__, jaxlib.version.__version__, optax.__version__, np.__version__
+    return sources, processor, sys.version, versions
 
 
 def _prune(folder: Path) -> None:
