@@ -5,7 +5,8 @@ import sysconfig
 
 from setuptools import Extension, setup
 
-# One wheel serves every later Python, but for the free-threaded builds, which have no limited API.
+# One wheel serves every later Python, but for the free-threaded builds, which have no limited API. The kernels avoid
+# `Py_RETURN_NONE`: in the headers of 3.12 and 3.13 it counts no reference, and so would crash 3.11.
 is_limited = not sysconfig.get_config_var("Py_GIL_DISABLED")
 kernels = [
     Extension(

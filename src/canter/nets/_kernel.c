@@ -133,7 +133,7 @@ static PyObject *step(PyObject *capsule, PyObject *number) {
     Py_ssize_t t = PyLong_AsSsize_t(number);
     if (t < 0 || t >= plan->steps) return PyErr_Format(PyExc_IndexError, "the rollout has no step %R", number);
     run_here(plan, t);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static void release(PyObject *capsule) {

@@ -48,7 +48,7 @@ static double seconds_now(void) {
 
 static PyObject *fence(PyObject *self, PyObject *none) {
     FENCE();
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *post(Signals *self, PyObject *number) {
@@ -224,7 +224,7 @@ static PyObject *step_each(PyObject *held, PyObject *const *arguments, Py_ssize_
     }
     Py_DECREF(actions);
     if (PyErr_Occurred()) return NULL;
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *stepper(PyObject *module, PyObject *arguments) {
@@ -261,7 +261,7 @@ static PyObject *record(PyObject *capsule, PyObject *number) {
         if (t < 0 || t >= stored->len / now->len) return PyErr_Format(PyExc_IndexError, "there is no step %zd", t);
         memcpy((char *)stored->buf + t * now->len, now->buf, now->len);
     }
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *recorder(PyObject *module, PyObject *pairs) {
