@@ -7,7 +7,7 @@ from functools import partial
 
 import gymnasium
 
-from benchmarks.envs import FACTORIES
+from benchmarks.envs import FACTORIES, Delayed
 from benchmarks.harness import Workload, rate
 from benchmarks.limit import beside_the_limit
 
@@ -37,23 +37,38 @@ def vector(kind, env, with_limit=False, **options):
     return figures
 
 
-def first_ready(env, **options):
-    """Through `send` and `recv`."""
+def sending_and_receiving(envs):
+    actions = itertools.cycle([envs.action_space.sample() for _ in range(997)])
+    envs.async_reset(seed=0)
+
+    def work():
+        steps = 0
+        for action in itertools.islice(actions, 32):
+            env_ids = envs.recv()[4]["env_id"]
+            envs.send(action[: len(env_ids)], env_ids)
+            steps += len(env_ids)
+        return steps
+
+    return work
+
+
+def first_ready(env):
     import canter
 
-    with canter.VectorEnv([FACTORIES[env]] * ENVS, autoreset_mode=SAME_STEP, **options) as envs:
-        actions = itertools.cycle([envs.action_space.sample() for _ in range(997)])
-        envs.async_reset(seed=0)
+    with canter.VectorEnv([FACTORIES[env]] * ENVS, autoreset_mode=SAME_STEP) as envs:
+        return beside_the_limit(env, sending_and_receiving(envs), turns=7)
 
-        def work():
-            steps = 0
-            for action in itertools.islice(actions, 32):
-                env_ids = envs.recv()[4]["env_id"]
-                envs.send(action[: len(env_ids)], env_ids)
-                steps += len(env_ids)
-            return steps
 
-        return beside_the_limit(env, work, turns=7)
+def with_straggler(takes_first_ready):
+    """One lander in 16 is about 20 times slower."""
+    import canter
+
+    factories = [partial(Delayed, "lunar", 1e-3, asleep=False)] + [FACTORIES["lunar"]] * (ENVS - 1)
+    with canter.VectorEnv(factories, autoreset_mode=SAME_STEP) as envs:
+        if takes_first_ready:
+            return {"value": rate(sending_and_receiving(envs))}
+        envs.reset(seed=0)
+        return drive(envs.step, envs.action_space)
 
 
 def stable_baselines(kind, env, **options):
@@ -137,4 +152,7 @@ def crowded(env):
 
 
 WORKLOADS = {f"step-{env}": stepping(env) for env in ("cartpole", "lunar", "cheetah", "pong")}
+WORKLOADS["straggler"] = Workload(
+    "steps/s", {"canter, first ready": partial(with_straggler, True), "canter": partial(with_straggler, False)}
+)
 WORKLOADS |= crowded("cartpole") | crowded("lunar")

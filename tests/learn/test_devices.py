@@ -145,7 +145,8 @@ def test_an_encoder_of_unknown_cost_may_use_every_core():
 
     def limits(encoder):
         with canter.Trainer("CartPole-v1", network=canter.Network(encoder=encoder), workers=0) as trainer:
-            return trainer._policies.populations[0].compiled._options[False].keys() - {"xla_cpu_prefer_vector_width"}
+            options = trainer._policies.populations[0].compiled._options[False]
+        return "xla_cpu_scheduler_type" in options or "parallel" in options["xla_disable_hlo_passes"]
 
     assert limits(None)
     assert not limits(Encoder())

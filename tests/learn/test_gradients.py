@@ -10,10 +10,13 @@ from canter.learn.backend.jax_ops import JAX, JaxOps
 from canter.learn.backend.recurrence import unroll
 from canter.learn.interface.on_policy import Rollout
 from canter.nets.layers import LSTM
+from canter.nets.ops import Ops
 from canter.nets.readers.images import CNN
 
 
 class PlainOps(JaxOps):
+    correlate = Ops.correlate
+
     def multiplier(self, w):
         return jnp.matmul
 
@@ -30,9 +33,10 @@ def assert_same_gradients(ours, plain, *arguments):
         np.testing.assert_allclose(got, expected, atol=1e-4 * abs(expected).max())
 
 
-def test_the_gradient_of_a_convolutional_network():
-    rng, cnn = np.random.default_rng(0), CNN("cnn", (13, 14, 2), (0, 1))
-    images = rng.normal(size=(3, 13, 14, 2)).astype(np.float32)
+@pytest.mark.parametrize("shape", [(13, 14, 2), (13, 14, 5), (37, 44, 4)], ids=["patches", "products", "both"])
+def test_the_gradient_of_a_convolutional_network(shape):
+    rng, cnn = np.random.default_rng(0), CNN("cnn", shape, (0, 1))
+    images = rng.normal(size=(3, *shape)).astype(np.float32)
     ours, plain = (lambda params, x, ops=ops: cnn.bind(ops, params, jnp.asarray)(x) for ops in (JAX, PlainOps()))
     assert_same_gradients(ours, plain, cnn.init(rng), images)
 

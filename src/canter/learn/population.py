@@ -41,7 +41,7 @@ from canter.nets.model import LAST_BIAS, LAST_LAYER, Model
 from canter.nets.ops import Params
 
 _JOBS_AT_ONCE = 64
-_STEPS_IN_A_HURRY = 10_000  # By then a hastily compiled update has lost the time that a thorough compile takes.
+_STEPS_IN_A_HURRY = 5_000  # By then a hastily compiled update has lost the time that a thorough compile takes.
 _LESSON = BC(minibatch_size=64)  # How minibatches to imitate are drawn.
 
 Metrics = dict[str, float]

@@ -46,6 +46,16 @@ class JaxOps(Ops):
         """The gradient of slices would be a sum of padded arrays. That of a split is one concatenation."""
         return jnp.split(x, parts, -1)
 
+    def correlate(self, x: Tensor, w: Tensor, side: int) -> Tensor:
+        """Moving the data takes as long as the product. With fewer filters than channels, less moves after it."""
+        rows, height, width, channels = x.shape
+        if w.shape[1] >= channels:
+            return super().correlate(x, w, side)
+        w = self.stored(w.reshape(side * side, channels, -1).transpose(1, 0, 2).reshape(channels, -1))
+        products = _matmul()(x.reshape(-1, channels), w).reshape(rows, height, width, w.shape[1])
+        parts = zip(np.ndindex(side, side), self.split(products, side * side), strict=True)
+        return self.stored(sum(part[:, i : i + height - side + 1, j : j + width - side + 1] for (i, j), part in parts))
+
     def segment_sum(self, values: Tensor, sets: Ragged) -> Tensor:
         return jax.ops.segment_sum(values, _owners(sets.offsets, len(values)), len(sets), indices_are_sorted=True)
 

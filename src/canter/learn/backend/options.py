@@ -29,18 +29,23 @@ def cpu_options(work: Work, in_a_hurry: bool) -> dict[str, Any]:
     Args:
         in_a_hurry: Whether so few gradient steps may follow that compiling would take longer than they do.
     """
-    size = work.multiplications
+    size, release = work.multiplications, jax.__version_info__[:2]
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # Without AVX-512, this changes nothing.
-    if size < SMALL_WORK:  # Elementwise operations are not split. Products are, and separate networks run abreast.
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    # Elementwise operations are then not split. Products are, and separate networks run abreast.
+    skipped = ["cpu-parallel-task-assigner"] if size < SMALL_WORK else []
     if size < _TINY_WORK and jax.__version_info__ >= (0, 9, 2):  # One operation follows another. Older ones lack this.
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-    if not work.is_plain or size >= SMALL_WORK or jax.__version_info__[:2] != (0, 10):
+    is_known = (0, 10) <= release <= (0, 12)  # The other options are experimental, and XLA refuses any it has dropped.
+    if is_known:
+        skipped.append("cse_barrier_expander")  # It drops the barriers of `Ops.stored` before they have had any effect.
+    is_simple = is_known and work.is_plain and size < SMALL_WORK
+    if is_simple:
+        # XLA's library takes long sums, and to take the short ones as trees would be a quarter more kernels to compile.
+        skipped.append("tree_reduction_rewriter")
+        options |= {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": 4}  # No slower.
+    options["xla_disable_hlo_passes"] = ",".join(skipped)
+    if not is_simple or release != (0, 10):  # Later ones gain nothing from the rest, or lack it.
         return options
-    # The rest is for that one release of XLA, whose options are experimental. Its library takes long sums, and to take
-    # the short ones as trees would be a quarter more kernels to compile.
-    options["xla_disable_hlo_passes"] += ",tree_reduction_rewriter"
-    options |= {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": 4}  # It runs no slower.
     if work.networks > 1 and size >= _WORK_FOR_TWO:
         # Eigen then takes the products. Unlike the usual library, it puts those of several networks on several cores.
         options[_LIBRARY] = _fusions("REDUCE")

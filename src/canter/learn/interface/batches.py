@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from canter.data.group import STATE
 from canter.data.ragged import Field
 from canter.learn.backend.deferred import jax
@@ -66,7 +68,8 @@ class Rows:
 
     def normal(self, shape: tuple[int, ...]) -> Tensor:
         """New standard normal numbers."""
-        return jax.random.normal(self.key(), shape)
+        # A flat array is drawn in whole vectors, however short the last axis.
+        return JAX.stored(jax.random.normal(self.key(), (int(np.prod(shape)),))).reshape(shape)
 
     def mean(self, x: Tensor) -> Tensor:
         """The mean over the rows."""
