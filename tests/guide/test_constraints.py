@@ -121,23 +121,26 @@ def test_a_total_that_comes_only_at_the_end_is_shared_out_to_the_steps_that_made
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("algorithm", "steps", "limit"),
+    ("algorithm", "steps", "limit", "seeds"),
     [
-        (canter.PPO(), 150_000, "used <= 4"),
-        (canter.SAC(), 12_000, "sum(fuel) <= 4"),
-        (canter.TD3(), 15_000, "mean(fuel) <= 0.4"),
-        (canter.DQN(), 30_000, "sum(fuel) <= 4"),
+        (canter.PPO(), 150_000, "used <= 4", 1),
+        (canter.SAC(), 12_000, "sum(fuel) <= 4", 1),
+        (canter.TD3(), 15_000, "mean(fuel) <= 0.4", 1),
+        # A greedy policy jumps over the best speed in about one run of five, and rounding decides in which.
+        (canter.DQN(), 30_000, "sum(fuel) <= 4", 5),
     ],
 )
-def test_each_algorithm_goes_near_its_limit_and_no_further(algorithm, steps, limit):
-    env = partial(Throttle, isinstance(algorithm, canter.DQN))
-    with canter.Trainer(
-        env, algorithm, workers=0, constraints=[limit], eval_every=steps // 30, eval_episodes=20
-    ) as trainer:
-        summary, scored = trainer.train(steps), trainer.evaluate(100, best=True)
-    assert summary.constraints[limit].holds
-    assert scored.constraints[limit].holds
-    assert scored.mean > 5.5  # The best is 6.4, and with no limit 10.
+def test_each_algorithm_goes_near_its_limit_and_no_further(algorithm, steps, limit, seeds):
+    env, returns = partial(Throttle, isinstance(algorithm, canter.DQN)), []
+    for seed in range(seeds):
+        with canter.Trainer(
+            env, algorithm, seed=seed, workers=0, constraints=[limit], eval_every=steps // 30, eval_episodes=20
+        ) as trainer:
+            summary, scored = trainer.train(steps), trainer.evaluate(100, best=True)
+        assert summary.constraints[limit].holds
+        assert scored.constraints[limit].holds
+        returns.append(scored.mean)
+    assert np.median(returns) > 5.5  # The best is 6.4, and with no limit 10.
 
 
 @pytest.mark.slow
