@@ -41,7 +41,6 @@ from canter.nets.model import LAST_BIAS, LAST_LAYER, Model
 from canter.nets.ops import Params
 
 _JOBS_AT_ONCE = 64
-_STEPS_IN_A_HURRY = 5_000  # By then a hastily compiled update has lost the time that a thorough compile takes.
 _LESSON = BC(minibatch_size=64)  # How minibatches to imitate are drawn.
 
 Metrics = dict[str, float]
@@ -96,10 +95,8 @@ class Population:
             self._leaves.append(Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool)))
         self._require_trainable()
         self.recipe = recipe = Recipe.of(algorithm, model, group, critic_fields, self._columns, devices)
-        self.learner = Learner(
-            algorithm, model, self._critic, recipe.traced, self._made_up_windows(), name := recipe.name()
-        )
-        self.compiled = Compiled(self.learner.update, devices, timings, self.learner.work, name=name)
+        self.learner = Learner(algorithm, model, self._critic, recipe.traced, self._made_up_windows())
+        self.compiled = Compiled(self.learner.update, devices, timings, self.learner.work)
         self.normalizer = Normalizer(
             model, algorithm.gamma, self._columns, by_return=self._is_on_policy, clip_rewards=clip_rewards
         )
@@ -301,8 +298,7 @@ class Population:
             for name in taken.keys() - jobs.keys():
                 del queues[name]
             states = [self.states[name].arrays for name in jobs]
-            in_a_hurry = len(self.states) == 1 and all(int(state[STEPS]) < _STEPS_IN_A_HURRY for state in states)
-            results = self.compiled(states, list(jobs.values()), in_a_hurry)
+            results = self.compiled(states, list(jobs.values()))
             for name, (arrays, report) in zip(jobs, results, strict=True):
                 self._require_finite(name, report)
                 self.states[name].arrays = arrays

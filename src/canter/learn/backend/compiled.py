@@ -11,7 +11,7 @@ import numpy as np
 
 from canter.data.timings import Timings
 from canter.learn.backend.deferred import jax, jnp
-from canter.learn.backend.disk_cache import cached_program
+from canter.learn.backend.disk_cache import enable_compilation_cache
 from canter.learn.backend.jax_ops import Lines, is_ragged
 from canter.learn.backend.options import SMALL_WORK, Work, cpu_options
 from canter.machine import usable_cores, without_garbage_collection
@@ -36,7 +36,6 @@ class Compiled:
 
     Args:
         devices: Each holds all of every state, and takes a share of the rows of each minibatch.
-        name: Text that no other update has, by which a later run can find this one without tracing it.
         chunk: The most pairs that one call takes, stacked. A CPU gains nothing from more than one, and
             runs separate calls on separate cores instead. Nor does a network that fills a GPU by itself.
 
@@ -46,33 +45,23 @@ class Compiled:
     """
 
     def __init__(
-        self,
-        update: Update,
-        devices: Sequence[Any],
-        timings: Timings,
-        work: Work,
-        *,
-        name: str | None = None,
-        chunk: int | None = None,
+        self, update: Update, devices: Sequence[Any], timings: Timings, work: Work, *, chunk: int | None = None
     ) -> None:
-        self._update, self.devices, self.timings, self._name = update, devices, timings, name
+        enable_compilation_cache()
+        self._update, self.devices, self.timings = update, devices, timings
         self._is_on_cpu = devices[0].platform == "cpu"
         self._chunk = chunk or (1 if self._is_on_cpu or work.multiplications >= SMALL_WORK else _MOST_STACKED)
-        self._options = {hurry: cpu_options(work, hurry) if self._is_on_cpu else {} for hurry in (False, True)}
+        self._options = cpu_options(work) if self._is_on_cpu else {}
         self._mesh = jax.sharding.Mesh(np.array(devices), ("rows",))
         self._whole = jax.sharding.NamedSharding(self._mesh, jax.sharding.PartitionSpec())  # type: ignore[no-untyped-call]
         self._sizes: list[Sizes] = []
-        self._programs: dict[tuple[Sizes, int, bool], Any] = {}
+        self._programs: dict[tuple[Sizes, int], Any] = {}
 
     @property
     def compiles(self) -> int:
         return len(self._programs)
 
-    def __call__(
-        self, states: Sequence[State], jobs: Sequence[Any], in_a_hurry: bool = False
-    ) -> list[tuple[State, Any]]:
-        """`in_a_hurry` allows a program that compiles sooner, runs slower, and may round differently."""
-        in_a_hurry &= self._options[True] != self._options[False]
+    def __call__(self, states: Sequence[State], jobs: Sequence[Any]) -> list[tuple[State, Any]]:
         needs = [tuple(len(array) for array in jax.tree.leaves(job) if array.ndim) for job in jobs]
         by_sizes: dict[Sizes, list[int]] = {}
         largest = tuple(map(max, zip(*needs, strict=True)))
@@ -94,14 +83,12 @@ class Compiled:
             return [states[at] for at in places], job
 
         def run(call: tuple[Sizes, list[int]]) -> list[Any]:
-            results = self._programs[call[0], chunk, in_a_hurry](*arguments(*call))[: len(call[1])]
+            results = self._programs[call[0], chunk](*arguments(*call))[: len(call[1])]
             return [(state, jax.tree.map(np.asarray, rest)) for state, rest in results]
 
         for sizes, places in calls:
-            if (sizes, chunk, in_a_hurry) not in self._programs:
-                self._programs[sizes, chunk, in_a_hurry] = self._compile(
-                    arguments(sizes, places), self._options[in_a_hurry]
-                )
+            if (sizes, chunk) not in self._programs:
+                self._programs[sizes, chunk] = self._compile(arguments(sizes, places))
         if len(calls) > 1 and self._is_on_cpu and len(self.devices) == 1:
             with ThreadPoolExecutor(usable_cores()) as threads:
                 outcomes = list(threads.map(run, calls))
@@ -114,20 +101,10 @@ class Compiled:
         }
         return [results[at] for at in range(len(jobs))]
 
-    def _compile(self, arguments: Any, options: dict[str, Any]) -> Any:
-        @cache
-        def lowered() -> Any:
-            # Were unused arguments dropped, two updates that read different ones could have the same text.
-            function = jax.jit(self._update_each, in_shardings=self._whole, out_shardings=self._whole, keep_unused=True)
-            return function.lower(*arguments)
-
+    def _compile(self, arguments: Any) -> Any:
         with self.timings.measure("compiling"), without_garbage_collection():
-            name = self._name or lowered().as_text()
-            if "callback" in name:  # It calls back into this very process, as for `jax.debug.print`.
-                return lowered().compile(options)
-            leaves, structure = jax.tree.flatten(arguments)
-            description = repr((name, structure, [(leaf.shape, leaf.dtype) for leaf in leaves], options))
-            return cached_program(description, self.devices, lambda: lowered().compile(options))
+            function = jax.jit(self._update_each, in_shardings=self._whole, out_shardings=self._whole)
+            return function.lower(*arguments).compile(self._options)
 
     def _split(self, part: Any) -> Any:
         """Deals the rows of each minibatch out to the devices. XLA follows them, and adds up their gradients."""

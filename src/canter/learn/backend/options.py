@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 from canter.learn.backend.deferred import jax
 
 # In multiplications of one minibatch's forward pass.
-_SLIGHT_WORK, _WORK_FOR_TWO, _TINY_WORK, SMALL_WORK = 1 << 20, 1 << 21, 1 << 22, 1 << 28
-_LIBRARY = "xla_cpu_experimental_ynn_fusion_type"
+_WORK_FOR_TWO, _TINY_WORK, SMALL_WORK = 1 << 21, 1 << 22, 1 << 28
 
 
 class Work(NamedTuple):
@@ -23,12 +22,8 @@ class Work(NamedTuple):
     is_plain: bool = False
 
 
-def cpu_options(work: Work, in_a_hurry: bool) -> dict[str, Any]:
-    """XLA spreads all that it can over the cores, though for small arrays waking them costs more than it saves.
-
-    Args:
-        in_a_hurry: Whether so few gradient steps may follow that compiling would take longer than they do.
-    """
+def cpu_options(work: Work) -> dict[str, Any]:
+    """XLA spreads all that it can over the cores, though for small arrays waking them costs more than it saves."""
     size, release = work.multiplications, jax.__version_info__[:2]
     options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # Without AVX-512, this changes nothing.
     # Elementwise operations are then not split. Products are, and separate networks run abreast.
@@ -44,19 +39,8 @@ def cpu_options(work: Work, in_a_hurry: bool) -> dict[str, Any]:
         skipped.append("tree_reduction_rewriter")
         options |= {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": 4}  # No slower.
     options["xla_disable_hlo_passes"] = ",".join(skipped)
-    if not is_simple or release != (0, 10):  # Later ones gain nothing from the rest, or lack it.
-        return options
-    if work.networks > 1 and size >= _WORK_FOR_TWO:
+    if is_simple and release == (0, 10) and work.networks > 1 and size >= _WORK_FOR_TWO:  # Later ones gain nothing.
         # Eigen then takes the products. Unlike the usual library, it puts those of several networks on several cores.
-        options[_LIBRARY] = _fusions("REDUCE")
+        options["xla_cpu_experimental_ynn_fusion_type"] = "LIBRARY_FUSION_TYPE_REDUCE"
         options.pop("xla_cpu_scheduler_type", None)
-    elif in_a_hurry and size < _SLIGHT_WORK:
-        # It compiles in a fifth of the time, and takes twice as long to run. Nothing is optimised, so the library gets
-        # all that it can take.
-        options |= {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
-        options[_LIBRARY] = _fusions("DOT", "REDUCE", "ELTWISE")
     return options
-
-
-def _fusions(*kinds: str) -> str:
-    return ",".join(f"LIBRARY_FUSION_TYPE_{kind}" for kind in kinds)

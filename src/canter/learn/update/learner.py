@@ -13,7 +13,6 @@ import numpy as np
 from canter.errors import UsageError
 from canter.learn.backend.compiled import State
 from canter.learn.backend.deferred import jax, jnp
-from canter.learn.backend.disk_cache import cached
 from canter.learn.backend.jax_ops import Lines
 from canter.learn.backend.options import Work
 from canter.learn.interface.algorithm import Algorithm, algorithm_at, with_settings
@@ -52,7 +51,6 @@ class Learner:
     Args:
         traced: The settings that are arguments of the update.
         example: Made-up experience, on which the losses are traced now.
-        name: Text that no other update has. What tracing shows is then kept for later runs.
 
     Attributes:
         actor: The name of the network that acts.
@@ -62,13 +60,7 @@ class Learner:
     """
 
     def __init__(
-        self,
-        algorithm: Algorithm,
-        model: Model,
-        critic: CriticInputs,
-        traced: Sequence[str],
-        example: Windows,
-        name: str | None,
+        self, algorithm: Algorithm, model: Model, critic: CriticInputs, traced: Sequence[str], example: Windows
     ) -> None:
         self.algorithm, self._model, self._critic, self._traced = algorithm, model, critic, traced
         self.specs = specs = algorithm_at(algorithm, 0.0).networks()
@@ -84,8 +76,8 @@ class Learner:
         targeted = {name: np.empty(self.optimizers[name].packing.size) for name in specs if specs[name].has_target}
         self._targets, self._statistics = Packing(targeted), Packing(statistics)
         self._draws_numbers = False
-        trace = partial(self._trace, self._state(params), self.job(example, statistics, 0.0, {}, None))
-        self._metrics_of, self.metrics, self.reads, self._draws_numbers = cached(name, trace) if name else trace()
+        found = self._trace(self._state(params), self.job(example, statistics, 0.0, {}, None))
+        self._metrics_of, self.metrics, self.reads, self._draws_numbers = found
 
     @property
     def work(self) -> Work:
