@@ -177,26 +177,35 @@ def against_itself():
     return {"value": 100 * verdicts.count("no clear difference") / len(verdicts)}
 
 
-def long_log(rows):
+def long_log(rows, width=4, reader="canter"):
     import resource
     import tempfile
     import time
 
+    import pandas
+    from gymnasium import spaces
+
     import canter
 
-    obs = np.random.default_rng(0).uniform(-0.4, 0.4, (1000, 4)).astype(np.float32).astype(str)
+    obs = np.random.default_rng(0).uniform(-0.4, 0.4, (1000, width)).astype(np.float32).astype(str)
     lines = [f",{step},{','.join(row)},{step % 2},1.0,{step == 999},False\n" for step, row in enumerate(obs)]
     with tempfile.NamedTemporaryFile("w", suffix=".csv") as file:
-        file.write("episode,step,obs[0],obs[1],obs[2],obs[3],action,reward,terminated,truncated\n")
+        file.write(f"episode,step,{','.join(f'obs[{at}]' for at in range(width))},action,reward,terminated,truncated\n")
         for episode in range(rows // len(lines)):
             file.write(str(episode).join(["", *lines]))
         file.flush()
-        read, before, start = canter.Dataset.read, resource.getrusage(0).ru_maxrss, time.process_time()
-        assert len(read(file.name, "CartPole-v1")) == rows
+        both = spaces.Box(-1, 1, (width,)), spaces.Discrete(2)
+        read = partial(canter.Dataset.read, env=both) if reader == "canter" else pandas.read_csv
+        before, start = resource.getrusage(0).ru_maxrss, time.perf_counter()
+        assert len(read(file.name)) == rows
         return {
-            "value": time.process_time() - start,
+            "value": time.perf_counter() - start,
             "more MB at the peak": (resource.getrusage(0).ru_maxrss - before) / 1000,
         }
+
+
+def beside_pandas(rows, width):
+    return Workload("s", {reader: partial(long_log, rows, width, reader) for reader in ("canter", "pandas")})
 
 
 def five_seeds(unit, contenders, slow=()):
@@ -208,7 +217,10 @@ WORKLOADS = {
     "teacher-lunar": five_seeds("steps", {"canter": partial(lander, True), "no teacher": partial(lander, False)}),
     "teacher-doorkey": five_seeds("return", {"canter": door_key}),
     "logs-hopper": five_seeds("return", {"canter": hopper_logs}),
-    "long-log": Workload("s", {"canter": partial(long_log, 10**7), "a tenth": partial(long_log, 10**6)}, rounds=1),
+    "log-rows": beside_pandas(500_000, 4),
+    "log-more-rows": beside_pandas(5_000_000, 4),
+    "log-columns": beside_pandas(1000, 1000),
+    "log-more-columns": beside_pandas(1000, 10_000),
     "baseline-itself": five_seeds("% no clear difference", {"canter": against_itself}),
 }
 for name, (_, penalties) in SPEED_LIMITS.items():

@@ -1,1 +1,1 @@
-"""`Dataset`, and the ways of making one: from a CSV file, Minari, batches, or a teacher's play."""
+"""`Dataset`, and the ways of making one: from tables, Minari, batches, or a teacher's play."""

@@ -1,6 +1,7 @@
 """`Dataset`: recorded episodes to learn from."""
 
 import contextlib
+import math
 import os
 import re
 import statistics
@@ -13,77 +14,111 @@ from gymnasium import spaces
 
 from canter.collect.sampler import open_pool
 from canter.data.batch import Batch
-from canter.data.group import MASK, MASK_KEY, REWARD, TERMINATED, Group, bounds, choice_counts, mask_size
+from canter.data.group import MASK, MASK_KEY, TERMINATED, Group, bounds, choice_counts, mask_size
+from canter.data.layout import Leaf
 from canter.data.ragged import Array, arrays_of
 from canter.data.spaces import same_form, to_json
 from canter.envs.build import Factory
 from canter.envs.global_random import restoring_globals
 from canter.envs.lookup import factories
-from canter.errors import UsageError, import_extra, suggest
-from canter.logs.csv_log import read_csv
-from canter.logs.steps import Steps, from_batches, from_rows
+from canter.errors import UsageError, suggest
+from canter.logs.columns import ColumnMap
+from canter.logs.minari_log import load_minari, read_minari
+from canter.logs.steps import Account, Steps, from_batches
 from canter.nets.actions.head import require_dense_actions
 
 _MINARI_ID = re.compile(r"[\w/-]+-v\d+")
+_LOG_SUFFIXES = ".csv", ".tsv", ".csv.gz", ".parquet", ".pq", ".npz"
+_PIECES_DRAWN = 8  # A sample of the steps comes from at least this many places.
 
 
 class Dataset:
-    """Recorded steps, for `Trainer(demonstrations=...)`. Make one with `read`. Its length is its number of transitions.
+    """Recorded steps, for `Trainer(demonstrations=...)`. Make one with `read`, and print it to see what was read.
+
+    Its length is its number of transitions.
 
     Attributes:
-        returns: Of each episode. It is empty if the source has no rewards.
+        returns: Of each episode. It is empty if the source has no rewards, or its rows form no episodes.
+        rows: How many rows the source has.
+        episodes: How many episodes they form. None for rows in no order, such as a replay buffer's.
+        terminated: How many episodes terminate.
+        ignored_columns: The names of the columns that were not read.
+        rows_without_next_obs: How many rows are no transition, since nothing says what followed them.
     """
 
-    def __init__(self, group: Group, steps: Steps, returns: Iterable[float]) -> None:
+    def __init__(self, group: Group, steps: Steps, returns: Iterable[float], account: Account | None = None) -> None:
         if not len(steps.is_last):
             raise UsageError(
                 "The demonstrations have no step to learn from. A step must terminate, or be followed by another in "
                 "its episode, which gives its next observation."
             )
-        self.group, self.steps, self.returns = group, steps, [float(value) for value in returns]
+        self.group, self.steps, self.returns = group, steps, np.asarray(returns, np.float64).tolist()
+        ends, terminated = int(steps.is_last.sum()), int(steps.outputs[TERMINATED].sum())
+        self._account = account or Account(len(self), ends, terminated, [], 0)
+        self.rows, self.episodes, self.terminated, self.ignored_columns, self.rows_without_next_obs = self._account
 
     @classmethod
-    def read(cls, source: Any, env: Any = None, *, env_kwargs: Mapping[str, Any] | None = None) -> "Dataset":
+    def read(
+        cls,
+        source: Any,
+        env: Any = None,
+        *,
+        env_kwargs: Mapping[str, Any] | None = None,
+        columns: ColumnMap | None = None,
+    ) -> "Dataset":
         """Reads a log, and checks it against an env's spaces.
 
         Args:
-            source: A CSV file with the columns of a trace, a Minari dataset or its id, or a `Collector`'s batches.
-            env: An env, its name, a callable that makes one, or `(observation_space, action_space)`. Only a CSV file
-                needs it.
+            source: A table, a list of tables or a folder of them. A table is a CSV, Parquet or `.npz` file, a data
+                frame or a dict of arrays. Or a Minari dataset or its id, or a `Collector`'s batches.
+            env: An env, its name, a callable that makes one, or `(observation_space, action_space)`. Only tables need
+                it.
             env_kwargs: Keywords for the env.
+            columns: The log's name for each column that canter does not recognise, as in
+                `{"obs": ["level", "flow"], "action": "valve", "episode": "batch"}`. None leaves a column out.
         """
         if isinstance(env, str | type) or (callable(env) and not hasattr(env, "action_space")):
-            return cls.for_group(source, sole_group(groups_of(factories(env, 1, env_kwargs)[0], masks=True)))
-        group = None if env is None else _group_of_spaces(env)
-        dataset = source if isinstance(source, Dataset) else _read(source, group, None)
-        if group and MASK in dataset.steps.inputs:  # Spaces do not show a mask that is kept outside the observation.
-            group.mask_source = group.mask_source or "info"
-        return cls.for_group(dataset, group)
+            group = sole_group(groups_of(factories(env, 1, env_kwargs)[0], masks=True))
+            return cls.for_group(source, group, columns=columns)
+        spaces_only = None if env is None else _group_of_spaces(env)
+        dataset = source if isinstance(source, Dataset) else _read(source, spaces_only, None, columns)
+        if spaces_only and MASK in dataset.steps.inputs:  # Spaces do not show a mask outside the observation.
+            spaces_only.mask_source = spaces_only.mask_source or "info"
+        return cls.for_group(dataset, spaces_only)
 
     @classmethod
-    def for_group(cls, source: Any, group: Group | None, needed: Collection[str] | None = None) -> "Dataset":
+    def for_group(
+        cls, source: Any, group: Group | None, needed: Collection[str] | None = None, columns: ColumnMap | None = None
+    ) -> "Dataset":
         """As `read`, for those agents. It has a mask just if they have. `needed` names the fields that it must hold."""
-        dataset = source if isinstance(source, Dataset) else _read(source, group, needed)
+        dataset = source if isinstance(source, Dataset) else _read(source, group, needed, columns)
         group, theirs, steps = group or dataset.group, dataset.group, dataset.steps
-        if not same_form(theirs.obs.space, group.obs.space):
-            raise UsageError(f"The demonstrations observe {theirs.obs.space}, but the env gives {group.obs.space}.")
+        held = {leaf.name: leaf.space for leaf in theirs.obs.leaves if leaf.name in steps.inputs}
+        fitting = [
+            leaf.name for leaf in group.obs.leaves if leaf.name in held and same_form(held[leaf.name], leaf.space)
+        ]
+        for name in set(_readable(group) if needed is None else needed).difference(fitting):
+            lack = "" if name in held or group.obs.is_leaf else f" They do not hold {name}."
+            raise UsageError(
+                f"The demonstrations observe {theirs.obs.space}, but the env gives {group.obs.space}.{lack}"
+            )
         if to_json(theirs.action.space) != to_json(group.action.space):
             raise UsageError(
                 f"The demonstrations' actions are {theirs.action.space}, but the env takes {group.action.space}."
             )
-        inputs = {name: field for name, field in steps.inputs.items() if name != MASK}
+        inputs = {name: steps.inputs[name] for name in fitting}
         if group.mask_source:
             inputs[MASK] = _masks(group, steps)
-        return cls(group, _checked(group, steps._replace(inputs=inputs)), dataset.returns)
+        return cls(group, _checked(group, steps._replace(inputs=inputs)), dataset.returns, dataset._account)
 
     def split(self, rows: int, rng: np.random.Generator) -> tuple[Array, Array]:
-        """About that many rows, in whole episodes drawn at random unless one is far too long, and the other rows."""
-        ends = self.steps.is_last.nonzero()[0] + 1
-        lengths, order = np.diff(ends, prepend=0), rng.permutation(len(ends))
-        is_drawn = np.zeros(len(ends), bool)
+        """About that many rows, and the other rows. They are whole episodes drawn at random, or pieces of long ones."""
+        numbers = np.arange(len(self))
+        step = numbers - np.maximum.accumulate(np.where(np.roll(self.steps.is_last, 1), numbers, 0))
+        lengths = np.diff((step % math.ceil(rows / _PIECES_DRAWN) == 0).nonzero()[0], append=len(self))
+        order, is_drawn = rng.permutation(len(lengths)), np.zeros(len(lengths), bool)
         is_drawn[order[: 1 + lengths[order].cumsum().searchsorted(rows)]] = True
         is_in = is_drawn.repeat(lengths)
-        is_in[is_in.nonzero()[0][: -2 * rows]] = False
         return is_in.nonzero()[0], (~is_in).nonzero()[0]
 
     def __len__(self) -> int:
@@ -91,7 +126,20 @@ class Dataset:
 
     def __repr__(self) -> str:
         earned = f", mean return {statistics.fmean(self.returns):.5g}" if self.returns else ""
-        return f"Dataset({len(self):,} steps in {int(self.steps.is_last.sum()):,} episodes{earned})"
+        order = "no order" if self.episodes is None else f"{self.episodes:,} episodes"
+        return f"Dataset({len(self):,} steps in {order}{earned})"
+
+    def __str__(self) -> str:
+        names = ", ".join(map(repr, self.ignored_columns[:20])) + (" and more" if self.ignored_columns[20:] else "")
+        return (
+            f"{self!r}. Rows: {self.rows:,}. Episodes that terminate: {self.terminated:,}. "
+            f"Rows with no next observation: {self.rows_without_next_obs:,}. Ignored columns: {names or 'none'}."
+        )
+
+
+def _readable(group: Group) -> list[str]:
+    """The fields that are read by default: all but text."""
+    return [leaf.name for leaf in group.obs.leaves if type(leaf) is not Leaf]
 
 
 def groups_of(factory: Factory, masks: bool) -> Sequence[Group]:
@@ -116,61 +164,55 @@ def _group_of_spaces(env: Any) -> Group:
         pair = [space(env.possible_agents[0]) for space in pair]
     if len(pair) != 2 or not all(isinstance(space, spaces.Space) for space in pair):
         raise UsageError(f"env must be an env, its name, or (observation_space, action_space), not {env!r}.")
-    require_dense_actions((group := Group(*pair)).action)
+    require_dense_actions((group := Group(*pair, multi_agent=bool(getattr(env, "possible_agents", None)))).action)
     if isinstance(pair[0], spaces.Dict) and MASK_KEY in pair[0].spaces and mask_size(group.action):
         group.mask_source = "observation"
     return group
 
 
-def _read(source: Any, group: Group | None, needed: Collection[str] | None) -> Dataset:
-    if isinstance(source, str | os.PathLike):
-        if (path := Path(source).expanduser()).is_file():
-            if group is None:
-                raise UsageError(
-                    f"A CSV file does not say what its spaces are. Give the env too, or use "
-                    f"Dataset.read({str(source)!r}, (observation_space, action_space))."
-                )
-            return Dataset(group, *read_csv(path, group, needed))
-        if not (isinstance(source, str) and _MINARI_ID.fullmatch(source)):
-            raise UsageError(f"There is no file {path}.{suggest(str(path), map(str, path.parent.glob('*.csv')))}")
-        try:
-            source = import_extra("minari", "A Minari dataset", '"minari[hdf5]" pillow').load_dataset(source)
-        except FileNotFoundError:
-            raise UsageError(
-                f"There is no file or Minari dataset {source} here. To fetch one: minari download {source}"
-            ) from None
+def _read(source: Any, group: Group | None, needed: Collection[str] | None, columns: ColumnMap | None) -> Dataset:
+    if not isinstance(columns, Mapping | None):
+        raise UsageError(f'columns must be a dict, as in {{"action": "valve"}}, not {columns!r}.')
+    if isinstance(source, str) and _MINARI_ID.fullmatch(source) and not Path(source).exists():
+        source = load_minari(source)
     if hasattr(source, "iterate_episodes"):
-        return _from_minari(source)
-    batches = [source] if isinstance(source, Batch) else list(source) if isinstance(source, Iterable) else []
-    if not batches or not all(isinstance(batch, Batch) for batch in batches):
+        theirs = _group_of_spaces(source)
+        return Dataset(theirs, *read_minari(source, theirs))
+    is_one = _is_table(source) or not isinstance(source, Iterable)
+    parts = [source] if is_one else list(source)
+    if parts and all(isinstance(part, Batch) for part in parts):
+        returns = [value for batch in parts for episode in batch.episodes for value in episode.returns.values()]
+        return Dataset(parts[0].group, from_batches(parts), returns)
+    if not parts or not all(map(_is_table, parts)):
         raise UsageError(
-            f"A dataset is read from a CSV file, a Minari dataset or a Collector's batches, not from {source!r:.80}."
+            "A dataset is read from CSV or Parquet files, data frames, a Minari dataset or a Collector's batches, "
+            f"not from {source!r:.80}."
         )
-    returns = [value for batch in batches for episode in batch.episodes for value in episode.returns.values()]
-    return Dataset(batches[0].group, from_batches(batches), returns)
+    tables = [table for part in parts for table in (_files(part) if isinstance(part, str | os.PathLike) else [part])]
+    if group is None:
+        raise UsageError(
+            "A table does not say what its spaces are. Give the env too, or use "
+            "Dataset.read(log, (observation_space, action_space))."
+        )
+    from canter.logs.tables import read_tables  # Only tables need Arrow, which is slow to import.
+
+    return Dataset(group, *read_tables(tables, group, _readable(group) if needed is None else needed, columns or {}))
 
 
-def _from_minari(source: Any) -> Dataset:
-    """Each episode has one more observation than steps, which becomes a row that only follows."""
-    group, returns = _group_of_spaces(source), []
-    if group.obs.dense != group.obs.leaves:
-        raise UsageError(f"canter reads Minari datasets of arrays, and this one observes {group.obs.space}.")
-    parts: list[dict[str, Array]] = []
-    for episode in source.iterate_episodes():
-        steps = len(episode.rewards)
-        done = {leaf.name: leaf.convert(leaf.pick(episode.actions), (steps,)) for leaf in group.action.dense}
-        done |= {REWARD: np.asarray(episode.rewards, np.float64), TERMINATED: np.asarray(episode.terminations, bool)}
-        parts.append(
-            {name: np.concatenate([array, np.zeros_like(array[:1])]) for name, array in done.items()}
-            | {leaf.name: leaf.convert(leaf.pick(episode.observations), (steps + 1,)) for leaf in group.obs.dense}
-            | {"is_last": np.arange(steps + 1) == steps}
-        )
-        returns.append(done[REWARD].sum())
-    if not parts:
-        raise UsageError("The Minari dataset has no episodes.")
-    table = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
-    inputs, is_last = {leaf.name: table.pop(leaf.name) for leaf in group.obs.dense}, table.pop("is_last")
-    return Dataset(group, from_rows(inputs, table, np.arange(len(is_last)), is_last), returns)
+def _is_table(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike | Mapping) or hasattr(source, "columns")
+
+
+def _files(source: str | os.PathLike[str]) -> list[Path]:
+    """The file, or those in a folder and below it, in the order of their names and numbers."""
+    if (path := Path(source).expanduser()).is_file():
+        return [path]
+    if not path.is_dir():
+        raise UsageError(f"There is no file {path}.{suggest(str(path), map(str, path.parent.glob('*.csv')))}")
+    files = [file for file in path.rglob("*") if file.name.lower().endswith(_LOG_SUFFIXES) and file.is_file()]
+    if not (files := [file for file in files if not any(part[0] == "." for part in file.relative_to(path).parts)]):
+        raise UsageError(f"{path} holds no run, and no file that ends in {', '.join(_LOG_SUFFIXES)}.")
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
 
 
 def _masks(group: Group, steps: Steps) -> Array:
@@ -179,7 +221,7 @@ def _masks(group: Group, steps: Steps) -> Array:
         return steps.inputs[MASK]  # type: ignore[no-any-return]
     rows = len(steps.is_last) + int(steps.is_last.sum())
     parts = [leaf for leaf in group.obs.dense if leaf.path[:1] == (MASK_KEY,) and group.mask_source == "observation"]
-    if parts:
+    if parts and all(leaf.name in steps.inputs for leaf in parts):
         return np.concatenate([steps.inputs[leaf.name].reshape(rows, -1) != 0 for leaf in parts], 1)
     return np.ones((rows, mask_size(group.action) or 0), bool)
 

@@ -35,6 +35,16 @@ class Steps(NamedTuple):
         return _picked(self.inputs, self.outputs, rows, self.next[rows], is_last)
 
 
+class Account(NamedTuple):
+    """What was read from a log, as `Dataset` documents it."""
+
+    rows: int
+    episodes: int | None
+    terminated: int
+    ignored_columns: list[str]
+    rows_without_next_obs: int
+
+
 def _picked(
     inputs: Mapping[str, Field], outputs: Mapping[str, Array], rows: Array, following: Array, is_last: Array
 ) -> Steps:
@@ -46,17 +56,24 @@ def _picked(
     )
 
 
-def from_rows(inputs: Mapping[str, Field], outputs: Mapping[str, Array], order: Array, is_last: Array) -> Steps:
-    """From a table with no next observations, whose rows are in their episodes' order at `order`.
+def from_rows(
+    inputs: Mapping[str, Field],
+    outputs: Mapping[str, Array],
+    order: Array,
+    is_last: Array,
+    has_next: Array | None = None,
+) -> Steps:
+    """From a table whose rows are in their episodes' order at `order`. The flags are in that order too.
 
-    An episode's last row is a step only if it terminated, since then nothing reads what follows. Otherwise it only
-    gives the observation that the row before led to.
+    A row's next observation is that of the following row. An episode's last row may have its own: if `has_next`, that
+    is in `inputs` after those of all the rows. Without one it is a step only if it terminated, since then nothing
+    reads what follows. Otherwise it only gives the observation that the row before led to.
     """
-    has_terminated = outputs[TERMINATED][order]
-    places = (~is_last | has_terminated).nonzero()[0]
-    following = np.where(is_last[places], places, places + 1)
+    has_next = np.zeros(len(order), bool) if has_next is None else has_next
+    places = (~is_last | has_next | outputs[TERMINATED][order]).nonzero()[0]
+    following = np.where(is_last, order + len(order) * has_next, np.roll(order, -1))[places]
     ends = is_last[places] | (np.diff(places, append=-1) != 1)
-    return _picked(inputs, outputs, order[places], order[following], ends)
+    return _picked(inputs, outputs, order[places], following, ends)
 
 
 def from_batches(batches: Sequence[Batch]) -> Steps:

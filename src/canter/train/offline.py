@@ -41,7 +41,7 @@ def with_dataset(run: Run) -> Run:
         spaces = model.observation_space, model.action.space
     elif run.eval_env is not None:
         spaces = run.eval_factories()[0]
-    return dataclasses.replace(run, demonstrations=Dataset.read(run.demonstrations, spaces))
+    return dataclasses.replace(run, demonstrations=Dataset.read(run.demonstrations, spaces, columns=run.columns))
 
 
 class NoEnvs:
