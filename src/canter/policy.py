@@ -2,18 +2,23 @@
 
 import os
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, Self
 
 import numpy as np
 
-from canter.data.group import MASK, MASK_KEY, MEMORY, Group, flat_mask
+from canter.data.group import MASK, MASK_KEY, MEMORY, Group, flat_mask, mask_size
 from canter.data.layout import Dense, Leaf, Space
+from canter.data.outcomes import Outcome, unmet
 from canter.data.ragged import Array, Field, Ragged, Tree, arrays_of
-from canter.errors import ContractError, UsageError, import_extra
+from canter.errors import ContractError, UsageError, import_extra, warn
 from canter.files import replacing
 from canter.nets.model import Model
 from canter.nets.network import Network
 from canter.nets.ops import NUMPY
+
+State = Array | None | EllipsisType
+"""A policy's memory and stacked frames. None starts an episode, and `...` means that the caller gave none."""
 
 
 class Policy:
@@ -30,6 +35,7 @@ class Policy:
         needs_mask: Whether it was trained with an action mask. It then refuses to act without one.
         deterministic: Whether it takes its likeliest action unless told otherwise. It is False if its run found that
             sampling scores better, as when the likeliest actions go round in a loop.
+        constraints: The `Outcome` of each of its run's constraints, as the run has measured it for these weights.
     """
 
     def __init__(
@@ -39,29 +45,31 @@ class Policy:
         self._rng, self.needs_mask = np.random.default_rng(seed), self.model.mask_in_obs
         self.params: dict[str, Array] = self.model.init(self._rng)
         self.deterministic = True
+        self.constraints: dict[str, Outcome] = {}
 
     @classmethod
     def of(cls, model: Model, params: dict[str, Array], masked: bool = False, deterministic: bool = True) -> Self:
         policy = cls.__new__(cls)
         policy.model, policy.params, policy._rng, policy.needs_mask = model, params, np.random.default_rng(), masked
-        policy.deterministic = deterministic
+        policy.deterministic, policy.constraints = deterministic, {}
         return policy
 
     def act(
-        self, obs: Tree, state: Array | None = None, deterministic: bool | None = None, mask: Any = None
+        self, obs: Tree, state: State = ..., deterministic: bool | None = None, mask: Any = None
     ) -> tuple[Tree, Array | None]:
         """Chooses an action for one observation.
 
         Args:
             obs: As the env gave it.
-            state: What the last call returned. None at the start of an episode, and if it has no memory or frames.
+            state: What the last call returned, or None at the start of an episode. A policy with memory or stacked
+                frames refuses a call without it.
             deterministic: Take the likeliest action, and do not sample. By default as the attribute says.
             mask: The legal actions. One under the observation's `action_mask` key is found by itself.
 
         Returns:
             The action, and the memory to pass back with the next observation.
         """
-        model, inputs = self.model, {}
+        model, inputs, state = self.model, {}, self._given(state)
         for leaf in model.obs.leaves:
             try:
                 inputs[leaf.name] = _packed(leaf, [leaf.pick(obs)])
@@ -74,22 +82,22 @@ class Policy:
         return next(model.action.rows(actions)), None if memory is None else memory[0]
 
     def act_batch(
-        self, obs: Tree, state: Array | None = None, deterministic: bool | None = None, mask: Any = None
+        self, obs: Tree, state: State = ..., deterministic: bool | None = None, mask: Any = None
     ) -> tuple[Tree, Array | None]:
         """Chooses actions for B observations at once.
 
         Args:
             obs: Nested as the space is, with a first axis of B, as a vector env gives them. A `Sequence` field is a
                 `Ragged` or a list of B values, and a `Graph` field a list.
-            state: `[B, size]`, what the last call returned, with zeros in the rows whose episodes start. None is all
-                zeros.
+            state: `[B, size]`, what the last call returned, with zeros in the rows whose episodes start. None starts
+                all of them. A policy with memory or stacked frames refuses a call without it.
             deterministic: Take the likeliest actions, and do not sample. By default as the attribute says.
             mask: `[B, choices]`, the legal actions. One under the `action_mask` key is found by itself.
 
         Returns:
             The actions, nested as their space is, and the memory to pass back.
         """
-        model, inputs = self.model, dict[str, Field]()
+        model, inputs, state = self.model, dict[str, Field](), self._given(state)
         for leaf in model.obs.leaves:
             try:
                 values = leaf.pick(obs)
@@ -104,6 +112,16 @@ class Policy:
         masks = None if mask is None else np.asarray(mask).reshape(len(mask), -1) != 0
         actions, memory = self._act(inputs, None if state is None else np.asarray(state), deterministic, masks)
         return model.action.join(actions), memory
+
+    def _given(self, state: State) -> Array | None:
+        if not isinstance(state, EllipsisType):
+            return state
+        if self.model.memory_size:
+            raise UsageError(
+                "This policy has memory or stacked frames, so it needs its state. Pass state=None at the start of an "
+                "episode, and after that the state that the last call returned: action, state = policy.act(obs, state)."
+            )
+        return None
 
     def _act(
         self, inputs: dict[str, Field], state: Array | None, deterministic: bool | None, mask: Array | None
@@ -142,17 +160,22 @@ class Policy:
             raise UsageError(f"{who} was trained with an action mask, but {env} gives none, or masks is off.")
 
     def _checked(self, mask: Array) -> Array:
+        self._require_maskable()
         if mask.shape[1] != self.model.head.choices:
             raise UsageError(f"mask must have {self.model.head.choices} entries, one per choice, not {mask.shape[1]}.")
         if not self.model.head.has_legal(mask).all():
             raise ContractError("The mask allows no action.")
         return mask
 
+    def _require_maskable(self) -> None:
+        if mask_size(self.model.action) is None:
+            raise UsageError(f"A mask needs actions that are all discrete, and these are {self.model.action.space}.")
+
     def to_onnx(self, path: str | os.PathLike[str], *, mask: bool | None = None) -> Path:
         """Writes the policy as one ONNX file, which acts as `act_batch` does on any number of raw observations.
 
         Its inputs are `obs`, or one for each field, then `mask` and `state` if it has them. Its outputs are `action`
-        and `next_state`.
+        and `next_state`. It warns if the policy has not been shown to keep a constraint of its run.
 
         Args:
             path: The file. It is replaced if it exists.
@@ -167,12 +190,14 @@ class Policy:
         import_extra("onnx", "Export to ONNX")
         from canter.convert.onnx.export import to_onnx
 
-        if mask and not self.model.head.choices:
-            raise UsageError(f"Actions of {self.model.action.space} cannot be masked.")
+        if mask:
+            self._require_maskable()
         exported = to_onnx(self.model, self.params, self.needs_mask if mask is None else mask, self.deterministic)
         file = Path(path).expanduser()
         with replacing(file) as partial:
             partial.write_bytes(exported.SerializeToString())
+        if problem := unmet(self.constraints):
+            warn(f"This policy has not been shown to keep its constraints. {problem}")
         return file
 
     def __repr__(self) -> str:

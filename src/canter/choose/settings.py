@@ -58,7 +58,8 @@ def first_choices(run: Run, groups: Sequence[Group]) -> Run:
     choices = {name: choice for name, choice in _of_algorithm(run, groups) if name in unset}
     to_measure = {*run._history.open, *(unset & {"rollout_steps"})}
     if type(algorithm) in ALGORITHMS.values():
-        guesses = {name: choices.pop(name).value for name in unset & {"gamma", "n_steps"}}
+        measured = {"gamma"} if isinstance(algorithm, DQN) else {"gamma", "n_steps"}
+        guesses = {name: choices.pop(name).value for name in unset & measured}
         algorithm, to_measure = replaced(algorithm, guesses), to_measure | guesses.keys()
     if network.memory is None and network.frames is None and not isinstance(algorithm, OfflineAlgorithm):
         to_measure.add("frames")
@@ -98,7 +99,12 @@ def _of_algorithm(run: Run, groups: Sequence[Group]) -> Iterator[tuple[str, Choi
 def _of_off_policy(run: Run, groups: Sequence[Group]) -> Iterator[tuple[str, Choice]]:
     is_small_sac = isinstance(run.algorithm, SAC) and _continuous_numbers(groups) <= _FEW_NUMBERS
     yield "learning_rate", falling(2e-3 if is_small_sac else 1e-3)
-    yield "n_steps", Choice(1, _NOT_MEASURED)
+    if not isinstance(run.algorithm, DQN):
+        yield "n_steps", Choice(1, _NOT_MEASURED)
+    elif run.constraints:
+        yield "n_steps", Choice(1, "near a limit, actions differ by less than the bias of longer returns")
+    else:
+        yield "n_steps", Choice(5, "longer returns carry a reward back sooner")
     size = max(sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in group.obs.leaves) for group in groups)
     is_dense = all(group.obs.dense == group.obs.leaves for group in groups)
     frames = (run.network and run.network.frames) or 1

@@ -110,7 +110,9 @@ class Display(logging.Handler):
         for label, text in (_measures(progress) | _policies(progress)).items():
             table.add_row(Text(label, "dim"), Text(text))
         for finding in self._findings:
-            table.add_row(Text("finding", "dim"), Text(f"{finding.heading}: {finding.advice}", "yellow"))
+            table.add_row(
+                Text("finding", "dim"), Text(f"{finding.heading}: {finding.advice or finding.message}", "yellow")
+            )
         table.add_row()
         done = progress.steps / progress.target_steps
         if progress.seconds_left is not None:
@@ -144,8 +146,8 @@ def _measures(progress: Progress) -> dict[str, str]:
     """The info keys, each constraint against its limit, a league's rating, and the error on held-out logs."""
     limited = {Constraint.parse(text).measure for text in progress.constraints}
     shown = {f"info/{key}": _number(value) for key, value in progress.info.items() if key not in limited}
-    for text, (value, holds, _) in progress.constraints.items():
-        shown[text] = "-" if math.isnan(value) else f"at {_number(value)}, {'kept' if holds else 'not kept'}"
+    for text, outcome in progress.constraints.items():
+        shown[text] = "-" if math.isnan(outcome.value) else f"at {_number(outcome.value)}, {outcome.verdict}"
     if "rating" in progress.metrics:
         shown["rating"] = _number(progress.metrics["rating"])
     if "held_out_error" in progress.metrics:

@@ -12,12 +12,12 @@ from typing import Any
 from canter.cli import video
 from canter.cli.flags import POSITIONAL, parse, typed
 from canter.collect.fixed_players import as_player
-from canter.data.constraints import Constraint
 from canter.data.group import RANDOM_POLICY
 from canter.errors import UsageError, require_count
 from canter.machine import usable_cores
 from canter.score.evaluation import Evaluation, is_far_below
-from canter.score.evaluator import MAX_STEPS, Evaluator, Players
+from canter.score.evaluator import MAX_STEPS, Evaluator
+from canter.score.players import Players
 from canter.store.checkpoint import BEST, Checkpoint
 from canter.store.env_record import describe_env, same_source
 from canter.store.folder import info_title
@@ -25,7 +25,7 @@ from canter.store.policies import checkpoint_with
 from canter.store.recall import recall_run
 from canter.store.run import History, Run
 
-_MOST_POLICIES_SHOWN = 10
+_MOST_POLICIES_SHOWN, _MOST_WORKERS = 10, 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +48,8 @@ class Command:
     """A rule as file.py:name, or another run, to play the same episodes and be compared with."""
     constraints: tuple[str, ...] | None = None
     """Limits to check, such as "fill_rate >= 0.97". By default the run's own."""
-    episodes: int = 20
-    """How many to play."""
+    episodes: int | None = None
+    """How many to play. By default 20, or 50 with a baseline or constraints, and more to settle a constraint."""
     max_steps: int = MAX_STEPS
     """An episode that lasts this long is stopped, and counted as unfinished."""
     deterministic: bool | None = None
@@ -72,12 +72,13 @@ class Command:
 
 def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     command = parse(Command, argv, "eval")
-    require_count("episodes", command.episodes)
+    if command.episodes is not None:
+        require_count("episodes", command.episodes)
     baseline = None if command.baseline is None else as_player("baseline", command.baseline)
     stored, players, training = _alone(command) if command.run is None else _stored(command, command.run)
     if command.video:
         video.require_filmable(command.video, stored)
-    workers = min(usable_cores(), command.episodes) if command.workers is None else command.workers
+    workers = min(usable_cores(), command.episodes or _MOST_WORKERS) if command.workers is None else command.workers
     rules: dict[str, Any] = {"deterministic": command.deterministic, "max_steps": command.max_steps}
     with contextlib.closing(Evaluator(stored, workers)) as evaluator:
         if players is None:
@@ -162,9 +163,8 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
     spread = f" (standard deviation {statistics.stdev(returns):.3g})" if len(returns) > 1 else ""
     unfinished = f", {evaluation.unfinished} of them stopped unfinished" if evaluation.unfinished else ""
     print(f"Mean return {evaluation.mean:.5g}{spread} over {counted_episodes(len(returns))}{unfinished}")
-    limited = {Constraint.parse(text).measure for text in evaluation.constraints}
-    for key in evaluation.info:
-        if key not in limited and not math.isnan(mean := evaluation.score(key)):
+    for key in evaluation.info_keys:
+        if not math.isnan(mean := evaluation.score(key)):
             print(f"Mean {info_title(key)} {mean:.5g}")
     for subject, verdict in evaluation.verdicts().items():
         print(f"{subject}: {verdict}")
@@ -191,6 +191,8 @@ def report(evaluation: Evaluation) -> dict[str, Any]:
         result["versus_baseline"] = difference._asdict() | {
             "verdict": difference.verdict,
             "baseline": evaluation.baseline.mean,
+            "baseline_info": {key: evaluation.baseline.score(key) for key in evaluation.info_keys},
+            "baseline_constraints": {text: one._asdict() for text, one in evaluation.baseline.constraints.items()},
         }
     return result | ({"info": info} if info else {})
 
@@ -210,10 +212,10 @@ def explain_gap(
     elif scored.unfinished:
         cause = "Some of its episodes were stopped before their end."
     elif run.eval_env is not None or run.eval_env_kwargs or run.eval_lineup:
-        cause = "It is on another env or lineup than training was, and what was learnt does not carry over to that."
+        cause = "It is on another env or lineup than training was, where any policy may earn less."
     else:
-        cause = "Sampling the actions does not help, so the last updates made the policy worse, or the env has changed."
-    print(f"That is far below the {statistics.fmean(training):.5g} of training's last episodes. {cause}")
+        cause = f"Sampling the actions, as training does, returns {sampled.mean:.5g}." if sampled else ""
+    print(f"That is far below the {statistics.fmean(training):.5g} of training's last episodes. {cause}".rstrip())
 
 
 def counted_episodes(count: int) -> str:

@@ -29,9 +29,12 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     command = parse(Command, argv, "export")
     if Path(command.file).suffix.lower() != ".onnx":
         raise UsageError(f"canter export writes a file that ends in .onnx, not {command.file}.")
-    file = load_policy(command.run, command.policy, latest=command.latest).to_onnx(command.file)
+    policy = load_policy(command.run, command.policy, latest=command.latest)
+    file = policy.to_onnx(command.file)
     onnx = import_extra("onnx", "Export to ONNX")
-    graph, result = onnx.load(file).graph, {"file": str(file)}
+    graph, result = onnx.load(file).graph, dict[str, Any](file=str(file))
+    if policy.constraints:
+        result["constraints"] = {text: outcome._asdict() for text, outcome in policy.constraints.items()}
     print(f"Wrote {file}")
     for title, values in (("inputs", graph.input), ("outputs", graph.output)):
         forms = {}
@@ -40,5 +43,5 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
             sides = ", ".join(side.dim_param or str(side.dim_value) for side in tensor.shape.dim)
             forms[value.name] = f"{onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} [{sides}]"
             print(f"  {title[:-1]:7}{value.name}: {forms[value.name]}")
-        result |= {title: forms}  # type: ignore[dict-item]
+        result |= {title: forms}
     return 0, result

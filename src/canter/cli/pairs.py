@@ -24,7 +24,7 @@ def parse_pairs(words: Sequence[str], flag: str) -> dict[str, Any]:
     pairs = {}
     for word in words:
         key, equals, text = word.partition("=")
-        if not (equals and key.isidentifier()):
+        if not (equals and (key.isidentifier() or flag == "--columns")):
             raise UsageError(f"{flag} takes KEY=VALUE pairs, as in gravity=-9.8, not {word!r}.")
         pairs[key] = _value(text)
     return pairs

@@ -19,7 +19,7 @@ from canter.data.group import Agent
 from canter.data.ragged import Array
 from canter.envs.observation_writer import mask_of
 from canter.errors import UsageError
-from canter.score.evaluator import Players
+from canter.score.players import Players
 from canter.store.checkpoint import BEST, Checkpoint
 from canter.store.policies import checkpoint_with
 from canter.store.recall import recall_run

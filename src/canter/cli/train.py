@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
+import json
+import math
 import os
 import statistics
 import time
@@ -27,8 +29,8 @@ from canter.learn.catalogue import algorithm_name, find_algorithm, recall_algori
 from canter.learn.interface.algorithm import replaced
 from canter.learn.interface.offline import OfflineAlgorithm
 from canter.nets.network import Network
-from canter.score.evaluator import Players
-from canter.score.infos import finite_mean
+from canter.score.infos import mean_of_all
+from canter.score.players import Players
 from canter.store.checkpoint import LATEST, Checkpoint, checkpoint_file, handed_over
 from canter.store.env_record import describe_env, same_source
 from canter.store.folder import read_header, read_run
@@ -38,7 +40,7 @@ from canter.train.loading import resumed
 from canter.train.trainer import Trainer
 
 _RUNS = Path("runs")
-_STEPS, _UPDATES, _EPISODES_TO_COMPARE = 1_000_000, 50_000, 50
+_STEPS, _UPDATES = 1_000_000, 50_000
 _MOST_TO_START, _NEAR_ENOUGH = 0.1, 0.03  # Shares of a budget of time.
 _STOPS = {"stop_at": "an evaluation reached --stop-at", "patience": "--patience evaluations brought no new best"}
 _NOT_STORED = (
@@ -46,6 +48,7 @@ _NOT_STORED = (
     "eval_env",
     "baseline",
     "demonstrations",
+    "columns",
     "seeds",
     "loggers",
     "workers",
@@ -111,15 +114,15 @@ def _train(planned: Run, given: Mapping[str, Any], whole: Path) -> dict[str, Any
                 spent = f"{summary.steps:,} {_unit(trainer.settings)} in {summary.seconds:.1f} s"
                 print(f"Took {spent}: {describe_shares(summary.time_shares)}")
                 if summary.outlook and summary.outlook not in summary.findings:
-                    print(summary.outlook.message, summary.outlook.advice)
+                    print(f"{summary.outlook.message} {summary.outlook.advice}".rstrip())
             if trainer.stopped_by:
                 print(f"Stopped at {trainer.steps:,} steps, since {_STOPS[trainer.stopped_by]}.")
             if not can_play:
                 return result | {"out": str(out), "steps": trainer.steps}
-            episodes = trainer.settings.episodes_to_score  # A policy that stands still may make each take minutes.
-            if trainer.settings.baseline is not None:
-                episodes = trainer.settings.eval_episodes or _EPISODES_TO_COMPARE
-            print(f"The run is saved. Playing {evaluate.counted_episodes(episodes)}; Ctrl-C skips that.", flush=True)
+            episodes = trainer.settings.episodes_to_judge
+            # A policy that stands still may make each episode take minutes.
+            playing = evaluate.counted_episodes(episodes) if episodes else "50 episodes or more"
+            print(f"The run is saved. Playing {playing}; Ctrl-C skips that.", flush=True)
             play, best = (
                 partial(trainer.evaluate, episodes, best=True),
                 Checkpoint(handed_over(out, trainer.best_steps == trainer.steps)),
@@ -199,10 +202,11 @@ def _within_limits(results: Mapping[Path, Mapping[str, Any]], best_by: str | Non
         for out, result in results.items()
         if all(one["holds"] for one in result["constraints"].values())
     }
-    scores = {out: finite_mean(results[out]["info"][best_by]) for out in kept} if best_by else kept
+    scores = {out: mean_of_all(results[out]["info"][best_by]) for out in kept} if best_by else kept
+    scores = {out: score for out, score in scores.items() if not math.isnan(score)}
     best = (min if minimize else max)(scores, key=scores.__getitem__, default=None)
     which = f" Their mean return is {statistics.fmean(kept.values()):.5g}, and the best is {best}." if best else ""
-    print(f"{len(kept)} of {len(results)} seeds keep the constraints.{which}")
+    print(f"{len(kept)} of {len(results)} seeds are shown to keep the constraints.{which}")
     return {"within_constraints": list(map(str, kept)), "best": best and str(best)}
 
 
@@ -306,5 +310,6 @@ def _resuming_command(given: Mapping[str, Any], out: Path) -> str:
     words = ["canter", "train", *filter(None, [given.get("env")]), "--out", str(out), "--resume"]
     for name in _NOT_STORED:
         if (value := given.get(name)) is not None and (name != "algo" or ":" in value):
-            words += ["--" + name.replace("_", "-"), *map(str, value if isinstance(value, list) else [value])]
+            values = value if isinstance(value, list) else [json.dumps(value) if isinstance(value, dict) else value]
+            words += ["--" + name.replace("_", "-"), *map(str, values)]
     return typed(*words)

@@ -115,6 +115,9 @@ def given_settings(
                 f"{path} describes a run with {name}, which a file cannot hold. Give that too, with its flag or in "
                 f"Python. To go without it, take it out of the file's {LACKS}."
             )
+    for flag, replaced in (("seeds", "seed"), ("seed", "seeds")):
+        if flag in given:
+            in_file.pop(replaced, None)
     for name, value in in_file.items():
         if name not in flags or name == "config":
             _refuse_others_name(flags, algo, name)

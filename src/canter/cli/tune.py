@@ -53,7 +53,7 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     untuned = f", against {tuning.untuned_score:.5g} untuned" if command.final_seeds and tuning.settings else ""
     print(f"Best: {tuning.score:.5g}{untuned}, with {described(tuning.settings) or 'the untuned settings'}")
     if missed := tuning.finalists[0].missed:
-        print(f"Even those missed the constraints on {missed} of {command.final_seeds} fresh seeds.")
+        print(f"Even those were not shown to keep the constraints on {missed} of {command.final_seeds} fresh seeds.")
     words = ["canter", "train", "--config", str(tuning.config)]
     if ":" in command.algo:
         words += ["--algo", command.algo]

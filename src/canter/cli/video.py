@@ -12,7 +12,8 @@ import numpy as np
 from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.files import replacing
-from canter.score.evaluator import Evaluator, Players
+from canter.score.evaluator import Evaluator
+from canter.score.players import Players
 from canter.store.run import Run
 
 _MOST_FRAMES = 20_000

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from canter.collect.callables import batch_caller
 from canter.collect.weights import WeightUpdate
-from canter.data.group import EXTRA, MASK, bounds, choice_counts
+from canter.data.group import EXTRA, MASK, RESETTING, bounds, choice_counts
 from canter.data.layout import Dense, Leaf
 from canter.data.ragged import Array
 from canter.envs.buffers import StepBuffers
@@ -168,6 +168,7 @@ class CallableActor(Actor):
         self._call, self._group, self._entropy = batch_caller(function), buffers.group, entropy
         self._fitters = [(leaf, fitter(leaf)) for leaf in buffers.group.action.dense]
         self._forms = {leaf.name: (leaf.shape, leaf.dtype) for leaf in buffers.group.action.dense}
+        self._stand_ins: dict[str, Array] = {}
         space = buffers.group.action.space
         self._looks_like_extras = (
             isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)
@@ -191,7 +192,8 @@ class CallableActor(Actor):
         rows = self.buffers.ready().nonzero()[0] if self._group.multi_agent else slice(None)
         count = len(self.buffers.reward[rows])
         if count:
-            inputs = self.buffers.pack({name: cells[rows].copy() for name, cells in self.buffers.inputs.items()})
+            cells = {name: cells[rows].copy() for name, cells in self.buffers.inputs.items()}
+            inputs = self.buffers.pack(self._without_finals(cells) if RESETTING in cells else cells)
             result = self._call(self._group.obs.join(inputs), inputs.get(MASK))
             actions, extras = result if self._has_extras(result) else (result, {})
             try:
@@ -202,6 +204,15 @@ class CallableActor(Actor):
             for key, value in extras.items():
                 self._keep(EXTRA + key, np.asarray(value), count)[t, rows] = value
         return {leaf.name: self._chosen[leaf.name][t].copy() for leaf, _ in self._fitters}
+
+    def _without_finals(self, cells: dict[str, Array]) -> dict[str, Array]:
+        """A function may fail on an episode's last observation, so a column that only resets gets an earlier one."""
+        resetting = cells[RESETTING].nonzero()[0]
+        if not self._stand_ins and len(resetting) < self.columns:
+            self._stand_ins = {name: array[[cells[RESETTING].argmin()]] for name, array in cells.items()}
+        for name, stand_in in self._stand_ins.items() if len(resetting) else ():
+            cells[name][resetting] = stand_in
+        return cells
 
     def _has_extras(self, result: Any) -> bool:
         is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)

@@ -1,5 +1,6 @@
 """Players that a run does not train: scripts, and policies from other runs. Each acts for some columns."""
 
+import copy
 import inspect
 import os
 import pickle
@@ -10,6 +11,7 @@ import numpy as np
 
 from canter.collect.actors import fitter
 from canter.collect.callables import Copier, pickled
+from canter.collect.rule_globals import RuleGlobals
 from canter.data.group import MASK, STATUS, bounds, choice_counts
 from canter.data.ragged import Array, Tree
 from canter.envs.buffers import OPENING, StepBuffers
@@ -20,11 +22,14 @@ from canter.store.policies import load_policy
 
 
 class Script(NamedTuple):
-    """A function from one observation and its mask to one action. With `is_copied`, each episode has its own."""
+    """A function from one observation and its mask to one action.
+
+    Each env has its own copy of the function. With `is_per_episode`, each episode has a new one.
+    """
 
     name: str
     function: Callable[[Tree, Array | None], Tree]
-    is_copied: bool = False
+    is_per_episode: bool = False
 
     def act(self, obs: Tree, state: None = None, deterministic: bool = True, mask: Any = None) -> tuple[Tree, None]:
         """As `Policy.act`."""
@@ -60,7 +65,7 @@ def as_player(setting: str, source: Any) -> FixedPlayer:
         source = load_policy(source)
     if not isinstance(source, Policy):
         require_script(setting, source() if isinstance(source, type) else source)
-        source = Script(setting, source, is_copied=True)
+        source = Script(setting, source, is_per_episode=True)
     as_weights(setting, source)  # One that cannot be sent is refused now.
     return source  # type: ignore[no-any-return]
 
@@ -70,11 +75,18 @@ def as_weights(name: str, player: FixedPlayer) -> Array:
     return pickled(player, f"Player {name!r}", "Open files, locks and connections on its first call.")
 
 
-def player_of(weights: Array, buffers: StepBuffers, entropy: list[int], deterministic: bool) -> "Player":
+def sampling(player: FixedPlayer) -> FixedPlayer:
+    """The same player, but a policy samples its actions."""
+    if isinstance(player, Policy):
+        (player := copy.copy(player)).deterministic = False
+    return player
+
+
+def player_of(weights: Array, buffers: StepBuffers, entropy: list[int]) -> "Player":
     player = pickle.loads(weights.data)
     if isinstance(player, Script):
         return _ScriptPlayer(player, buffers, entropy)
-    return _PolicyPlayer(player, buffers, np.random.default_rng(entropy), deterministic and player.deterministic)
+    return _PolicyPlayer(player, buffers, np.random.default_rng(entropy))
 
 
 class Player:
@@ -90,7 +102,8 @@ class Player:
 
 class _ScriptPlayer(Player):
     def __init__(self, script: Script, buffers: StepBuffers, entropy: list[int]) -> None:
-        self._copier = Copier(script.function, entropy) if script.is_copied else None
+        self._copier = Copier(script.function, entropy)
+        self._globals = RuleGlobals(script.function, entropy) if len(buffers.reward) > 1 else None
         self._copies: dict[int, Any] = {}
         self._script, self._buffers, leaves = script, buffers, buffers.group.action.dense
         self._fitters = [(leaf, fitter(leaf)) for leaf in leaves]
@@ -104,16 +117,15 @@ class _ScriptPlayer(Player):
         is_team = buffers.group.multi_agent
         for column in (
             ((buffers.inputs[STATUS] & OPENING).nonzero()[0] if is_team else (*buffers.ended, *buffers.just_reset))
-            if self._copies
+            if self._copies and self._script.is_per_episode
             else ()
         ):
             self._copies.pop(int(column), None)
         for column in columns.tolist():
             mask = buffers.inputs[MASK][column] if MASK in buffers.inputs else None
             try:
-                action = self._function(column)(
-                    buffers.group.obs.value(buffers.inputs, column), None if mask is None else mask.copy()
-                )
+                args = column, buffers.group.obs.value(buffers.inputs, column), None if mask is None else mask.copy()
+                action = self._globals.call(column, self._call, *args) if self._globals else self._call(*args)
             except Exception as error:
                 error.add_note(f"Raised by script {name!r}.")
                 raise
@@ -126,23 +138,22 @@ class _ScriptPlayer(Player):
             for (leaf, _), part in zip(self._fitters, parts, strict=True):
                 actions[leaf.name][column] = part
 
-    def _function(self, column: int) -> Any:
-        if self._copier is None:
-            return self._script.function
+    def _call(self, column: int, obs: Tree, mask: Array | None) -> Tree:
         if column not in self._copies:
-            copy = self._copier.copy()
-            self._copies[column] = copy = copy() if isinstance(copy, type) else copy
-            getattr(copy, "reset", lambda: None)()
-        return self._copies[column]
+            self._copies[column] = own = self._copier.copy()
+            if self._script.is_per_episode:
+                self._copies[column] = own = own() if isinstance(own, type) else own
+                getattr(own, "reset", lambda: None)()
+        return self._copies[column](obs, mask)
 
     def restart(self, columns: slice) -> None:
-        for column in range(len(self._buffers.reward))[columns]:
+        for column in range(len(self._buffers.reward))[columns] if self._script.is_per_episode else ():
             self._copies.pop(column, None)
 
 
 class _PolicyPlayer(Player):
-    def __init__(self, policy: Policy, buffers: StepBuffers, rng: np.random.Generator, deterministic: bool) -> None:
-        self._policy, self._buffers, self._deterministic, policy._rng = policy, buffers, deterministic, rng
+    def __init__(self, policy: Policy, buffers: StepBuffers, rng: np.random.Generator) -> None:
+        self._policy, self._buffers, policy._rng = policy, buffers, rng
         self._memory = np.zeros((len(buffers.reward), policy.model.memory_size), np.float32)
 
     def act(self, columns: Array, actions: dict[str, Array]) -> None:
@@ -152,7 +163,7 @@ class _PolicyPlayer(Player):
             return
         cells = {leaf.name: leaf.pack(buffers.inputs[leaf.name][columns]) for leaf in self._policy.model.obs.leaves}
         mask = buffers.inputs[MASK][columns] if MASK in buffers.inputs else None
-        chosen, memory = self._policy._act(cells, self._memory[columns], self._deterministic, mask)
+        chosen, memory = self._policy._act(cells, self._memory[columns], None, mask)
         self._memory[columns] = 0 if memory is None else memory
         for name, values in chosen.items():
             actions[name][columns] = values

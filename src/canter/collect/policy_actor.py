@@ -81,7 +81,7 @@ class PolicyActor(Actor):
         for policy_id, flat in update.weights.items():
             if flat.dtype == np.uint8:
                 entropy = [*self._entropy, self.buffers.envs.start, policy_id]
-                self._fixed_players[policy_id] = player_of(flat, self.buffers, entropy, self._deterministic)
+                self._fixed_players[policy_id] = player_of(flat, self.buffers, entropy)
             else:
                 self._stack.put(policy_id, flat)
         self._removed.update(update.removed)

@@ -30,6 +30,8 @@ SIGN = "sign"  # In self-play by turns: -1 where the next observation is the oth
 EXTRA = "extras/"
 LOG_PROB, SAMPLE = EXTRA + "log_prob", EXTRA + "sample"
 
+_ROUNDING = 1e-5
+
 
 class Group:
     """The agents of an env that have the same spaces. Column `c` is agent `c % A` of env `c // A`.
@@ -90,6 +92,15 @@ def bounds(leaf: Leaf) -> tuple[Array, Array]:
         return leaf.space.low, leaf.space.high
     low = np.asarray(getattr(leaf.space, "start", 0))
     return low, low + counts.reshape(leaf.shape) - 1
+
+
+def is_outside(values: Array, low: Array, high: Array) -> Array:
+    """Whether each value is past its bounds. A float that was scaled to them may pass them by a rounding error."""
+    if values.dtype.kind != "f":
+        return (values < low) | (values > high)
+    slack = _ROUNDING * np.maximum(*(np.nan_to_num(abs(bound), posinf=0) for bound in (low, high)))
+    with np.errstate(over="ignore"):
+        return (values < low - slack) | (values > high + slack)  # type: ignore[no-any-return]
 
 
 def mask_size(action: Layout) -> int | None:

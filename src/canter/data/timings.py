@@ -4,7 +4,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from time import perf_counter
 
-PHASES = ("env_step", "env_reset", "acting", "waiting", "learning", "compiling", "callbacks", "evaluating", "logging")
+PHASES = (
+    *("env_step", "env_reset", "acting", "waiting", "learning", "compiling", "callbacks", "evaluating", "logging"),
+    "recording",  # A teacher's demonstrations.
+)
 
 
 class Timings:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.data.batch import Batch
-from canter.data.group import bounds
+from canter.data.group import bounds, is_outside
 from canter.data.layout import Dense, Sets
 from canter.data.ragged import Array
 from canter.diagnose.findings import Finding
@@ -44,10 +44,10 @@ def _outside_space(leaf: Dense, rows: Array) -> Iterator[Finding]:
         )
         return
     low, high = bounds(leaf)
-    if (outside := (rows < low) | (rows > high)).any():
+    if (outside := is_outside(rows, low, high)).any():
         row, *place = np.argwhere(outside)[0].tolist()
         value, least, most = (np.broadcast_to(array, rows.shape)[row, *place] for array in (rows, low, high))
-        message = f"{leaf.name}{place or ''} holds {value:.6g}, which is outside its bounds, {least:.6g} to {most:.6g}."
+        message = f"{leaf.name}{place or ''} holds {value!s}, which is outside its bounds, {least!s} to {most!s}."
         yield Finding("contract", message, "Widen the space, or clip the value.")
 
 

@@ -10,7 +10,7 @@ class Finding:
     Attributes:
         kind: One of those that `docs/diagnosis.md` lists.
         message: What was measured.
-        advice: What to do.
+        advice: What to do. It is empty where the measurements do not show that.
         where: `file.py:line` in the user's own code, if the cause has one.
     """
 
@@ -24,7 +24,7 @@ class Finding:
         return f"{self.kind} at {self.where}" if self.where else self.kind
 
     def __str__(self) -> str:
-        return f"{self.heading}: {self.message} {self.advice}"
+        return f"{self.heading}: {self.message} {self.advice}".rstrip()
 
 
 def duration(seconds: float) -> str:

@@ -21,7 +21,8 @@ from canter.nets.model import Model
 
 _WINDOW_STEPS = 2048
 _FLAT_WINDOWS, _FLAT_WINDOWS_FOR_CRITIC = 8, 40
-_FIRST_EPISODES = 16
+_FIRST_EPISODES, _GAPS_IN_A_ROW = 16, 3
+_USUAL_RATE = 1e-3
 _SHARE_TO_FIND_REWARD = 0.5
 _MOST_NUMBERS = 1 << 14
 
@@ -98,6 +99,7 @@ class LearningMonitor:
         *,
         gamma: float,
         progress: float,
+        learning_rate: float,
     ) -> Iterator[Finding]:
         """`weights` and `reward_scale` are those of one policy that has just learnt."""
         now, first = Returns.of(returns) if returns else None, self._first_returns
@@ -125,24 +127,41 @@ class LearningMonitor:
                 unpointed = model.obs.leaves if model.network.pointer is None else []
                 yield from task_checks.indexes_a_set(batch, unpointed)
         yield from self._values_diverge(1.0 if self._clips_rewards else self._largest_reward * reward_scale, gamma)
-        if cause := self._why_flat(returns):
+        if cause := self._updates_too_large() or self._why_flat(returns, learning_rate):
             yield cause
 
-    def check_evaluation(self, evaluated: Sequence[float], returns: Sequence[float]) -> Iterator[Finding]:
-        """After each periodic evaluation."""
-        if not (len(returns) >= _FIRST_EPISODES and self._first_returns):
-            return
+    def is_below_training(self, evaluated: Sequence[float], returns: Sequence[float]) -> bool:
+        """After each evaluation. True once, when three in a row have been far below training."""
+        if not (len(returns) >= _FIRST_EPISODES and self._first_returns) or self._gaps == _GAPS_IN_A_ROW:
+            return False
         ours, theirs = Returns.of(returns), Returns.of(evaluated)
         gained, gap = ours.mean - self._first_returns.mean, ours.mean - theirs.mean
         is_far = gained > 4 * math.hypot(ours.error, self._first_returns.error) and gap > gained / 2
         self._gaps = self._gaps + 1 if is_far and gap > 3 * math.hypot(ours.error, theirs.error) else 0
-        if self._gaps >= 3:
+        return self._gaps == _GAPS_IN_A_ROW
+
+    def gain_is_lost(self, evaluated: float, at_random: float, returns: Sequence[float]) -> Iterator[Finding]:
+        """For evaluations on another env or lineup, which may just pay less. So random play there is the yardstick."""
+        assert self._first_returns
+        if evaluated - at_random < (gained := statistics.fmean(returns) - self._first_returns.mean) / 2:
             yield Finding(
                 "evaluation_below_training",
-                f"Three evaluations in a row were far below training: the last returned {theirs.mean:.4g}, against "
-                f"{ours.mean:.4g} in training and {self._first_returns.mean:.4g} at first.",
-                "If eval_env differs from the training env, train on more varied episodes. If it does not, the "
-                "policy counts on the noise in its actions: act with deterministic=False.",
+                f"Training has gained {gained:.4g} in return. On the env and lineup of its evaluations, the policy "
+                f"returns {evaluated:.4g}, and random play {at_random:.4g}.",
+                "Train on episodes that are more like those of the evaluations.",
+            )
+
+    @staticmethod
+    def needs_sampling(
+        likeliest: Sequence[float], sampled: Sequence[float], returns: Sequence[float]
+    ) -> Iterator[Finding]:
+        """For evaluations on the training env."""
+        ours, theirs, training = map(statistics.fmean, (likeliest, sampled, returns))
+        if theirs - ours > (training - ours) / 2:
+            yield Finding(
+                "evaluation_below_training",
+                f"The policy's likeliest actions return {ours:.4g}, and sampled ones {theirs:.4g}.",
+                "Act with deterministic=False.",
             )
 
     def _values_diverge(self, largest_reward: float, gamma: float) -> Iterator[Finding]:
@@ -157,17 +176,31 @@ class LearningMonitor:
                 "Lower learning_rate tenfold.",
             )
 
-    def _why_flat(self, returns: Sequence[float]) -> Finding | None:
+    def _updates_too_large(self) -> Finding | None:
+        """Healthy runs have a large update now and then, so the return must be flat, or must have collapsed."""
+        recent = list(self.windows)[-_FLAT_WINDOWS:]
+        if len(recent) < _FLAT_WINDOWS or not all(window.returns and window.metrics for window in recent):
+            return None
+        worst_kl = max(window.metrics.get("kl", math.nan) for window in self.windows)
+        if not (_median(recent, "kl") > 0.1 or _median(recent, "clip_fraction") > 0.5 or worst_kl > 1):
+            return None
+        now, first = recent[-1].returns, self._first_returns
+        peak = max(window.returns.mean for window in self.windows if window.returns)
+        if not (now and first and (all(window.is_flat for window in recent) or now.mean < (first.mean + peak) / 2)):
+            return None
+        message = (
+            f"The return is {now.mean:.4g}, against {first.mean:.4g} at first and {peak:.4g} at its best. "
+            f"An update's KL divergence has reached {worst_kl:.2g}, where about 0.02 is usual."
+        )
+        return Finding("updates_too_large", message, "Lower learning_rate tenfold.")
+
+    def _why_flat(self, returns: Sequence[float], learning_rate: float) -> Finding | None:
         """The likeliest one cause of a return that has not risen."""
         recent = list(self.windows)[-_FLAT_WINDOWS:]
         if len(recent) < _FLAT_WINDOWS or not all(window.is_flat and window.metrics for window in recent):
             return None
         flat = f"The return is {recent[-1].returns.mean:.4g}, no better than at first"  # type: ignore[union-attr]
-        kl, clipped, entropy = (_median(recent, name) for name in ("kl", "clip_fraction", "entropy"))
-        worst_kl = max(window.metrics.get("kl", math.nan) for window in self.windows)
-        if kl > 0.1 or clipped > 0.5 or worst_kl > 1:
-            message = f"{flat}. An update's KL divergence has reached {worst_kl:.2g}, where about 0.02 is usual."
-            return Finding("updates_too_large", message, "Lower learning_rate tenfold.")
+        entropy = _median(recent, "entropy")
         if (pinned := min(window.pinned for window in recent)) > 0.9:
             message = f"{flat}, and {pinned:.0%} of the actions are at one of their bounds."
             advice = "Lower learning_rate tenfold." if self._models[0].normalize else "Leave normalize at its default."
@@ -181,7 +214,8 @@ class LearningMonitor:
             return None
         if (movement := statistics.median(window.movement for window in recent[1:])) < 1e-4:
             message = f"{flat}, and the policy's weights move by only {movement:.1g} in {_WINDOW_STEPS:,} steps."
-            return Finding("updates_too_small", message, "Raise learning_rate to 0.001.")
+            advice = f"The learning rate is {learning_rate:.2g}. Raise learning_rate to {_USUAL_RATE:g}."
+            return Finding("updates_too_small", message, advice if learning_rate < _USUAL_RATE / 100 else "")
         # Of so many windows, a few are high by chance.
         is_long = sum(window.is_flat for window in self.windows) >= 0.9 * _FLAT_WINDOWS_FOR_CRITIC
         # A reward that few episodes find is hard to predict, whatever the observation shows.
@@ -191,9 +225,11 @@ class LearningMonitor:
             and not (self._is_unscaled or is_sparse)
             and (explained := _median(self.windows, "explained_variance")) < 0.05
         ):
-            message = f"{flat}, and the critic explains {max(explained, 0):.0%} of the variance of its targets."
-            advice = "The observation does not tell what is to come. Give the network memory, or show it more."
-            return Finding("critic_explains_nothing", message, advice)
+            message = (
+                f"{flat}, and the critic explains {max(explained, 0):.0%} of the variance of its targets. "
+                "Either the rewards are mostly noise, or the observation lacks what decides them."
+            )
+            return Finding("critic_explains_nothing", message, "")
         return None
 
 

@@ -19,6 +19,7 @@ from canter.errors import ContractError
 
 _NOBODY = np.zeros(0, np.intp)
 _ALL = slice(None)
+_FINAL_OBS_KEYS = "final_obs", "final_observation", "terminal_observation"  # Gymnasium's, its earlier one, and SB3's.
 
 
 def batch_size_of(env: Any) -> int | None:
@@ -39,7 +40,7 @@ class BatchedEnv(EnvBatch):
         env = self.envs[0]
         # Some envs keep their mode in metadata that all instances of their class share.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._mode, self._is_mode_named = AutoresetMode(mode or AutoresetMode.NEXT_STEP), mode is not None
         return super().describe(seeds) * len(self.indices)
 
     def reset(self, requests: Mapping[int, tuple[int | None, Any]], *, seed_globals: bool = True) -> None:
@@ -58,6 +59,8 @@ class BatchedEnv(EnvBatch):
                     values = _column(name, values, len(cells))
                 cells[:] = values
             if len(just_reset := self._resetting):
+                if not self._is_mode_named:
+                    self._require_bare_reset(just_reset)
                 buffers.reward[just_reset] = buffers.terminated[just_reset] = buffers.truncated[just_reset] = 0
             ended = (buffers.terminated | buffers.truncated).nonzero()[0]
             buffers.ended, buffers.just_reset = ended.tolist(), just_reset
@@ -66,6 +69,22 @@ class BatchedEnv(EnvBatch):
         except Exception as error:
             name_env_in(error, self.indices[0], "step")
             raise
+
+    def _require_bare_reset(self, columns: Array) -> None:
+        """A step that only resets pays nothing and ends nothing. An env whose step does has some other mode."""
+        if any(cells[columns].any() for cells in self._outputs):
+            raise ContractError(
+                "this batched env names no autoreset mode, and the step after an episode's end gave a reward or an end "
+                "flag, which a step that only resets does not. Set its metadata['autoreset_mode'] to "
+                "AutoresetMode.SAME_STEP if it resets in the step that ends an episode, and otherwise to NEXT_STEP"
+            )
+
+    def _take_in_first_end(self, obs: Any, info: Any, ended: Array) -> None:
+        """For an env that names no mode. A final observation or info shows that it has already reset."""
+        if len(ended):
+            has_reset = any(key in info for key in (*_FINAL_OBS_KEYS, "final_info"))
+            self._take_in = self._take_in_after_reset if has_reset else self._take_in_before_reset
+        (self._take_in if len(ended) else self._take_in_before_reset)(obs, info, ended)
 
     def _take_in_before_reset(self, obs: Any, info: Any, ended: Array) -> None:
         inputs = self._buffers.inputs
@@ -86,20 +105,26 @@ class BatchedEnv(EnvBatch):
 
     def _take_in_after_reset(self, obs: Any, info: Any, ended: Array) -> None:
         buffers = self._buffers
-        if len(ended) and (final := info.get("final_obs")) is None:
+        if len(ended):
+            self._take_in_finals(info, ended)
+        self._write(buffers.inputs, obs, info, _ALL)
+
+    def _take_in_finals(self, info: Any, ended: Array) -> None:
+        buffers = self._buffers
+        final = next((info[key] for key in _FINAL_OBS_KEYS if info.get(key) is not None), None)
+        if final is None:
             self._copy_to_finals(ended)
-            buffers.finals[IS_STAND_IN][ended] = True
-            if INFO in buffers.finals and self.config.final_infos_only:
+            if INFO in buffers.finals:
                 self._write_infos(buffers.finals, info.get("final_info", info), ended)
-        elif len(ended):
+        else:
             if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):  # Each is an object.
                 for column in ended.tolist():
                     self._write_final(column, final[column])
             else:
                 self._write_obs(buffers.finals, final, ended)
-            buffers.finals[IS_STAND_IN][ended] = False
             self._write_extras(buffers.finals, None, info.get("final_info", info), ended)
-        self._write(buffers.inputs, obs, info, _ALL)
+        if IS_STAND_IN in buffers.finals:
+            buffers.finals[IS_STAND_IN][ended] = final is None
 
     def _copy_to_finals(self, ended: Array) -> None:
         for name, finals in self._buffers.finals.items():
@@ -129,15 +154,18 @@ class BatchedEnv(EnvBatch):
             self._write_infos(cells, info, self._buffers.ended if self.config.final_infos_only else columns)
 
     def _write_infos(self, cells: dict[str, Array], info: Any, columns: Any) -> None:
-        keys, all_keys = self.config.info_keys, [key for key in info if not str(key).startswith("_")]
+        """`info` is a dict of arrays or, as Gymnasium's final infos were before version 1, a dict for each env."""
+        keys, is_batched = self.config.info_keys, isinstance(info, Mapping)
         for column in np.arange(len(self.indices))[columns].tolist():
-            cells[INFO][column] = with_all_keys(_own_info(info, keys, column), keys, all_keys)
+            whole = info if is_batched else info[column] or {}
+            own = _own_info(info, keys, column) if is_batched else {key: whole[key] for key in keys if key in whole}
+            cells[INFO][column] = with_all_keys(own, keys, (key for key in whole if not str(key).startswith("_")))
 
     def _masks(self, cells: dict[str, Array], obs: Any, info: Any) -> Array | None:
         source = self._buffers.group.mask_source
         if source == "observation":
             masks = cells[f"obs[{MASK_KEY!r}]"] if obs is None else obs[MASK_KEY]
-        elif obs is None and (source == "method" or MASK_KEY not in info):
+        elif obs is None and (source == "method" or not isinstance(info, Mapping) or MASK_KEY not in info):
             return None
         elif source == "method":
             masks = self._call_mask_method()
@@ -160,6 +188,8 @@ class BatchedEnv(EnvBatch):
             AutoresetMode.SAME_STEP: self._take_in_after_reset,
             AutoresetMode.DISABLED: self._take_in_and_reset,
         }[self._mode]
+        if not self._is_mode_named:
+            self._take_in = self._take_in_first_end
 
     def _open(self, at: int, result: Any) -> None:
         self._resetting = self._buffers.just_reset = _NOBODY

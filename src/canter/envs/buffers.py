@@ -82,6 +82,7 @@ class StepBuffers:
         self.reward, self.terminated, self.truncated = cells((), np.float64), cells((), bool), cells((), bool)
         self.ended: list[int] = []
         self.just_reset: Array = np.zeros(0, np.intp)
+        self._resetting = self.just_reset
         self.tables = [InfoTable(size, columns, allocate) for _ in ("infos", "final infos") if config.infos]
         self._sets = [leaf for leaf in group.obs.leaves if isinstance(leaf, Sets)]
         leaves = {leaf.name: leaf for leaf in group.obs.leaves} | {name: Leaf(name, (), None) for name in (INFO, STATE)}
@@ -93,7 +94,9 @@ class StepBuffers:
         return cells | {leaf.name: leaf.pack(cells[leaf.name]) for leaf in self._sets} if self._sets else cells
 
     def ready(self) -> Array:
-        """`[N]`: whether each column must act now."""
+        """`[N]`: whether each column must act now. A step that only resets ignores its action."""
+        if self.group.flag == RESETTING:
+            return ~self.inputs[RESETTING]
         return self.inputs[STATUS] & READY > 0 if self.group.multi_agent else np.ones(len(self.reward), bool)
 
     def count_episodes_ended(self) -> int:
@@ -105,7 +108,7 @@ class StepBuffers:
     def find_ended(self) -> None:
         """Sets `ended` from the flags, which another process has written."""
         if self.group.flag == RESETTING:
-            self.just_reset = np.array(self.ended, np.intp)
+            self.just_reset, self._resetting = self._resetting, self.inputs[RESETTING].nonzero()[0]
         if 1 in self.terminated.tobytes() or 1 in self.truncated.tobytes():
             self.ended = (self.terminated | self.truncated).nonzero()[0].tolist()
         else:

@@ -165,6 +165,11 @@ class EnvBatch(ABC):
             name_env_in(error, self.indices[at], doing)
             raise
 
+    @contextmanager
+    def last_episode(self) -> Iterator[None]:
+        """For a block that stops stepping when an episode ends. The env may then be spared the reset that follows."""
+        yield
+
     def _autoreset(self, at: int) -> None:
         """Resets an env in the course of a step."""
         timer, env, start = self.timer, self.envs[at], perf_counter()
@@ -275,8 +280,10 @@ def unpack(result: Any, *names: str) -> Any:
     """`result`, if it has one part for each name."""
     if not isinstance(result, tuple | list) or len(result) != len(names):
         came = f"{len(result)} values" if isinstance(result, tuple | list) else f"one {type(result).__name__}"
-        raise ContractError(
-            f"expected ({', '.join(names)}), got {came}. "
-            "An env written for the old Gym API needs porting: see Gymnasium's migration guide"
-        )
+        count, advice = len(result) if isinstance(result, tuple | list) else 1, ""
+        if len(names) == len(STEP_RESULT) and count == len(names) + 1:
+            advice = ". If the third is a cost, as in Safety-Gymnasium, return it in the info, as info['cost']"
+        elif len(names) < len(STEP_RESULT) or count == len(names) - 1:
+            advice = ". An env written for the old Gym API needs porting: see Gymnasium's migration guide"
+        raise ContractError(f"expected ({', '.join(names)}), got {came}{advice}")
     return result

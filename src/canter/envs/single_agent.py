@@ -1,6 +1,7 @@
 """Stepping a batch of Gymnasium envs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,7 @@ class GymnasiumBatch(EnvBatch):
     """One group of one agent: a column is an env."""
 
     _resetting: int | None = None
+    _spares_reset = False
 
     def _step(self, steps: list[Step], actions: Any) -> None:
         if self._buffers.ended:
@@ -87,7 +89,19 @@ class GymnasiumBatch(EnvBatch):
         obs, info = self._opening
         return obs, 0.0, False, False, info
 
+    @contextmanager
+    def last_episode(self) -> Iterator[None]:
+        """An env that takes its next recorded episode at each reset would otherwise play only every second one."""
+        self._spares_reset = len(self.envs) == 1
+        try:
+            yield
+        finally:
+            self._spares_reset = False
+
     def _reset_in_step(self, at: int) -> None:
+        if self._spares_reset:
+            self.timer.resets += 1
+            return
         self._resetting = at
         self._autoreset(at)
         self._resetting = None

@@ -22,8 +22,8 @@ class DQN(OffPolicyAlgorithm):
     """Transitions that each policy's replay holds. By default a million, or 100,000 if they are large."""
     warmup_steps: int | None = 1_000
     """Transitions that a policy takes at random before it learns."""
-    n_steps: int = 5
-    """Real rewards in each target before it bootstraps. 1 is plain Q-learning."""
+    n_steps: OpenInt = None
+    """Real rewards in each target before it bootstraps. By default 5, or with constraints 1: plain Q-learning."""
     double: bool = True
     """Let the online network choose the action that the target network values."""
     target_interval: int = 512
@@ -36,7 +36,7 @@ class DQN(OffPolicyAlgorithm):
     """Longer gradients are scaled down to this."""
 
     policy_kind: ClassVar[Kind] = "greedy"
-    _open = (*OffPolicyAlgorithm._open, "buffer_size")
+    _open = (*OffPolicyAlgorithm._open, "buffer_size", "n_steps")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -40,7 +40,7 @@ from canter.nets.actions.exploring import EXPLORATION
 from canter.nets.model import LAST_BIAS, LAST_LAYER, Model
 from canter.nets.ops import Params
 
-_JOBS_AT_ONCE = 64
+_JOBS_AT_ONCE, _ROWS_AT_ONCE = 64, 30_000
 _LESSON = BC(minibatch_size=64)  # How minibatches to imitate are drawn.
 
 Metrics = dict[str, float]
@@ -95,7 +95,8 @@ class Population:
             self._leaves.append(Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool)))
         self._require_trainable()
         self.recipe = recipe = Recipe.of(algorithm, model, group, critic_fields, self._columns, devices)
-        self.learner = Learner(algorithm, model, self._critic, recipe.traced, self._made_up_windows())
+        rows = algorithm.rollout_steps * self._columns
+        self.learner = Learner(algorithm, model, self._critic, recipe.traced, self._made_up_windows(), rows)
         self.compiled = Compiled(self.learner.update, devices, timings, self.learner.work)
         self.normalizer = Normalizer(
             model, algorithm.gamma, self._columns, by_return=self._is_on_policy, clip_rewards=clip_rewards
@@ -185,19 +186,27 @@ class Population:
             self._algorithm if is_offline else _LESSON, self.model, leaves, self._device, steps
         )
 
-    def take_in(self, name: str, steps: Steps) -> None:
-        """Has a new policy's statistics follow some recorded steps. They also start its replay, if they fit in one."""
-        state, experience = self.states[name], as_experience(steps, self.model)
-        has_rewards = REWARD in steps.outputs and not self._is_on_policy
-        if has_rewards and self.model.normalize:
-            experience.outputs[RETURNS] = experience.outputs[REWARD]
+    def take_in(self, name: str, steps: Steps, sample: Array) -> None:
+        """Gives a new policy the statistics of some recorded steps. The rows in `sample` start any replay.
+
+        The statistics are of all the steps, since a field may be constant in any sample. They weigh only as much as
+        the sample, so that they can still follow the policy's own steps.
+        """
+        state, rows = self.states[name], len(steps.is_last)
+        moments, has_rewards = state.moments, REWARD in steps.outputs and not self._is_on_policy
         critic = CriticInputs(self.model) if self._is_on_policy else self._critic
-        moments = self.normalizer.updated(state.moments, experience, critic)
+        for start in range(0, rows, _ROWS_AT_ONCE):
+            experience = as_experience(steps.take(np.arange(start, min(start + _ROWS_AT_ONCE, rows))), self.model)
+            if has_rewards and self.model.normalize:
+                experience.outputs[RETURNS] = experience.outputs[REWARD]
+            moments = self.normalizer.updated(moments, experience, critic)
+        if not state.moments:
+            moments = {key: moment * [[len(sample) / rows], [1], [1]] for key, moment in moments.items()}
         # A clone counts on its statistics, which a random warm-up would move before the clone could follow.
         self._set_moments(state, moments if self._is_on_policy else steadied(moments))
         if has_rewards and not (self._costs or isinstance(self._algorithm, OfflineAlgorithm)):
             state.source = self.new_source()
-            state.source.add(self.normalizer.clipped(experience))
+            state.source.add(self.normalizer.clipped(as_experience(steps.take(sample), self.model)))
         # The warm-up stays: a critic that has seen only the teacher's states thinks well of all the others.
         state.transitions = 1
 

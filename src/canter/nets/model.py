@@ -109,20 +109,32 @@ class Model:
         )
 
     def bind(self, ops: Ops, params: Params) -> Forward:
+        return self.with_frames(ops.xp, self.bind_stacked(ops, params))
+
+    def with_frames(self, xp: Any, forward: Forward) -> Forward:
+        """Turns a function of stacked frames, such as `bind_stacked` gives, into one of the env's observations."""
+        if not self.frames.size:
+            return forward
+
+        def stack_and_forward(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+            inputs, frames = self.frames.stack(xp, inputs, inputs[MEMORY])
+            out, memory = forward(inputs)
+            return out, frames if memory is None else xp.concatenate([frames, memory], -1)
+
+        return stack_and_forward
+
+    def bind_stacked(self, ops: Ops, params: Params) -> Forward:
+        """The network from inputs whose frames have been stacked. The memory that it gives is the LSTMs' alone."""
         features, actor = self.features.bind_with_entities(ops, params), self.bind_actor(ops, params)
-        lstms, frames, xp = [lstm.bind(ops, params) for lstm in self.lstms], self.frames, ops.xp
+        lstms = [lstm.bind(ops, params) for lstm in self.lstms]
 
         def forward(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-            after: list[Tensor] = []
-            if frames.size:
-                inputs, state = frames.stack(xp, inputs, inputs[MEMORY])
-                after.append(state)
             x, entities = features(inputs)
-            if lstms:
-                before = iter(ops.split(inputs[MEMORY][..., frames.size :], 2 * len(lstms)))
-                states = [part for project, step in lstms for part in step(project(x), next(before), next(before))]
-                x, after = states[0], after + states
-            return actor(x, entities, inputs), xp.concatenate(after, -1) if after else None
+            if not lstms:
+                return actor(x, entities, inputs), None
+            before = iter(ops.split(inputs[MEMORY][..., self.frames.size :], 2 * len(lstms)))
+            states = [part for project, step in lstms for part in step(project(x), next(before), next(before))]
+            return actor(states[0], entities, inputs), ops.xp.concatenate(states, -1)
 
         return forward
 

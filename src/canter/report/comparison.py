@@ -12,8 +12,9 @@ import numpy as np
 from canter.data.ragged import Array
 from canter.report import charts
 from canter.report.page import read_columns, reading, score_titles, title_of, write_page
-from canter.store.env_record import could_be_secret, same_env
+from canter.store.env_record import same_env
 from canter.store.folder import flat_settings, read_run, read_verdicts
+from canter.store.sharing import could_be_secret, shareable
 
 _POINTS, _RESAMPLES, _LONGEST_LABEL = 100, 2000, 40
 _OF_NO_BEARING = ("seed", "checkpoint_every", "timeout", "restarts")
@@ -38,7 +39,7 @@ def write_comparison(folders: Sequence[Path], page: Path | None, shown: Collecti
                 read_columns(folder),
                 read_verdicts(folder).get("verdicts", {}),
             )
-            titles.add(title_of(run, folder))
+            titles.add(title_of(shareable(run), folder))
         groups.setdefault(json.dumps(member.settings, sort_keys=True), []).append(member)
     page = page or Path(os.path.commonpath([folder.resolve() for folder in folders])) / "report.html"
     title = f"{len(folders)} runs" + (f" of {titles.pop()}" if len(titles) == 1 else "")
@@ -68,17 +69,18 @@ class _StandIns:
 
 def _settings(run: Mapping[str, Any], stand_ins: _StandIns) -> dict[str, Any]:
     env, held_out = run["env"], run["eval_env"]
-    settings = flat_settings(run) | {"env": env["short_name"], "which env": stand_ins.env(env)}
+    settings = flat_settings(shareable(run)) | {"env": env["short_name"], "which env": stand_ins.env(env)}
     settings |= {f"env {key}": stand_ins.argument(key, text) for key, text in env["kwargs"].items()}
     if held_out:
         settings |= {"eval env": held_out["short_name"], "which eval env": stand_ins.env(held_out)}
     settings |= {f"eval env {key}": stand_ins.argument(key, text) for key, text in run["eval_env_kwargs"].items()}
     changes = [
         f"{name}={new['to']} at {change['steps']:,}"
-        for change in run["changes"]
+        for change in shareable(run)["changes"]
         for name, new in change["settings"].items()
     ]
-    settings |= {"start_from": run["start_from"], "eval_lineup": run["eval_lineup"], "changes": changes or None}
+    source = run["start_from"] and stand_ins.argument("start_from", repr(run["start_from"]))
+    settings |= {"start_from": source, "eval_lineup": run["eval_lineup"], "changes": changes or None}
     return {key: value for key, value in settings.items() if key not in _OF_NO_BEARING and value is not None}
 
 

@@ -15,7 +15,6 @@ from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.files import write_text
 from canter.report import charts
-from canter.store.env_record import shareable
 from canter.store.folder import (
     FINDINGS,
     METRICS,
@@ -28,6 +27,7 @@ from canter.store.folder import (
     read_verdicts,
 )
 from canter.store.run import Choice
+from canter.store.sharing import file_name, shareable
 
 _MOST_POLICIES = 8
 _NOT_THE_LEARNERS = (
@@ -178,10 +178,11 @@ def _lead(columns: Mapping[str, Array], total_steps: int | None) -> str:
 
 
 def _finding(finding: Mapping[str, Any]) -> str:
-    where = f" at <code>{escape(finding['where'])}</code>" if finding["where"] else ""
+    where = f" at <code>{escape(file_name(finding['where']))}</code>" if finding["where"] else ""
+    advice = f"<p>{escape(finding['advice'])}</p>" if finding["advice"] else ""
     return (
         f'<div class="finding"><p><b>{escape(finding["kind"])}</b>{where}, after {finding["steps"]:,} steps</p>'
-        f"<p>{escape(finding['message'])}</p><p>{escape(finding['advice'])}</p></div>"
+        f"<p>{escape(finding['message'])}</p>{advice}</div>"
     )
 
 

@@ -1,5 +1,7 @@
 """Playing the episodes of an evaluation. This runs in a worker."""
 
+import hashlib
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +12,13 @@ from canter.collect.weights import WeightUpdate
 from canter.data.batch import Episode
 from canter.data.constraints import Constraint
 from canter.data.group import INFO, Agent, Group
+from canter.data.ragged import arrays_of
 from canter.data.trajectory import Trajectory
+from canter.envs.env_batch import EnvBatch
+from canter.envs.global_random import seeded_globals
 from canter.errors import ContractError
 from canter.nets.model import Model
-from canter.score.tally import Tally
+from canter.score.tally import Tally, with_totals
 from canter.score.trace import Row, rows_of
 from canter.workers.worker import Worker
 
@@ -32,26 +37,39 @@ class Rules(NamedTuple):
 
 
 class Played(NamedTuple):
-    """One episode, with each agent's last info and, if it was traced, its steps."""
+    """One episode, with each agent's last info and, if it was traced, its steps.
+
+    `start` is a digest of its first observations.
+    """
 
     seed: int
+    start: bytes
     episode: Episode
     has_ended: bool
     infos: dict[Agent, Any]
     rows: list[Row]
 
 
-def play(
-    worker: Worker, rules: Rules, updates: Sequence[WeightUpdate], waves: Sequence[dict[int, int]]
-) -> list[Played]:
-    """A wave gives a seed for some of the worker's envs, and each of those plays one episode."""
-    return [played for wave in waves for played in _play_wave(worker, rules, updates, wave)]
+Cast = tuple[Rules, Sequence[WeightUpdate]]
+"""The players of some episodes: how they play, and their weights."""
+Wave = tuple[int, dict[int, int]]
+"""The number of a cast, and a seed for some of a worker's envs. Each of those plays one episode."""
 
 
-def _play_wave(worker: Worker, rules: Rules, updates: Sequence[WeightUpdate], wave: dict[int, int]) -> Iterator[Played]:
-    envs = worker.env_batch
+def play(worker: Worker, casts: Sequence[Cast], waves: Sequence[Wave]) -> list[list[Played]]:
+    """The episodes of each wave."""
+    played = []
+    for cast, wave in waves:
+        # An env may first draw on a global generator late in its episode. A caller gets its own states back afterwards.
+        with seeded_globals(min(wave.values()), borrowed=False), worker.env_batch.last_episode():
+            played.append(list(_play_wave(worker.env_batch, *casts[cast], wave)))
+    return played
+
+
+def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wave: dict[int, int]) -> Iterator[Played]:
     places, groups = range(len(envs.indices)), [buffers.group for buffers in envs.group_buffers]
     envs.reset({at: (wave.get(at), None) for at in places})
+    starts = {at: _digest(envs, at) for at in wave}
     loop = RolloutLoop(envs, rules.spec._replace(entropy=tuple(wave.values())))
     loop.set_weights(updates)
     tracker, waiting, steps = EpisodeTracker(groups, len(places), rules.names), dict(wave), 0
@@ -77,11 +95,11 @@ def _play_wave(worker: Worker, rules: Rules, updates: Sequence[WeightUpdate], wa
                     f"An env gave a NaN or infinite {bad[2]} at step {steps + bad[0]:,} of an evaluation."
                 )
             for env, agent, info in _final_infos(group, trajectory):
-                infos[env] = infos[env] | {agent: info}
+                infos[env] = infos[env] | {agent: with_totals(info, rules.constraints)}
         steps += trajectories[0].steps
         for episode in tracker.add(trajectories, places):
-            if episode.env in waiting:
-                yield Played(waiting.pop(episode.env), episode, True, infos[episode.env], rows[episode.env])
+            if (env := episode.env) in waiting:
+                yield Played(waiting.pop(env), starts[env], episode, True, infos[env], rows[env])
     for episode in tracker.cut(places):
         if (env := episode.env) in waiting:
             latest = {
@@ -90,7 +108,18 @@ def _play_wave(worker: Worker, rules: Rules, updates: Sequence[WeightUpdate], wa
                 for column, agent in enumerate(buffers.group.agents, env * len(buffers.group.agents))
                 if INFO in buffers.inputs
             }
-            yield Played(waiting[env], episode, False, latest | infos[env], rows[env])
+            yield Played(waiting[env], starts[env], episode, False, latest | infos[env], rows[env])
+
+
+def _digest(envs: EnvBatch, at: int) -> bytes:
+    """Of what the agents that act first in an env observe. The cells of the others are stale."""
+    digest = hashlib.blake2b(digest_size=8)
+    for buffers in envs.group_buffers:
+        columns = buffers.group.columns(range(at, at + 1))
+        for leaf in buffers.group.obs.leaves:
+            for array in arrays_of(leaf.pack(buffers.inputs[leaf.name][columns][buffers.ready()[columns]])):
+                digest.update(pickle.dumps(array) if array.dtype.hasobject else array.tobytes())
+    return digest.digest()
 
 
 def _final_infos(group: Group, trajectory: Trajectory) -> Iterator[tuple[int, Agent, Any]]:

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from canter.data.batch import Episode
+from canter.data.constraints import Constraint
 from canter.data.group import RANDOM_POLICY, Agent
-from canter.score.infos import finite_mean
+from canter.data.outcomes import Outcome
+from canter.score.infos import as_number, mean_of_all
 from canter.score.rating import Rating
-from canter.score.verdicts import Difference, Outcome, standard_error
+from canter.score.verdicts import Difference, standard_error
+from canter.store.folder import info_title
 
 _ROUNDING = 1e-6
 
@@ -55,8 +58,10 @@ class Evaluation:
         unfinished: How many of them were stopped at `max_steps`. They count with what they had earned by then.
         info: For each of `info_keys`, its value at the end of each episode, or NaN. With several agents, their mean.
         opponents: The players that do not learn. `returns` and `info` leave them out, as they do random play.
-        constraints: For each, by its text, the mean `value` and whether that `holds`.
-        baseline: The same episodes as the run's baseline played them, if it has one.
+        constraints: The `Outcome` of each, by its text.
+        baseline: The run's baseline on the same seeds, if it has one.
+        versus_baseline: The difference from the baseline in the return, or in `best_by` if that is set: its `mean`, the
+            `low` and `high` of its 95% interval, and a `verdict`.
         rating: In a league's own evaluations, the policy's `value` on Elo's scale, and its standard `error`.
     """
 
@@ -66,25 +71,36 @@ class Evaluation:
     opponents: Collection[str] = ()
     constraints: dict[str, Outcome] = field(default_factory=dict)
     baseline: "Evaluation | None" = None
+    versus_baseline: Difference | None = None
     rating: Rating | None = None
-
-    @property
-    def versus_baseline(self) -> Difference | None:
-        """The paired difference in return: its `mean`, the `low` and `high` of its 95% interval, and a `verdict`."""
-        return None if self.baseline is None else Difference.paired(self.returns, self.baseline.returns)
 
     def verdicts(self) -> dict[str, str]:
         """In words, how it stands to the baseline and to each constraint."""
         said = {text: str(outcome) for text, outcome in self.constraints.items()}
-        if self.baseline is None:
+        if self.baseline is None or self.versus_baseline is None:
             return said
-        said = {text: f"{ours} (the baseline: {self.baseline.constraints[text]})" for text, ours in said.items()}
-        verdict = f"{self.versus_baseline}. It returns {self.baseline.mean:.5g}"
+        said = {text: f"{ours}. For the baseline: {self.baseline.constraints[text]}" for text, ours in said.items()}
+        verdict = f"{self.versus_baseline}. The baseline returns {self.baseline.mean:.5g}"
+        for key in self.info_keys:
+            if not math.isnan(theirs := self.baseline.score(key)):
+                verdict += f", with {info_title(key)} {theirs:.5g}"
+        if not self.versus_baseline.is_paired:
+            verdict += ". A seed does not repeat an episode of this env, so the two played different episodes"
         played = [(one.length, *one.policies.values(), *one.returns.values()) for one in self.episodes]
         lineups = len({tuple(one.policies.values()) for one in self.episodes})
         if len(played) > 2 and len(set(played)) == lineups >= len(set(self.baseline.returns)):
             verdict += ". The episodes went alike, so if nothing is random, this rests on one start"
         return {"Against the baseline": verdict} | said
+
+    @property
+    def info_keys(self) -> list[str]:
+        """The keys of `info`, without those that a constraint's outcome already reports."""
+        limited = {Constraint.parse(text).measure for text in self.constraints}
+        return [key for key in self.info if key not in limited]
+
+    def scores(self, key: str | None = None) -> list[float]:
+        """Each episode's number for one of `info_keys`, or else its return."""
+        return self.returns if key is None else list(map(as_number, self.info[key]))
 
     @property
     def returns(self) -> list[float]:
@@ -97,8 +113,11 @@ class Evaluation:
         return statistics.fmean(self.returns)
 
     def score(self, key: str | None = None) -> float:
-        """The mean of one of `info_keys`, over the episodes that have a number for it, or else of the returns."""
-        return self.mean if key is None else finite_mean(self.info[key])
+        """The mean of one of `info_keys`, or else of the returns. It is NaN if some episode has no number for the key.
+
+        A flag that an episode lacks counts as False.
+        """
+        return self.mean if key is None else mean_of_all(self.info[key])
 
     @property
     def by_policy(self) -> dict[str, float]:

@@ -3,75 +3,43 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple
 
-from gymnasium import spaces
+import numpy as np
 
-from canter.collect.fixed_players import FixedPlayer, as_weights
+from canter.collect.fixed_players import FixedPlayer
 from canter.collect.reuse import Reusable
 from canter.collect.rollout_loop import ActorSpec
 from canter.collect.sampler import prepare_for
 from canter.collect.weights import Lineup, PolicySet
-from canter.data.group import RANDOM_POLICY, Agent, Group
+from canter.data.outcomes import Outcome
 from canter.envs.global_random import restoring_globals
 from canter.errors import ContractError, UsageError, require_count, whole
-from canter.nets.model import Model
-from canter.nets.network import Network
-from canter.policy import Policy
 from canter.score.episodes import Played, Rules, play
 from canter.score.evaluation import Evaluation, counted_agents
-from canter.score.infos import KeyWatch, as_number, finite_mean
+from canter.score.infos import KeyWatch, as_number, mean_of_all
+from canter.score.players import Players, fitted, seated, stand_in
+from canter.score.settling import Settling
 from canter.score.trace import trace_file, write_trace
-from canter.score.verdicts import Outcome
-from canter.store.checkpoint import Checkpoint, PathLike
-from canter.store.policies import read_model, read_player
+from canter.score.verdicts import Difference
+from canter.store.checkpoint import PathLike
 from canter.store.run import Purpose, Run
 from canter.workers.pool import WorkerPool
 
 MAX_STEPS = 100_000
 _BASELINE = "the baseline"
+_EPISODES, _EPISODES_FOR_VERDICT, _SECONDS_TO_SETTLE = 20, 50, 5.0
 
 
-class Players(NamedTuple):
-    """Those who can play in a run.
+class _Cast(NamedTuple):
+    """The players in one lineup, ready to be sent to the workers."""
 
-    Attributes:
-        named: Gives a policy or a script by its name.
-        default_lineup: The name of each agent's own policy, by the agent as text.
-        learners: The names of those that learn.
-        models: Of each group of agents.
-        deterministic: Whether they take their likeliest actions, unless told otherwise.
-    """
-
-    named: Callable[[str], FixedPlayer]
-    default_lineup: Mapping[str, str]
-    learners: Collection[str]
-    models: Sequence[Model]
-    deterministic: bool
-
-    @classmethod
-    def stored(cls, checkpoint: Checkpoint, lineup: Lineup) -> "Players":
-        """The default ones and those of `lineup`, read now. On Windows, a file that stays open cannot be replaced."""
-        with checkpoint.reading():
-            groups = checkpoint.header["groups"]
-            default_lineup = {
-                agent: name for one in groups for agent, name in zip(one["agents"], one["table"], strict=True)
-            }
-            models = [read_model(checkpoint, number, None) for number in range(len(groups))]
-            names = {name for name in {**default_lineup, **lineup}.values() if name not in (None, RANDOM_POLICY)}
-            policies = {name: read_player(checkpoint, name, models.__getitem__) for name in names}
-            learners = [entry["name"] for entry in checkpoint.header["policies"] if entry["frozen_at"] is None]
-        return cls(policies.__getitem__, default_lineup, learners, models, checkpoint.header["deterministic"])
-
-    def replaced_by(self, baseline: FixedPlayer) -> "Players":
-        """The same, with the baseline in the seats of those that learn."""
-        seats = self.learners or set(self.default_lineup.values())
-        return self._replace(
-            named=lambda name: baseline if name in seats else self.named(name),
-            deterministic=baseline.deterministic if isinstance(baseline, Policy) else True,
-        )
+    lineup: Lineup
+    rules: Rules
+    weights: PolicySet
 
 
 class Evaluator:
@@ -94,7 +62,7 @@ class Evaluator:
     def score(
         self,
         players: Players,
-        episodes: int,
+        episodes: int | None,
         *,
         deterministic: bool | None = None,
         max_steps: int = MAX_STEPS,
@@ -104,89 +72,139 @@ class Evaluator:
         purpose: Purpose = Purpose.EVALUATION,
         baseline: FixedPlayer | None = None,
         rival: Lineup | None = None,
+        extend: Callable[[Evaluation, float], int] | None = None,
     ) -> Evaluation:
         """As `Trainer.evaluate`. `watch` is given the first env before each step, and `purpose` picks the episodes.
 
         A `rival` has a player for each of two agents, and takes their seats in turn. In a league with no lineup, that
-        is by default the baseline, or else random play.
+        is by default the baseline, or else random play. `extend` is as a `Settling`.
         """
         lineup = self.run.eval_lineup if lineup is None else lineup
         if self.run.self_play and not (lineup or rival):
             rival, named = dict.fromkeys(players.default_lineup, _BASELINE if baseline else None), players.named
-            players = players._replace(named=lambda name: baseline if baseline and name == _BASELINE else named(name))
+            players = players._replace(
+                named=lambda name: baseline if baseline and name == _BASELINE else named(name), baselines=[_BASELINE]
+            )
         lineups = [{agent: name} for agent, name in reversed(list(rival.items()))] if rival else [lineup]
-        require_count("episodes", episodes := whole(episodes))
+        if episodes is None:
+            episodes = _EPISODES_FOR_VERDICT if baseline or self.run.constraints else _EPISODES
+            extend = None if trace else Settling(seconds=_SECONDS_TO_SETTLE)
+        require_count("episodes", count := whole(episodes))
         require_count("max_steps", max_steps := whole(max_steps))
-        play = partial(self._play, episodes=episodes, lineups=lineups, max_steps=max_steps, purpose=purpose)
-        played, seated = play(
-            players if deterministic is None else players._replace(deterministic=deterministic),
-            trace=trace,
-            watch=watch,
-        )
-        opponents = seated - set(players.learners)
+        players = players if deterministic is None else players._replace(deterministic=deterministic)
+        with self._open() as pool:
+            file = None if trace is None else trace_file(trace)
+            cast = partial(self._cast, pool, max_steps=max_steps)
+            casts = [cast(players, lineup, is_traced=file is not None, watch=watch) for lineup in lineups]
+            casts += [cast(players.replaced_by(baseline), lineup)] if baseline and not rival else []
+            names = {name for one in casts for name in one.lineup.values() if name}
+            ours, theirs = list[Played](), list[Played]()
+            while count > len(ours):
+                # Each of a list of envs plays as many episodes as the others.
+                seeds, began = self.run.seeds(purpose, count + -count % self._different_envs), perf_counter()
+                new, new_of_baseline = self._play(pool, casts, len(lineups), seeds, len(ours), players.learners)
+                ours, theirs = ours + new, theirs + new_of_baseline
+                evaluation = self._evaluation(ours, names - set(players.learners))
+                count = extend(evaluation, (perf_counter() - began) / len(new)) if extend else 0
+            is_paired = not theirs or self._seeds_repeat(pool, casts[0], ours, theirs)
+        if file:
+            write_trace(file, [one.rows for one in ours])
         if baseline is None:
-            return self._evaluation(played, opponents)
-        theirs = (
-            self._evaluation(played, seated - {_BASELINE})
-            if rival
-            else self._evaluation(play(players.replaced_by(baseline))[0], opponents)
+            return evaluation
+        other = (
+            self._evaluation(theirs, evaluation.opponents) if theirs else self._evaluation(ours, names - {_BASELINE})
         )
-        return dataclasses.replace(self._evaluation(played, opponents), baseline=theirs)
+        key = None if rival else self.run.best_by  # In a league, it is the games between the two that count.
+        minimize = self.run.minimize and key is not None
+        scores = evaluation.scores(key), other.scores(key)
+        difference = Difference.between(*scores, key or "return", minimize=minimize, is_paired=is_paired)
+        return dataclasses.replace(evaluation, baseline=other, versus_baseline=difference)
+
+    def _cast(
+        self,
+        pool: WorkerPool,
+        players: Players,
+        lineup: Lineup,
+        *,
+        max_steps: int,
+        is_traced: bool = False,
+        watch: Callable[[Any], None] | None = None,
+    ) -> _Cast:
+        chosen = seated(pool.layout.groups, players, lineup)
+        acting, weights = fitted(pool, players, chosen)
+        prepare_for(pool, acting)
+        spec = ActorSpec(acting, (), players.deterministic)
+        return _Cast(chosen, Rules(spec, weights.names, max_steps, is_traced, self.run.limits, watch), weights)
 
     def _play(
         self,
-        players: Players,
-        *,
-        episodes: int,
-        lineups: Sequence[Lineup],
-        max_steps: int,
-        purpose: Purpose,
-        trace: PathLike | None = None,
-        watch: Callable[[Any], None] | None = None,
-    ) -> tuple[list[Played], set[str]]:
-        """The lineups take the episodes in turn. Gives those, and the names of all who played."""
-        by_seed, seated = dict[int, Played](), set[str]()
-        with self._open() as pool:
-            groups = pool.layout.groups
-            file = None if trace is None else trace_file(trace, groups)
-            # Each of a list of envs plays as many episodes as the others.
-            seeds = self.run.seeds(purpose, episodes + -episodes % self._different_envs)
-            for at, lineup in enumerate(lineups[: len(seeds)]):
-                chosen = _lineup(groups, players, lineup)
-                acting, weights = _fitted(pool, players, chosen)
-                spec = ActorSpec(acting, (), players.deterministic)
-                rules = Rules(spec, weights.names, max_steps, file is not None, self.run.limits, watch)
-                prepare_for(pool, acting)
-                by_seed |= {one.seed: one for one in _play_all(pool, rules, weights, seeds[at :: len(lineups)])}
-                seated.update(filter(None, chosen.values()))
-        played = [
-            by_seed[seed]._replace(episode=by_seed[seed].episode._replace(env=k % pool.num_envs))
-            for k, seed in enumerate(seeds)
-        ]
-        if file:
-            write_trace(file, [one.rows for one in played])
-        self.key_watch.add(info for one in played for info in one.infos.values() if info is not None)
-        return played, seated
+        pool: WorkerPool,
+        casts: Sequence[_Cast],
+        lineups: int,
+        seeds: Sequence[int],
+        first: int,
+        learners: Collection[str],
+    ) -> tuple[list[Played], list[Played]]:
+        """The episodes from number `first` on: the policy's, and those of the baseline if a further cast is its.
+
+        The first `lineups` casts take the episodes in turn. The policy and the baseline play each wave in a random
+        order, so that an env that ignores its seed, and drifts from episode to episode, favours neither.
+        """
+        rng, turns = np.random.default_rng(seeds[first]), list[tuple[int, list[int]]]()
+        for lineup in range(lineups):
+            numbers = [number for number in range(first, len(seeds)) if number % lineups == lineup]
+            for at in range(0, len(numbers), pool.num_envs):
+                sides = rng.permutation([lineup, *range(lineups, len(casts))]).tolist()
+                turns += [(cast, numbers[at : at + pool.num_envs]) for cast in sides]
+        played = _play_all(pool, casts, [(cast, [seeds[number] for number in wave]) for cast, wave in turns])
+        found: tuple[dict[int, Played], dict[int, Played]] = {}, {}
+        for (cast, number), one in zip(
+            ((cast, number) for cast, wave in turns for number in wave), played, strict=True
+        ):
+            one = one._replace(episode=one.episode._replace(env=number % pool.num_envs))
+            found[cast >= lineups][number] = _with_seats(one, casts[cast].lineup, learners)
+        self.key_watch.add((agent, info) for one in played for agent, info in one.infos.items() if info is not None)
+        return [found[0][number] for number in sorted(found[0])], [found[1][number] for number in sorted(found[1])]
+
+    def _seeds_repeat(self, pool: WorkerPool, cast: _Cast, ours: Sequence[Played], theirs: Sequence[Played]) -> bool:
+        """Whether each pair of episodes started alike, and the policy's first wave goes the same way a second time."""
+        if any(one.start != other.start for one, other in zip(ours, theirs, strict=True)):
+            return False
+        cast, before = cast._replace(rules=cast.rules._replace(traced=False, watch=None)), ours[: pool.num_envs]
+        again = _play_all(pool, [cast], [(0, [one.seed for one in before])])
+        return all(
+            one.episode.length == other.episode.length and one.episode.returns.items() >= other.episode.returns.items()
+            for one, other in zip(before, again, strict=True)
+        )
 
     def _evaluation(self, played: Sequence[Played], opponents: Collection[str]) -> Evaluation:
-        infos = [[one.infos.get(agent) or {} for agent in counted_agents(one.episode, opponents)] for one in played]
-        info = {key: [_value(key, of_agents) for of_agents in infos] for key in self.run.measures}
-        outcomes = {limit.text: Outcome.of(limit, info[limit.measure]) for limit in self.run.limits}
-        unfinished = sum(not one.has_ended for one in played)
-        return Evaluation([one.episode for one in played], unfinished, info, opponents, outcomes)
+        run, is_unfinished = self.run, [not one.has_ended for one in played]
+        infos = [
+            [(agent, one.infos.get(agent) or {}) for agent in counted_agents(one.episode, opponents)] for one in played
+        ]
+        info = {key: [_over_agents(self.key_watch.values(key, pairs)) for pairs in infos] for key in run.measures}
+        outcomes = {
+            limit.text: Outcome.of(limit, list(map(as_number, info[limit.measure])), is_unfinished)
+            for limit in run.limits
+        }
+        if run.best_by and all(as_number(value) in (0, 1) for value in info[run.best_by]):
+            # An episode that never finished is no success.
+            pairs = zip(info[run.best_by], is_unfinished, strict=True)
+            info[run.best_by] = [float(run.minimize) if is_cut else value for value, is_cut in pairs]
+        return Evaluation([one.episode for one in played], sum(is_unfinished), info, opponents, outcomes)
 
     def alone(self, baseline: FixedPlayer) -> Players:
         """Players for which no run is needed: the baseline in every seat."""
         with self._open() as pool:
             groups = pool.layout.groups
         lineup = {str(agent): "baseline" for group in groups for agent in group.agents}
-        models = [_stand_in(group) for group in groups]
-        return Players(lambda name: baseline, lineup, ["baseline"], models, True).replaced_by(baseline)
+        models = [stand_in(group) for group in groups]
+        return Players(lambda name: baseline, lineup, ["baseline"], models, getattr(baseline, "deterministic", True))
 
     def require_fit(self, players: Players, lineup: Lineup) -> None:
         """Raises unless those players could play here."""
         with self._open() as pool:
-            _fitted(pool, players, _lineup(pool.layout.groups, players, lineup))
+            fitted(pool, players, seated(pool.layout.groups, players, lineup))
 
     def close(self) -> None:
         pool, self._pool = self._pool, None
@@ -230,64 +248,40 @@ class Evaluator:
             raise
 
 
-def _stand_in(group: Group) -> Model:
-    """Players act beside a model's policies, so there must be one. It never runs, and reads as little as it can."""
-    keys = [
-        leaf.path[0] for leaf in group.obs.dense if isinstance(group.obs.space, spaces.Dict) and len(leaf.path) == 1
-    ]
-    return Model(group.obs.space, group.action.space, Network(hidden=()), obs_keys=keys[:1] or None)
-
-
-def _lineup(groups: Sequence[Group], players: Players, chosen: Lineup) -> dict[Agent, str | None]:
-    """The name of each agent's player, or None for random play."""
-    agents = {str(agent): agent for group in groups for agent in group.agents}
-    if odd := agents.keys() ^ players.default_lineup.keys():
-        raise UsageError(f"The policies and the env to evaluate on differ in their agents: {sorted(odd)}.")
-    names = {**players.default_lineup, **{str(agent): name for agent, name in chosen.items()}}
-    for agent in names.keys() - agents.keys():
-        raise UsageError(f"The env has no agent {agent!r}. Its agents are {list(agents)[:8]}.")
-    return {agents[agent]: None if name == RANDOM_POLICY else name for agent, name in names.items()}
-
-
-def _fitted(pool: WorkerPool, players: Players, lineup: Lineup) -> tuple[list[Model | None], PolicySet]:
-    """What acts for each group of the pool's agents, and the lineup's weights. Raises unless they fit the envs."""
-    acting: list[Model | None] = []
-    weights: list[dict[str, Any]] = []
-    for at, group in enumerate(pool.layout.groups):
-        names = dict.fromkeys(name for agent in group.agents if (name := lineup[agent]) is not None)
-        named = {name: players.named(name) for name in names}
-        models = [one.model for one in named.values() if isinstance(one, Policy) and one.model in players.models]
-        model = models[0] if models else players.models[min(at, len(players.models) - 1)]
-        weights.append({})
-        for name, player in named.items():
-            if isinstance(player, Policy):
-                player.require_fit(group, f"Policy {name!r}", "the env to evaluate on")
-            if isinstance(player, Policy) and player.model is model:
-                weights[at][name] = model.packing.pack(player.params)
-            else:
-                weights[at][name] = as_weights(name, player)
-        acting.append(model.for_actions(group.action.space) if named else None)
-    chosen = PolicySet(pool.layout.groups)
-    chosen.set_weights(weights)
-    chosen.set_lineups([lineup] * pool.num_envs)
-    return acting, chosen
-
-
-def _play_all(pool: WorkerPool, rules: Rules, weights: PolicySet, seeds: Sequence[int]) -> list[Played]:
-    """An episode for each seed, in their order. In each wave, every env plays one."""
-    size, played = pool.num_envs, dict[int, Played]()
-    waves = [pool.by_worker(dict(enumerate(seeds[first : first + size]))) for first in range(0, len(seeds), size)]
+def _play_all(pool: WorkerPool, casts: Sequence[_Cast], turns: Sequence[tuple[int, Sequence[int]]]) -> list[Played]:
+    """Each turn gives a cast's number, and a seed for each of the first envs. Gives the episodes in that order."""
+    waves = [(cast, pool.by_worker(dict(enumerate(seeds)))) for cast, seeds in turns]
+    by_turn: list[dict[int, Played]] = [{} for _ in turns]
+    numbers = list(range(len(turns)))
     # A worker that is lost is asked the same again, so where that can happen it is asked for one wave at a time.
-    for part in [[wave] for wave in waves] if pool.may_restart else [waves]:
+    for part in [[number] for number in numbers] if pool.may_restart else [numbers]:
+        own = {worker: [at for at in part if worker in waves[at][1]] for worker in range(len(pool.spans))}
         requests = {
-            worker: (play, rules, weights.updates(-1, pool.spans[worker]), [w[worker] for w in part if worker in w])
-            for worker in part[0]
+            worker: (
+                play,
+                [(cast.rules, cast.weights.updates(-1, pool.spans[worker])) for cast in casts],
+                [(waves[at][0], waves[at][1][worker]) for at in own[worker]],
+            )
+            for worker in own
+            if own[worker]
         }
-        played |= {play.seed: play for reply in pool.ask(requests).values() for play in reply}
-    return [played[seed] for seed in seeds]
+        for worker, reply in pool.ask(requests).items():
+            for at, played in zip(own[worker], reply, strict=True):
+                by_turn[at] |= {one.seed: one for one in played}
+    return [found[seed] for (_, seeds), found in zip(turns, by_turn, strict=True) for seed in seeds]
 
 
-def _value(key: str, infos: Sequence[Mapping[str, Any]]) -> Any:
+def _with_seats(played: Played, lineup: Lineup, learners: Collection[str]) -> Played:
+    """A game may end before a learner has moved. It still counts, with a return of 0."""
+    episode = played.episode
+    if not any(name in learners for name in episode.policies.values()):
+        absent = {agent: name for agent, name in lineup.items() if name is not None and name in learners}
+        episode = episode._replace(
+            returns=episode.returns | dict.fromkeys(absent, 0.0), policies=episode.policies | absent
+        )
+    return played._replace(episode=episode)
+
+
+def _over_agents(values: Sequence[Any]) -> Any:
     """The mean over an episode's agents if it is a number, and otherwise the first agent's value as it is."""
-    values = [info[key] for info in infos if key in info]
-    return values[0] if values and all(math.isnan(as_number(value)) for value in values) else finite_mean(values)
+    return values[0] if values and all(math.isnan(as_number(value)) for value in values) else mean_of_all(values)

@@ -21,14 +21,14 @@ class Rating(NamedTuple):
 
 
 def points(games: Sequence[Episode], rivals: Collection[str]) -> Array:
-    """Of whoever played those rivals: 1 for the widest win among the games, 0 for as wide a loss, 0.5 for a draw."""
+    """Of whoever played those rivals: 1 for a win, 0.5 for a draw and 0 for a loss, whatever the stakes."""
     leads = np.array(
         [
             sum(-value if game.policies[agent] in rivals else value for agent, value in game.returns.items())
             for game in games
         ]
     )
-    return 0.5 + 0.5 * leads / (abs(leads).max() or 1.0)  # type: ignore[no-any-return]
+    return 0.5 + 0.5 * np.sign(leads)  # type: ignore[no-any-return]
 
 
 def rating_against(theirs: Array, earned: Array) -> Rating:

@@ -20,18 +20,18 @@ class Tally:
 
     Args:
         may_be_cut: Whether a lost worker may cut episodes short. Their last steps then have no info, and do not count.
-
-    Attributes:
-        lengths: The steps that agents took in their last episodes.
     """
 
     def __init__(self, constraints: Sequence[Constraint], columns: int, may_be_cut: bool = False) -> None:
         self._constraints, self._may_be_cut = constraints, may_be_cut
         self._sums, self._steps = np.zeros((columns, len(constraints))), np.zeros(columns, int)
-        self.lengths: list[int] = []
+        self._lengths: list[int] = []
 
-    def add(self, batch: Batch) -> Array:
-        """`[T, N, K]`: each constraint's key at each step, or 0 where it is not read. It is NaN at a cut."""
+    def add(self, batch: Batch) -> tuple[Array, Array]:
+        """Gives each constraint's key at each step, `[T, N, K]`, and its sum over the episode up to that step.
+
+        The key is 0 where it is not read, and NaN at a cut.
+        """
         infos, done = batch.step_infos, batch.trajectory.done
         values = np.zeros((*done.shape, len(self._constraints)))
         for at, constraint in enumerate(self._constraints):
@@ -41,25 +41,38 @@ class Tally:
             if is_missing.any():
                 raise _no_number(constraint, infos[is_missing][0], batch.trajectory.finals[INFO])
         self._sums[~batch.continues], self._steps[~batch.continues] = 0, 0
-        starts = np.zeros(done.shape[1], int)
+        starts, totals = np.zeros(done.shape[1], int), self._sums + np.nan_to_num(values).cumsum(0)
         for (step, column), info in zip(np.argwhere(done).tolist(), batch.trajectory.finals[INFO], strict=True):
             self._sums[column] += values[starts[column] : step + 1, column].sum(0)
             self._steps[column] += step + 1 - starts[column]
+            totals[step + 1 :, column] -= totals[step, column]
             if info is not None:
                 info.update(self.totals(column))
-            self.lengths.append(int(self._steps[column]))
+            self._lengths.append(int(self._steps[column]))
             self._sums[column], self._steps[column], starts[column] = 0, 0, step + 1
-        del self.lengths[:-_MOST_LENGTHS]
+        del self._lengths[:-_MOST_LENGTHS]
         is_open = batch.active & (np.arange(len(done))[:, None] >= starts)
         self._sums += np.where(is_open[..., None], values, 0).sum(0)
         self._steps += is_open.sum(0)
-        return values
+        return values, totals
+
+    def usual_length(self, count: int) -> float:
+        """The mean steps of that many last episodes or, before any has ended, the most that an open one has taken."""
+        return float(np.mean(self._lengths[-count:]) if self._lengths else self._steps.max())
 
     def totals(self, column: int) -> dict[str, float]:
         """Of that column's episode so far."""
         divisors = {"sum": 1, "mean": max(int(self._steps[column]), 1)}
         pairs = zip(self._constraints, self._sums[column].tolist(), strict=True)
         return {one.measure: total / divisors[one.over] for one, total in pairs if one.over in divisors}
+
+
+def with_totals(info: Any, constraints: Sequence[Constraint]) -> Any:
+    """An agent's last info. If the agent never moved, no `Tally` has seen it, and the info holds all that it cost."""
+    lacking = [one for one in constraints if one.over != "end" and info is not None and one.measure not in info]
+    return (
+        info | {one.measure: _number(info, one.key) if one.key in info else 0.0 for one in lacking} if lacking else info
+    )
 
 
 def _number(info: Any, key: str) -> float:

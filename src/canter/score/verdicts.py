@@ -1,13 +1,13 @@
-"""What some episodes show: whether a policy beats a baseline, and whether it keeps a limit."""
+"""What some episodes show about a policy beside a baseline."""
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from canter.data.constraints import Constraint
+from canter.data.intervals import LEAST_EPISODES, Sample
 
-_ERRORS_OF_MARGIN = 2.33  # One-sided, at 99%, since the best is picked from many.
+_CONFIDENCE = 0.975  # On each side.
 
 
 def standard_error(values: Sequence[float]) -> float:
@@ -19,55 +19,53 @@ def standard_error(values: Sequence[float]) -> float:
 
 
 class Difference(NamedTuple):
-    """The mean of a policy's return less a baseline's on the same episodes, and the ends of its 95% interval."""
+    """The mean of a policy's score less a baseline's, with its 95% interval.
+
+    Attributes:
+        measure: What was compared: `"return"`, or the info key `best_by`.
+        minimize: Whether a lower value is the better.
+        is_paired: Whether the two played the same episodes. If they did not, the interval does not count on it.
+    """
 
     mean: float
     low: float
     high: float
+    measure: str = "return"
+    minimize: bool = False
+    is_paired: bool = True
 
     @classmethod
-    def paired(cls, ours: Sequence[float], theirs: Sequence[float]) -> "Difference":
-        """By Student's t."""
-        from scipy.special import stdtrit  # Workers import this module, and have no need of SciPy.
+    def between(
+        cls, ours: Sequence[float], theirs: Sequence[float], measure: str, *, minimize: bool, is_paired: bool
+    ) -> "Difference":
+        """From one score of each for every seed.
 
+        A few episodes may all miss a rare, large loss. So as with a constraint, a verdict in the policy's favour takes
+        `LEAST_EPISODES`.
+        """
         differences = [one - other for one, other in zip(ours, theirs, strict=True)]
-        reach = float(stdtrit(max(len(differences) - 1, 1), 0.975)) * standard_error(differences)
-        return cls(mean := statistics.fmean(differences), mean - reach, mean + reach)
+        if not all(map(math.isfinite, differences)):
+            return cls(math.nan, -math.inf, math.inf, measure, minimize, is_paired)
+        sample = Sample.of(differences)._replace(are_flags=False)
+        if not is_paired:
+            variance = Sample.of(ours).variance + Sample.of(theirs).variance
+            sample = sample._replace(variance=max(sample.variance, variance))
+        low, high = (sample.bound(side, _CONFIDENCE, trusts_symmetry=True) for side in (-1, 1))
+        if sample.size < LEAST_EPISODES:
+            low = low if minimize and sample.variance else -math.inf
+            high = high if not minimize and sample.variance else math.inf
+        return cls(sample.mean, low, high, measure, minimize, is_paired)
 
     @property
     def verdict(self) -> Literal["better", "worse", "no clear difference"]:
-        return "better" if self.low > 0 else "worse" if self.high < 0 else "no clear difference"
+        if self.low <= 0 <= self.high:
+            return "no clear difference"
+        return "better" if (self.low > 0) != self.minimize else "worse"
 
     def __str__(self) -> str:
-        return f"{self.verdict}, {self.mean:+.4g} in return (95% interval {self.low:+.4g} to {self.high:+.4g})"
-
-
-class Outcome(NamedTuple):
-    """How some episodes stand to a constraint: their mean, whether that is within the limit, and its standard error."""
-
-    value: float
-    holds: bool
-    error: float
-
-    @classmethod
-    def of(cls, constraint: Constraint, values: Iterable[object]) -> "Outcome":
-        numbers = [value for value in values if isinstance(value, float) and math.isfinite(value)]
-        # That of equal numbers is exact, so a policy that sits on its limit keeps it.
-        value = numbers[0] if len(set(numbers)) == 1 else statistics.fmean(numbers or [math.nan])
-        return cls(value, constraint.allows(value), standard_error(numbers))
-
-    def __str__(self) -> str:
-        return f"{self.value:.4g} ± {self.error:.2g}, {'kept' if self.holds else 'NOT kept'}"
-
-
-def shortfall(constraints: Sequence[Constraint], outcomes: Mapping[str, Outcome]) -> float:
-    """0 if all are kept, with a margin for noise. Otherwise how far off they are, each as a share of its limit."""
-    total = 0.0
-    for constraint in constraints:
-        value, _, error = outcomes[constraint.text]
-        if math.isnan(value):
-            return math.inf
-        worst = value + constraint.sign * _ERRORS_OF_MARGIN * (error if math.isfinite(error) else 0.0)
-        if not constraint.allows(worst):
-            total += max(constraint.excess(worst) / (abs(constraint.limit) or 1.0), math.ulp(1.0))
-    return total
+        if math.isnan(self.mean):
+            return f"{self.verdict}, since some episodes ended with no number for {self.measure}"
+        interval = f"{'' if self.is_paired else 'unpaired '}95% interval {self.low:+.4g} to {self.high:+.4g}"
+        if math.isinf(self.high - self.low) and self.verdict != "worse":
+            interval = f"an interval takes {LEAST_EPISODES} episodes"
+        return f"{self.verdict}, {self.mean:+.4g} in {self.measure} ({interval})"

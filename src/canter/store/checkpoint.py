@@ -59,6 +59,12 @@ def write_checkpoint(path: Path, header: dict[str, Any], tensors: Mapping[str, A
         raise OSError(f"Could not write {path}: {error}") from None
 
 
+def amend_header(path: Path, changes: Mapping[str, Any]) -> None:
+    """Writes a checkpoint of today's format again, with those entries in its header."""
+    header, tensors = Checkpoint(path).header, safetensors.numpy.load_file(path)
+    write_checkpoint(path, header | dict(changes), tensors)
+
+
 class Checkpoint:
     """An open checkpoint. Tensors are read one at a time, when they are asked for.
 

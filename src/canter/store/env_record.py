@@ -4,8 +4,7 @@ import ast
 import contextlib
 import hashlib
 import inspect
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,9 +15,10 @@ import numpy as np
 
 from canter.envs.lookup import EnvLike, import_source, is_registered_id
 from canter.errors import UsageError, warn
+from canter.store.sharing import could_be_secret
 
-HIDDEN, _NO_ENV = "(hidden)", "<no env>"
-_SECRET_NAME = re.compile(r"key|token|secret|pass|pw|auth|cred|account|(^|_)(pin|otp|code|id)($|_)", re.IGNORECASE)
+_NO_ENV = "<no env>"
+_WHY_NOT = "which are not Python literals or could be secret"
 
 
 @dataclass(frozen=True)
@@ -64,30 +64,6 @@ def describe_kwargs(kwargs: Mapping[str, Any]) -> dict[str, str | None]:
     return {key: _literal(value) for key, value in kwargs.items()}
 
 
-def could_be_secret(key: str, text: str | None) -> bool:
-    """Whether a described argument may be a credential: any that holds text, and a number with a telling name."""
-    if text in (None, "None", "True", "False"):
-        return False
-    return "'" in str(text) or '"' in str(text) or bool(_SECRET_NAME.search(key))
-
-
-def shareable(record: Mapping[str, Any], shown: Collection[str] = ()) -> dict[str, Any]:
-    """A run's record for a tracker or a report: with no paths of its own, and no arguments that could be secret."""
-
-    def hidden(kwargs: Mapping[str, str | None]) -> dict[str, str | None]:
-        return {
-            key: HIDDEN if could_be_secret(key, text) and key not in shown else text for key, text in kwargs.items()
-        }
-
-    shared = {key: value for key, value in record.items() if key != "folder"}
-    for name in ("env", "eval_env"):
-        if env := record[name]:  # A short password could be found again from the fingerprint.
-            shared[name] = {key: env[key] for key in ("name", "short_name", "module")} | {
-                "kwargs": hidden(env["kwargs"])
-            }
-    return shared | {"eval_env_kwargs": hidden(record["eval_env_kwargs"])}
-
-
 def recall_env(
     stored: Mapping[str, Any], env: EnvLike | None, given: Mapping[str, Any]
 ) -> tuple[EnvLike | None, dict[str, Any]]:
@@ -111,7 +87,9 @@ def recall_env(
         )
         return env, dict(given)
     if missing := [key for key, text in wanted.items() if text is None]:
-        raise UsageError(f"This run could not store its env's arguments {missing}. Pass them again in env_kwargs.")
+        raise UsageError(
+            f"This checkpoint does not hold its env's arguments {missing}, {_WHY_NOT}. Pass them again in env_kwargs."
+        )
     return env, {key: ast.literal_eval(text) for key, text in wanted.items()} | dict(given)
 
 
@@ -123,7 +101,9 @@ def recall_eval_env(stored: Mapping[str, Any] | None) -> EnvLike | None:
 
 def recall_eval_env_kwargs(stored: Mapping[str, str | None]) -> dict[str, Any]:
     if missing := [key for key, text in stored.items() if text is None]:
-        raise UsageError(f"This run could not store {missing} of its eval_env_kwargs. Pass eval_env_kwargs again.")
+        raise UsageError(
+            f"This checkpoint does not hold {missing} of its eval_env_kwargs, {_WHY_NOT}. Pass eval_env_kwargs again."
+        )
     return {key: ast.literal_eval(str(text)) for key, text in stored.items()}
 
 
@@ -141,8 +121,13 @@ def same_source(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
 def same_env(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     """Whether they have the same arguments too, as far as can be told without running them."""
     if not (one["fingerprint"] and other["fingerprint"]):
-        return same_source(one, other) and bool(one["kwargs"] == other["kwargs"])
+        return same_source(one, other) and same_kwargs(one["kwargs"], other["kwargs"])
     return same_source(one, other) and bool(one["fingerprint"] == other["fingerprint"])
+
+
+def same_kwargs(one: Mapping[str, str | None], other: Mapping[str, str | None]) -> bool:
+    """Whether two descriptions of arguments agree. A value that was left out is taken to agree with any."""
+    return one.keys() == other.keys() and all(_agree(text, other[key]) for key, text in one.items())
 
 
 def _agree(one: str | None, other: str | None) -> bool:

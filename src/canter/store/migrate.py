@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from canter.data import spaces
+from canter.data.constraints import Constraint
 from canter.data.layout import Layout
+from canter.data.outcomes import Outcome
 from canter.data.ragged import Array
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 Header = dict[str, Any]
 Reader = Callable[[str], Array]
@@ -61,6 +63,8 @@ def migrate_checkpoint(header: Header, read: Reader) -> tuple[Header, Reader]:
         read = _checkpoint_from_3(header, read)
     if version < 5:
         _checkpoint_from_4(header)
+    if version < 6:
+        _checkpoint_from_5(header)
     return header, read
 
 
@@ -106,6 +110,27 @@ def _record_from_4(record: Header) -> None:
     record |= {"total_time": None, "choices": {}, "open": []}
     record["network"] |= _NETWORK_BEFORE_5
     record["settings"] |= {"minimize": False, "constraints": [], "self_play": False}
+
+
+def _checkpoint_from_5(header: Header) -> None:
+    for player in header["fixed_players"]:
+        player["deterministic"] = True
+    counters, texts = header["counters"], header["settings"]["constraints"]
+    counters["confirmed"] = None
+    for multiplier in counters["multipliers"].values():
+        multiplier |= {"shift_at": None, "is_engaged": multiplier["unit"] > 0}
+    counters["best_outcomes"] = {text: _outcome_from_5(*pair) for text, pair in counters["best_outcomes"].items()}
+    # Format 5 does not say whether a checkpoint is the best, so training's last episodes stand for its weights.
+    recent = {text: counters["recent_info"].get(Constraint.parse(text).measure, []) for text in texts}
+    header["outcomes"] = {
+        text: Outcome.of(Constraint.parse(text), values).unconfirmed().stored() for text, values in recent.items()
+    }
+
+
+def _outcome_from_5(value: float | None, error: float | None) -> Header:
+    """Only a mean and its standard error were stored. They rank a policy as before, and show nothing to be kept."""
+    figures = math.nan if value is None else value, math.inf if error is None else error
+    return Outcome(figures[0], False, figures[1], "not shown", 0).stored()
 
 
 def _checkpoint_from_4(header: Header) -> None:

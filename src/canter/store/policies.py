@@ -7,6 +7,7 @@ from typing import Any
 from canter.data import spaces
 from canter.data.group import RANDOM_POLICY, mask_size
 from canter.data.layout import Layout
+from canter.data.outcomes import Outcome
 from canter.errors import UsageError, suggest
 from canter.nets.model import Model
 from canter.nets.network import Encoder, Network
@@ -53,6 +54,8 @@ def read_player(checkpoint: Checkpoint, name: str | None, model_of: Callable[[in
     group, model = checkpoint.header["groups"][entries[number]["group"]], model_of(entries[number]["group"])
     policy = _policy(checkpoint, f"policies/{number}/acting", group["model"], model, group["masked"])
     policy.deterministic = bool(checkpoint.header["deterministic"])
+    if entries[number]["frozen_at"] is None:
+        policy.constraints = {text: Outcome.from_stored(one) for text, one in checkpoint.header["outcomes"].items()}
     return policy
 
 
@@ -131,7 +134,9 @@ def read_fixed_player(checkpoint: Checkpoint, name: str) -> Policy:
     if "model" not in entry:
         raise UsageError(f"Player {name!r} is code, which is not stored. Pass it to canter.load, in scripts.")
     model = _model(checkpoint, entry["model"], read_network(checkpoint, None, entry["network"]))
-    return _policy(checkpoint, f"fixed_players/{number}/acting", entry["model"], model, entry["masked"])
+    policy = _policy(checkpoint, f"fixed_players/{number}/acting", entry["model"], model, entry["masked"])
+    policy.deterministic = bool(entry["deterministic"])
+    return policy
 
 
 def _policy(checkpoint: Checkpoint, tensor: str, stored: Any, model: Model, masked: bool) -> Policy:

@@ -16,7 +16,7 @@ from canter.envs.lookup import EnvLike, as_kwargs, factories
 from canter.errors import UsageError, as_seconds, require_between, require_choice, require_counts
 from canter.nets.network import Network
 from canter.store.checkpoint import Checkpoint, PathLike, to_plain
-from canter.store.env_record import MissingEnv, describe_env, describe_kwargs, same_env
+from canter.store.env_record import MissingEnv, describe_env, describe_kwargs, same_env, same_kwargs
 from canter.store.policies import describe_network
 from canter.workers.placement import Workers
 
@@ -69,7 +69,7 @@ class History:
 class Purpose(IntEnum):
     """What a seed is for. Seeds for different purposes, or of different runs, have nothing to do with one another."""
 
-    ENVS, ACTING, MATCHMAKING, EVALUATION, CHOOSING, TEACHING = range(6)
+    ENVS, ACTING, MATCHMAKING, EVALUATION, CHOOSING, TEACHING, CONFIRMING = range(7)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +95,9 @@ class Run:
     baseline: str | Any = field(default=None, metadata=APART)
     """What evaluations compare the policy with: another run, or a function of (obs, mask), as file.py:name."""
     demonstrations: str | Any = field(default=None, metadata=APART)
-    """What to start from: a CSV log, a Minari id, a rule or a run. In Python also a `Dataset` or batches."""
+    """What to start from: a log or a folder of logs, a Minari id, a rule or a run. In Python also a `Dataset`."""
+    columns: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
+    """The log's own names for its columns, as in action=valve or obs=level,flow."""
     constraints: Sequence[str] = field(default=(), metadata=FIXED)
     """Limits on info keys, such as "fill_rate >= 0.97" at an episode's end, "sum(cost) <= 25" or "mean(speed) <= 3"."""
     num_envs: int | None = None
@@ -119,7 +121,7 @@ class Run:
     info_keys: Sequence[str] = ()
     """Keys of the env's info whose values at the end of an episode are logged."""
     best_by: str | None = None
-    """The info key whose highest mean marks the best policy. By default the return does."""
+    """The info key whose highest mean marks the best policy, also beside a baseline. By default the return does."""
     minimize: bool = False
     """Have the lowest mean of best_by mark the best policy."""
     stop_at: float | None = None
@@ -127,7 +129,7 @@ class Run:
     patience: int | None = None
     """End the run after this many evaluations in a row with no new best. It sets eval_every likewise."""
     checkpoint_every: int = 100_000
-    """Steps between checkpoints."""
+    """Steps between checkpoints. One is also written after each tenth of the budget, and every five minutes."""
     loggers: Sequence[Literal["wandb", "mlflow"] | Any] = field(default=(), metadata=APART)
     """Each gets every round's row: wandb, mlflow or, in Python, a function or an object with `log(row)`."""
     masks: bool = field(default=True, metadata=FIXED)
@@ -209,6 +211,12 @@ class Run:
         )
 
     @property
+    def episodes_to_judge(self) -> int | None:
+        """For a last evaluation. None leaves it to `evaluate`, which plays as many as its verdicts need."""
+        has_verdicts = bool(self.constraints) or self.baseline is not None
+        return None if has_verdicts and not self.eval_episodes else self.episodes_to_score
+
+    @property
     def has_env(self) -> bool:
         """Whether there is one to evaluate on."""
         return self.env is not None or self.eval_env is not None
@@ -279,7 +287,6 @@ def same_scoring(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
             return [header["env"], *measure]
         episodes = [
             bool(settings["self_play"]),
-            header["eval_env_kwargs"],
             header["eval_lineup"],
             settings["eval_episodes"],
             settings["seed"],
@@ -288,7 +295,8 @@ def same_scoring(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
     (env, *rest), (other_env, *other_rest) = rules(stored), rules(now)
     has_same_kind = now["settings"]["eval_every"] != 0 if is_evaluated else not now["settings"]["eval_every"]
-    return has_same_kind and same_env(env, other_env) and rest == other_rest
+    has_same_kwargs = not is_evaluated or same_kwargs(stored["eval_env_kwargs"], now["eval_env_kwargs"])
+    return has_same_kind and has_same_kwargs and same_env(env, other_env) and rest == other_rest
 
 
 SETTINGS = {one.name: one for one in dataclasses.fields(Run) if not one.name.startswith("_")}

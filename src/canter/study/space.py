@@ -105,6 +105,13 @@ def present_values(space: Space, algorithm: Algorithm, network: Network) -> dict
     return params
 
 
+def finite_choices(space: Space) -> dict[str, list[Any]] | None:
+    """Each setting's choices as Optuna's parameters, unless the space has a range."""
+    if not all(isinstance(values, list) for values in space.values()):
+        return None
+    return {name: list(map(_choice, values)) for name, values in space.items()}
+
+
 def suggested(trial: Any, space: Space, algorithm: Algorithm) -> dict[str, Any]:
     settings, fields = {}, SETTINGS | Network.__dataclass_fields__ | algorithm.__dataclass_fields__
     for name, values in space.items():

@@ -6,6 +6,7 @@ lock is free, has been killed.
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -90,16 +91,17 @@ class SharedStudy:
         trials = self.study.get_trials(deepcopy=False)
         return [trial for trial in trials if trial.state.is_finished() and _KILLED not in trial.user_attrs]
 
-    def trials(self, count: int) -> Iterator[Any]:
-        """Trials for this process to run and `tell`. It ends once that many have ended, here or elsewhere."""
+    def trials(self, count: int, choices: Mapping[str, list[Any]] | None = None) -> Iterator[Any]:
+        """Trials for this process to run and `tell`. It ends once that many have ended, here or elsewhere.
+
+        `choices` are the values of each parameter, if the search space is finite.
+        """
         while True:
             with contextlib.ExitStack() as held:
                 with self.lock("study"):
                     running, trial = self._running(), None
                     if len(self.ended()) + len(running) < count:
-                        seed = np.random.SeedSequence([self._seed, len(self.study.get_trials(deepcopy=False))])
-                        self.study.sampler = self._optuna.samplers.TPESampler(seed=int(seed.generate_state(1)[0]))
-                        trial = self.study.ask()
+                        trial = self._ask(choices)
                         held.enter_context(self.lock(trial.number))
                 if trial is not None:
                     yield trial
@@ -107,6 +109,26 @@ class SharedStudy:
                     held.enter_context(self.lock(running[0]))  # Waits for it to end, or to be killed.
                 else:
                     return
+
+    def _ask(self, choices: Mapping[str, list[Any]] | None) -> Any:
+        """Each trial draws from a seed of its own. In a finite space, none repeats another while any are untried."""
+        optuna, trials = self._optuna, self.study.get_trials(deepcopy=False)
+        begun = [trial for trial in trials if trial.state != self._state.WAITING]
+        rng = np.random.default_rng([self._seed, len(begun)])
+        self.study.sampler = optuna.samplers.TPESampler(seed=int(rng.integers(1 << 32)))
+        if choices and len(begun) == len(trials):
+            draft = optuna.create_study(sampler=self.study.sampler, direction=self.study.direction)
+            draft.add_trials(self.ended())
+            params = draft.ask(
+                {name: optuna.distributions.CategoricalDistribution(one) for name, one in choices.items()}
+            ).params
+            # A trial that has only just begun in another process has its parameters among its fixed ones.
+            tried = [trial.system_attrs.get("fixed_params", {}) | trial.params for trial in begun]
+            while params in tried and len(tried) < math.prod(len(set(values)) for values in choices.values()):
+                name = list(choices)[rng.integers(len(choices))]
+                params[name] = choices[name][rng.integers(len(choices[name]))]
+            self.study.enqueue_trial(params)
+        return self.study.ask()
 
     def _running(self) -> list[int]:
         """The trials that a living process runs. Those that were killed are queued again."""

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import json
 import logging
 import math
@@ -10,7 +11,7 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from canter.collect.reuse import reusing
 from canter.envs.lookup import EnvLike, as_kwargs
@@ -26,7 +27,7 @@ from canter.store.env_record import describe_env, describe_kwargs
 from canter.store.policies import describe_network
 from canter.store.run import SETTINGS
 from canter.store.settings_file import LACKS, to_toml
-from canter.study.space import applied, default_space, present_values, read_space, suggested
+from canter.study.space import applied, default_space, finite_choices, present_values, read_space, suggested
 from canter.study.storage import SharedStudy
 from canter.train.progress import Progress
 from canter.train.trainer import Trainer
@@ -36,6 +37,7 @@ log = logging.getLogger("canter.tune")
 BEST_SETTINGS = "best.toml"
 _QUARTERS, _FIRST_EVALUATED = 4, 2  # Earlier than half way, a slow start would be taken for a bad end.
 _DIVERGED = (FloatingPointError, ContractError, WorkerError)
+_NO_SCORE = "Some episodes of the evaluation ended with no number for best_by."
 _OF_THE_MACHINE = ("workers", "device", "timeout", "restarts")
 
 
@@ -49,7 +51,9 @@ class Finalist:
     scores: list[float]
     """On each fresh seed. A run that diverged has the worst infinity."""
     missed: int = 0
-    """On how many of those seeds it did not keep the constraints."""
+    """On how many of those seeds it was not shown to keep the constraints."""
+    outside: int = 0
+    """On how many of those its mean was past a limit."""
 
     @property
     def mean(self) -> float:
@@ -93,7 +97,7 @@ def tune(
     """Searches for the settings that score best after `steps`, with Optuna.
 
     The score is the mean return of an evaluation, or the mean of `best_by`. A trial worse than the median half way,
-    or later, is stopped, and one that ends outside any constraints counts as stopped. Call it again with the same
+    or later, is stopped, and one whose mean ends past a limit counts as stopped. Call it again with the same
     `out` to carry on, or from other processes to share the work.
 
     Args:
@@ -110,7 +114,7 @@ def tune(
     toml = import_extra("tomli_w", "Tuning", "optuna tomli-w")
     counts = {"trials": trials, "steps": steps, "finalists": finalists, "final_seeds": final_seeds}
     for name, count in counts.items():
-        require_count(name, whole(count), name != "final_seeds")
+        require_count(name, whole(count), 0 if name == "final_seeds" else 1)
     trials, steps, finalists, final_seeds = map(int, counts.values())
     require_algorithm(algorithm := PPO() if algorithm is None else algorithm)
     known = SETTINGS.keys() - {"total_steps", "total_time"}
@@ -123,7 +127,7 @@ def tune(
         first = present_values(space, algorithm, runs.network)
         shared = SharedStudy(folder, runs.identity() | {"space": space}, first, runs.seed, runs.minimize)
         runs.algorithm, runs.network, _ = applied(shared.inherited, algorithm, runs.network)
-        with contextlib.closing(shared.trials(trials)) as own_trials:  # type: ignore[type-var]
+        with contextlib.closing(shared.trials(trials, finite_choices(space))) as own_trials:  # type: ignore[type-var]
             for trial in own_trials:
                 _run_trial(shared, trial, suggested(trial, space, algorithm), runs)
         with shared.lock("finals"):
@@ -142,6 +146,14 @@ def tune(
         config=folder / BEST_SETTINGS,
         study=shared.study,
     )
+
+
+class _Score(NamedTuple):
+    value: float
+    is_within: bool
+    """Whether its means are within the limits."""
+    is_shown: bool
+    """Whether it has been shown to keep them."""
 
 
 class _Runs:
@@ -163,28 +175,28 @@ class _Runs:
 
     def score(
         self, settings: Mapping[str, Any], seed: int, goes_on: Callable[[int, float], bool] | None = None
-    ) -> tuple[float, bool, float]:
-        """A run's last score, whether that keeps the constraints, and its seconds of training.
+    ) -> tuple[_Score, float]:
+        """A run's last score, and its seconds of training.
 
         `goes_on(quarter, score)` may stop it early.
         """
-        scores: dict[int, float] = {}
+        scores: dict[int, _Score] = {}
 
         def evaluate(trainer: Trainer, progress: Progress) -> bool:
             quarter = _QUARTERS * progress.steps // progress.target_steps
             if not goes_on or quarter in scores or not _FIRST_EVALUATED <= quarter < _QUARTERS:
                 return True
-            scores[quarter], is_within = _score(trainer)
-            if not is_within:  # Its score says little yet, and must not raise the median.
+            scores[quarter] = score = _score(trainer, trainer.settings.episodes_to_score)
+            if not score.is_within or math.isnan(score.value):  # It says little yet, and must not raise the median.
                 return True
-            return goes_on(quarter, scores[quarter])
+            return goes_on(quarter, score.value)
 
         with self.trainer(settings, seed) as trainer:
             summary = trainer.train(self._steps, evaluate)
-            others = sum(summary.time_shares[phase] for phase in ("callbacks", "compiling", "evaluating"))
+            others = sum(summary.time_shares[phase] for phase in ("callbacks", "compiling", "evaluating", "recording"))
             seconds = summary.seconds * (1 - others)
-            score, is_within = (scores[max(scores)], True) if summary.stopped_by == "callback" else _score(trainer)
-            return score, is_within, seconds
+            is_stopped = summary.stopped_by == "callback"
+            return scores[max(scores)] if is_stopped else _score(trainer, trainer.settings.episodes_to_judge), seconds
 
     def identity(self) -> dict[str, Any]:
         options = {name: value for name, value in self._options.items() if name not in _OF_THE_MACHINE}
@@ -215,7 +227,7 @@ class _Runs:
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             if value is None or name in ("workers", "device", "loggers"):
                 continue
-            if name in ("env_kwargs", "eval_env_kwargs", "eval_lineup"):
+            if name in ("env_kwargs", "eval_env_kwargs", "eval_lineup", "columns"):
                 literals = describe_kwargs({str(key): entry for key, entry in dict(value).items()})
                 config[name] = {key: to_toml(ast.literal_eval(text)) for key, text in literals.items() if text}
                 lacks += [f"{name}.{key}" for key, text in literals.items() if not text]
@@ -230,12 +242,17 @@ class _Runs:
             lacks.append("encoder")
         if lacks:
             warn(f"{BEST_SETTINGS} cannot hold {', '.join(lacks)}. To train with it, give that again.")
-        tables = {"algorithm": described["settings"], "network": layers}
-        tables = {
-            title: {name: "None" if value is None else value for name, value in table.items()}
-            for title, table in tables.items()
-        }
+        tables = {"algorithm": _table(described["settings"], algorithm), "network": _table(layers, network)}
         return ({LACKS: lacks} if lacks else {}) | config | tables
+
+
+def _table(settings: Mapping[str, Any], owner: Any) -> dict[str, Any]:
+    """TOML has no None. A setting whose default is None is left out, and any other is written as its flag takes it."""
+    return {
+        name: "None" if value is None else value
+        for name, value in settings.items()
+        if value is not None or owner.__dataclass_fields__[name].default is not None
+    }
 
 
 def _is_plain(value: Any, name: str) -> bool:
@@ -245,12 +262,14 @@ def _is_plain(value: Any, name: str) -> bool:
     return isinstance(value, str | int | float)
 
 
-def _score(trainer: Trainer) -> tuple[float, bool]:
-    evaluation = trainer.evaluate(trainer.settings.episodes_to_score, best=bool(trainer.settings.constraints))
-    score = evaluation.score(trainer.settings.best_by)
-    if math.isnan(score):
-        raise UsageError(f"No episode of the evaluation ended with a number for best_by={trainer.settings.best_by!r}.")
-    return score, all(outcome.holds for outcome in evaluation.constraints.values())
+def _score(trainer: Trainer, episodes: int | None) -> _Score:
+    run = trainer.settings
+    evaluation = trainer.evaluate(episodes, best=bool(run.constraints))
+    if all(map(math.isnan, evaluation.scores(run.best_by))):
+        raise UsageError(f"No episode of the evaluation ended with a number for best_by={run.best_by!r}.")
+    outcomes = evaluation.constraints
+    is_within = all(limit.allows(outcomes[limit.text].value) for limit in run.limits)
+    return _Score(evaluation.score(run.best_by), is_within, all(outcome.holds for outcome in outcomes.values()))
 
 
 def _run_trial(shared: SharedStudy, trial: Any, settings: dict[str, Any], runs: _Runs) -> None:
@@ -263,7 +282,7 @@ def _run_trial(shared: SharedStudy, trial: Any, settings: dict[str, Any], runs: 
 
     trial.set_user_attr("settings", settings)
     try:
-        score, is_within, seconds = runs.score(settings, runs.seed, goes_on)
+        (score, is_within, is_shown), seconds = runs.score(settings, runs.seed, goes_on)
     except _DIVERGED as error:
         # Optuna's samplers pass over a failed trial, and try its settings all the more. A pruned one counts as bad.
         trial.set_user_attr("error", str(error))
@@ -271,8 +290,15 @@ def _run_trial(shared: SharedStudy, trial: Any, settings: dict[str, Any], runs: 
         log.info("Trial %d failed with %s: %s", trial.number, described(settings), error)
         return
     trial.set_user_attr("training_seconds", seconds)
+    if math.isnan(score):
+        trial.set_user_attr("error", _NO_SCORE)
+        shared.tell(trial, "PRUNED")
+        log.info("Trial %d failed with %s: %s", trial.number, described(settings), _NO_SCORE)
+        return
     if not is_within:
         trial.set_user_attr("score_outside_constraints", score)
+    elif not is_shown:
+        trial.set_user_attr("constraints_not_shown", True)
     shared.tell(trial, *(("PRUNED", None) if is_pruned or not is_within else ("COMPLETE", score)))
     outcome = "stopped at" if is_pruned else "scored" if is_within else "missed the constraints at"
     log.info("Trial %d %s %.5g with %s", trial.number, outcome, score, described(settings))
@@ -282,7 +308,9 @@ def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Fi
     """The best trial is partly the luckiest, so the choice is made on seeds that had no part in the search."""
     worst = math.inf if runs.minimize else -math.inf
     complete = [one for one in shared.ended() if one.state.name == "COMPLETE"]
-    complete.sort(key=lambda one: one.value, reverse=not runs.minimize)
+    complete.sort(key=lambda one: ("constraints_not_shown" in one.user_attrs, one.value * (1 if runs.minimize else -1)))
+    if not complete and any(one.user_attrs.get("error") == _NO_SCORE for one in shared.ended()):
+        raise UsageError(f"No trial has a score. {_NO_SCORE} Give it at the end of every episode.")
     if not complete and any("score_outside_constraints" in one.user_attrs for one in shared.ended()):
         raise UsageError("No trial has kept the constraints. Give each more steps, in a new folder, or loosen them.")
     if not complete:
@@ -294,21 +322,24 @@ def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Fi
     for number, settings in chosen.items():
         key = f"scores of {json.dumps(settings)}"
         scores = [worst if score is None else score for score in shared.study.user_attrs.get(key, [])]
-        missed = shared.study.user_attrs.get(f"missed with {json.dumps(settings)}", [])
+        keys = [f"{how} with {json.dumps(settings)}" for how in ("missed", "outside")]
         while len(scores) < seeds:
             try:
-                score, is_within, _ = runs.score(settings, runs.seed + 1 + len(scores))
-                if not is_within:
-                    shared.study.set_user_attr(f"missed with {json.dumps(settings)}", missed := [*missed, len(scores)])
-                scores.append(score)
+                score, _ = runs.score(settings, runs.seed + 1 + len(scores))
+                for name in itertools.compress(keys, (not score.is_shown, not score.is_within)):
+                    shared.study.set_user_attr(name, [*shared.study.user_attrs.get(name, []), len(scores)])
+                scores.append(worst if math.isnan(score.value) else score.value)
             except _DIVERGED:
                 scores.append(worst)
             shared.study.set_user_attr(key, [score if math.isfinite(score) else None for score in scores])
-        finalists.append(Finalist(number, settings, scores[:seeds], len(set(missed) & set(range(seeds)))))
+        counts = (len(set(shared.study.user_attrs.get(name, [])) & set(range(seeds))) for name in keys)
+        finalists.append(Finalist(number, settings, scores[:seeds], *counts))
         who = "The untuned settings" if number is None else f"Trial {number}"
-        outside = f", and missed the constraints on {finalists[-1].missed}" if finalists[-1].missed else ""
+        outside = (
+            f", and did not show the constraints to be kept on {finalists[-1].missed}" if finalists[-1].missed else ""
+        )
         log.info("%s scored %s on fresh seeds%s", who, ", ".join(f"{score:.5g}" for score in scores[:seeds]), outside)
-    return sorted(finalists, key=lambda one: (one.missed, one.mean if runs.minimize else -one.mean))
+    return sorted(finalists, key=lambda one: (one.outside, one.missed, one.mean if runs.minimize else -one.mean))
 
 
 def described(settings: Mapping[str, Any]) -> str:

@@ -11,9 +11,9 @@ from typing import Any
 
 from canter.data.batch import Batch, Episode, episodes_of
 from canter.data.group import RANDOM_POLICY
+from canter.data.outcomes import Outcome, shortfall
 from canter.score.evaluation import mean_return
-from canter.score.infos import as_number
-from canter.score.verdicts import Outcome, shortfall
+from canter.score.infos import as_number, mean_of_all
 from canter.store.env_record import same_env
 from canter.store.run import Run, same_scoring
 from canter.train.progress import Stop
@@ -63,17 +63,20 @@ class Scores:
 
     recent: deque[Sequence[float]] = field(default_factory=deque)
     """The return and length of each."""
-    recent_info: dict[str, deque[float]] = field(default_factory=dict)
+    recent_info: dict[str, deque[float | None]] = field(default_factory=dict)
+    """Each episode's number for each measure, or None if it had none."""
     best_return: float | None = None
     """The score of the best policy: its return, or its mean of `best_by`."""
     best_is_evaluated: bool = False
     """Whether that is an evaluation's, and not the mean of training's last episodes."""
-    best_outcomes: dict[str, Sequence[float | None]] = field(default_factory=dict)
-    """The best policy's value for each constraint, and the standard error of that. None is for what is unknown."""
+    best_outcomes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The best policy's `Outcome` for each constraint, in its stored form, on the episodes by which it was chosen."""
+    confirmed: dict[str, Any] | None = None
+    """The `steps` of the last policy that was checked on fresh episodes, and its `outcomes` there."""
     evaluations_since_best: int = 0
     stopped_by: Stop | None = None
     """`stop_at` or `patience`, if one of them ended the last round."""
-    multipliers: dict[str, dict[str, float]] = field(default_factory=dict)
+    multipliers: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The state of each constraint's `Multiplier`."""
     weaned: float | None = None
     """In a run that starts from demonstrations, how far their weight has fallen, from 0 to 1."""
@@ -84,7 +87,7 @@ class Scores:
 
     def __post_init__(self) -> None:
         self.recent = deque(((float(value), int(length)) for value, length in self.recent), _RECENT)
-        self.recent_info = {key: deque(map(float, values), _RECENT) for key, values in self.recent_info.items()}
+        self.recent_info = {key: deque(map(_finite, values), _RECENT) for key, values in self.recent_info.items()}
         self.best_return = None if self.best_return is None else float(self.best_return)
         self.evaluations_since_best = operator.index(self.evaluations_since_best)
 
@@ -100,11 +103,17 @@ class Scores:
             self.recent.append((returns[-1], episode.length))
         return returns
 
-    def add_infos(self, infos: Iterable[Mapping[str, Any]]) -> None:
-        for info in infos:
-            for key, value in info.items():
-                if math.isfinite(number := as_number(value)):
-                    self.recent_info.setdefault(key, deque(maxlen=_RECENT)).append(number)
+    def add_info(self, key: str, values: Sequence[Any]) -> None:
+        self.recent_info.setdefault(key, deque(maxlen=_RECENT)).extend(map(_finite, values[-_RECENT:]))
+
+    def numbers(self, key: str) -> list[float]:
+        """Those that the last episodes have for a measure."""
+        return [number for number in self.recent_info.get(key, ()) if number is not None]
+
+    @property
+    def longest_to_play(self) -> int:
+        """A limit on an episode's steps, so that a policy that loops for ever cannot hold up a run."""
+        return 100 + 4 * int(max(length for _, length in self.recent))
 
     def count_score(
         self, run: Run, score: float, outcomes: Mapping[str, Outcome], *, is_evaluated: bool, noise: float = 0.0
@@ -117,37 +126,49 @@ class Scores:
             return False
         gain = 1.0
         if self.best_return is not None and is_evaluated == self.best_is_evaluated:
-            before, now = shortfall(run.limits, self.outcomes_of_best(run)), shortfall(run.limits, outcomes)
-            gain = before - now if before != now else (score - self.best_return) * (-1 if run.minimize else 1)
+            before, now = shortfall(run.limits, _from_stored(self.best_outcomes)), shortfall(run.limits, outcomes)
+            gain = (score - self.best_return) * (-1 if run.minimize else 1)
+            gain = gain if before == now else math.inf if now < before else -math.inf
         if gain > 0:
             self.best_return, self.best_is_evaluated, self.evaluations_since_best = score, is_evaluated, 0
         if is_best := gain >= (0 if run.constraints else -noise):
-            self.best_outcomes = {
-                text: [number if math.isfinite(number) else None for number in (one.value, one.error)]
-                for text, one in outcomes.items()
-            }
+            self.best_outcomes = to_stored(outcomes)
         return is_best
 
     def outcomes(self, run: Run) -> dict[str, Outcome]:
         """Of training's last episodes."""
-        return {limit.text: Outcome.of(limit, self.recent_info.get(limit.measure, ())) for limit in run.limits}
+        return {limit.text: Outcome.of(limit, self.numbers(limit.measure)) for limit in run.limits}
 
-    def outcomes_of_best(self, run: Run) -> dict[str, Outcome]:
-        """On the episodes by which it was chosen."""
-        if self.best_return is None:
-            return self.outcomes(run)
-        outcomes = {}
-        for limit in run.limits:
-            value, error = (math.nan if number is None else float(number) for number in self.best_outcomes[limit.text])
-            outcomes[limit.text] = Outcome(value, limit.allows(value), error)
-        return outcomes
+    def outcomes_at(self, run: Run, steps: int, is_best: bool) -> dict[str, Outcome]:
+        """What is known of the policy of that step count, which is the best one or else the present one.
+
+        Training's episodes were played by earlier weights, and with exploration, so they never show a limit as kept.
+        """
+        if self.confirmed and self.confirmed["steps"] == steps:
+            return _from_stored(self.confirmed["outcomes"])
+        if is_best and self.best_is_evaluated:
+            return _from_stored(self.best_outcomes)
+        outcomes = _from_stored(self.best_outcomes) if is_best else self.outcomes(run)
+        return {text: outcome.unconfirmed() for text, outcome in outcomes.items()}
 
     @property
     def returns(self) -> list[float]:
         return [value for value, _ in self.recent]
 
     def mean_info(self, keys: Sequence[str]) -> dict[str, float]:
-        return {key: mean(self.recent_info.get(key, ())) for key in keys}
+        return {key: mean_of_all(self.recent_info.get(key, ())) for key in keys}
+
+
+def to_stored(outcomes: Mapping[str, Outcome]) -> dict[str, dict[str, Any]]:
+    return {text: outcome.stored() for text, outcome in outcomes.items()}
+
+
+def _from_stored(outcomes: Mapping[str, Mapping[str, Any]]) -> dict[str, Outcome]:
+    return {text: Outcome.from_stored(outcome) for text, outcome in outcomes.items()}
+
+
+def _finite(value: Any) -> float | None:
+    return number if math.isfinite(number := as_number(value)) else None
 
 
 def recall_counters(run: Run) -> tuple[Clock, Scores]:
@@ -163,6 +184,8 @@ def recall_counters(run: Run) -> tuple[Clock, Scores]:
             scores.recent_info.clear()
         if not same_scoring(header, now):
             scores.best_return = scores.stopped_by = None
+        if not (same_env(header["env"], now["env"]) and same_scoring(header, now)):
+            scores.confirmed = None
         if any(header["settings"][name] != now["settings"][name] for name in ("stop_at", "patience")):
             scores.stopped_by = None
         return Clock(**of_clock), scores

@@ -11,11 +11,12 @@ from canter.learn.catalogue import recall_algorithm
 from canter.learn.interface.algorithm import OTHER_NAMES, Algorithm, replaced
 from canter.nets.network import Encoder, Network
 from canter.store.checkpoint import LATEST, RUN, Checkpoint, PathLike, to_plain
-from canter.store.env_record import same_env, shareable
+from canter.store.env_record import same_env, same_kwargs
 from canter.store.folder import read_header, read_run
 from canter.store.policies import fixed_player_names
 from canter.store.recall import recall_run
 from canter.store.run import SETTINGS, History, Run
+from canter.store.sharing import without_secrets
 from canter.train.trainer import Trainer
 
 FIXED = {"buffer_size", "central_critic", "her", *Network.__dataclass_fields__}
@@ -71,7 +72,7 @@ def resumed(checkpoint: Checkpoint, algorithm: Algorithm | None, encoder: Encode
     """The stored run with the user's changes laid over it."""
     header, folder = checkpoint.header, checkpoint.path.parent
     out = changes.pop("out", folder if checkpoint.path.name == LATEST and (folder / RUN).exists() else None)
-    changes = {name: value for name, value in changes.items() if value is not None or name not in _APART}
+    changes = {name: value for name, value in changes.items() if value is not None or name not in _APART | FIXED}
     with checkpoint.reading():
         algorithm = recall_algorithm(header["algorithm"], algorithm)
         of_algorithm = {field.name for field in dataclasses.fields(algorithm) if field.init} - _APART
@@ -133,8 +134,13 @@ def _task_changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str
 
     if not (stored["total_steps"] or stored["total_time"]):  # It has no budget until it first trains.
         stored = {**stored, "total_steps": now["total_steps"], "total_time": now["total_time"]}
-    old, new, shown_old, shown_new = map(task, (stored, now, shareable(stored), shareable(now)))
-    return {name: {"from": shown_old[name], "to": shown_new[name]} for name in old if old[name] != new[name]}
+    old, new, changes = task(stored), task(now), {}
+    for name in old:
+        if not name.endswith("kwargs") and old[name] != new[name]:
+            changes[name] = {"from": old[name], "to": new[name]}
+        elif name.endswith("kwargs") and not same_kwargs(old[name], new[name]):
+            changes[name] = {"from": without_secrets(old[name]), "to": without_secrets(new[name])}
+    return changes
 
 
 def _storable(value: Any) -> Any:

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from time import perf_counter
 
 from canter.data.batch import Batch, episodes_of
@@ -15,6 +16,7 @@ from canter.learn.population import Guidance, Metrics
 from canter.score.evaluation import Evaluation
 from canter.score.verdicts import standard_error
 from canter.train.budget import Budget
+from canter.train.callbacks.confirmation import confirm, limit_finding, seconds_to_confirm
 from canter.train.clock import mean, mean_over_policies
 from canter.train.interrupts import exiting_on_sigterm, uninterrupted
 from canter.train.offline import unknown_return
@@ -32,8 +34,9 @@ class Loop:
     ) -> None:
         self._parts, self._goes_on, self._findings = parts, goes_on, list[Finding]()
         self._before, self._start = dataclasses.replace(parts.clock), perf_counter()
-        self._budget = Budget(None if steps is None else parts.clock.steps + steps, seconds)
+        self._budget = Budget(parts.clock.steps, None if steps is None else parts.clock.steps + steps, seconds)
         self._metrics: dict[str, float] = {}
+        self._seconds, self._timings = seconds, parts.envs.timings()
         parts.envs.require_open(parts.clock.steps)
         parts.teaching.require_given()
         if parts.run.eval_every:
@@ -59,7 +62,7 @@ class Loop:
         parts.set_run(run)
 
     def train(self) -> Summary:
-        parts, clock, timings = self._parts, self._parts.clock, self._parts.envs.timings()
+        parts, clock, timings = self._parts, self._parts.clock, self._timings
         with exiting_on_sigterm(), self._writing():
             stopped_by = self._rounds()
         parts.evaluator.key_watch.warn()
@@ -72,18 +75,18 @@ class Loop:
             time_shares=parts.envs.timings().since(timings).shares,
             findings=self._findings,
             info=parts.scores.mean_info(parts.run.measures),
-            constraints=parts.scores.outcomes_of_best(parts.run),
+            constraints=parts.checkpoints.outcomes(parts.run, best=True),
             metrics=self._metrics,
             stopped_by=stopped_by,
             choices=parts.choices(),
-            best_steps=parts.checkpoints.best.steps if parts.checkpoints.best else clock.steps,
+            best_steps=parts.checkpoints.best_steps,
             outlook=outlook,
         )
 
     def _conclude(self) -> Finding | None:
         """The run's outlook. A limit that is not kept, or a return that cannot be known, is stored for the report."""
         parts, run = self._parts, self._parts.run
-        if conclusion := parts.limits.finding(run):
+        if conclusion := limit_finding(parts.checkpoints.outcomes(run, best=True)):
             log.warning("%s", conclusion)
             self._findings.append(conclusion)
         elif not run.has_env:
@@ -113,6 +116,18 @@ class Loop:
                     error.add_note(f"The run could not be saved: {second}")
                 raise
             parts.save()
+            self._confirm()
+
+    def _confirm(self) -> None:
+        """Checks the constraints on fresh episodes, if this call has brought a new best policy."""
+        parts, steps = self._parts, self._parts.clock.steps - self._before.steps
+        if not (parts.can_confirm and parts.checkpoints.best_steps > self._before.steps):
+            return
+        spent = parts.envs.timings().since(self._timings).seconds
+        step_seconds = (spent["env_step"] + spent["env_reset"] + spent["acting"]) / steps
+        seconds = seconds_to_confirm(parts.run, self._seconds, perf_counter() - self._start)
+        if outcomes := confirm(parts.run, parts.scores, partial(parts.score, best=True), seconds, step_seconds):
+            parts.checkpoints.note_confirmed(outcomes)
 
     def _rounds(self) -> Stop | None:
         """Says what stopped them early."""
@@ -140,6 +155,7 @@ class Loop:
                     usual = max(seconds - in_round.seconds["compiling"] - in_round.seconds["evaluating"], 1e-6)
                     self._budget.note_round(usual)
                     reserve = parts.evaluations.seconds_of_last(parts.run, usual / size)
+                    reserve += seconds_to_confirm(parts.run, self._seconds, 0.0) if parts.can_confirm else 0.0
                 is_end = left == 1 and parts.policies.progress > 0.9
                 self._metrics = mean_over_policies(metrics) | parts.more_metrics()
                 progress = Progress(
@@ -168,6 +184,8 @@ class Loop:
                 has_taught = parts.teach(self._budget.seconds_left())  # It may have a new network.
                 if clock.is_due(parts.run.checkpoint_every, size):
                     parts.save()
+                elif self._budget.is_save_due(*parts.checkpoints.unsaved(), size):
+                    parts.checkpoints.save_unranked()
                 with parts.log.recording(progress, clock, in_round, len(parts.policies) > 1):
                     goes_on = self._goes_on(progress)
             if not goes_on:
@@ -188,8 +206,9 @@ class Loop:
             parts.lineage[parts.name], scores.stopped_by = clock.steps, None
             policies.progress = clock.progress(parts.run)
             parts.diagnosis.add_returns(scores.add_episodes(episodes_of(batches), policies.learners))
-            scores.add_infos(infos := list(policies.final_infos(batches, ids)))
-            parts.evaluator.key_watch.add(infos)
+            parts.evaluator.key_watch.add(infos := list(policies.final_infos(batches, ids)))
+            for key in parts.run.measures:
+                scores.add_info(key, parts.evaluator.key_watch.values(key, infos))
             parts.limits.after_round(len(infos), policies.progress)
             parts.teaching.after_round(mean_over_policies(metrics).get("updates", 0), policies.progress)
         return metrics

@@ -24,18 +24,20 @@ from canter.learn.interface.offline import OfflineAlgorithm
 from canter.learn.population import Population
 from canter.policy import Policy
 from canter.score.evaluation import Evaluation
-from canter.score.evaluator import Evaluator, Players
+from canter.score.evaluator import Evaluator
+from canter.score.players import Players
 from canter.store.checkpoint import Checkpoint
 from canter.store.env_record import MissingEnv
 from canter.store.folder import RunFolder
 from canter.store.run import Choice, Run
+from canter.store.sharing import for_sharing
 from canter.train import state
 from canter.train.build import build_policies, build_populations, describe, resolve
 from canter.train.callbacks.checkpoints import Checkpoints
 from canter.train.callbacks.diagnosis import RunDiagnosis
 from canter.train.callbacks.evaluations import Evaluations
 from canter.train.callbacks.log import RunLog
-from canter.train.clock import Clock, Scores, recall_counters
+from canter.train.clock import Clock, Scores, recall_counters, to_stored
 from canter.train.interrupts import uninterrupted
 from canter.train.league import League, plays_league
 from canter.train.limits import Limits
@@ -85,12 +87,13 @@ class Parts:
             self.record = describe(run, self.envs.workers)
             self._probe, self.monitor, self.league = Probe(), Monitor(), League(policies, clock, scores)
             self.league.note_game(run)
-            self.diagnosis = RunDiagnosis(run, policies, clock, scores, self.monitor)
+            self.diagnosis = RunDiagnosis(run, policies, clock, scores, self.monitor, self.score)
             self.evaluations = (OfflineEvaluations if is_offline else Evaluations)(
-                run, clock, scores, policies, self._score, self.envs.fewest_episodes(), self.league
+                run, clock, scores, policies, self.score, self.envs.fewest_episodes(), self.league
             )
             self.checkpoints = Checkpoints(policies, clock, scores, self.folder, self.write)
             self.checkpoints.recall(self.record)
+            policies.outcomes = lambda: self.checkpoints.outcomes(self.run, best=False)
             self.log = RunLog(self.folder, self._metric_names(), run.loggers)
             closing.callback(self.log.close)
             self.envs.attach(run, policies, self.monitor, clock.steps)
@@ -152,6 +155,13 @@ class Parts:
     def can_evaluate(self) -> bool:
         """Whether it may without being asked. Evaluations play on this machine, and would keep a cluster waiting."""
         return self.can_rank and self.envs.is_local and not isinstance(self.run.eval_env, MissingEnv)
+
+    @property
+    def can_confirm(self) -> bool:
+        """Whether it may check the best policy's constraints on envs of its own, which pose the task that it learnt."""
+        run, envs = self.run, self.envs
+        is_same_task = run.matchmaker is None and not envs.is_altered and not isinstance(run.eval_env, MissingEnv)
+        return bool(run.constraints and (run.eval_every or (run.eval_every is None and is_same_task and envs.is_local)))
 
     def save(self) -> None:
         can_rank = self.can_rank and not plays_league(self.run)  # Only an evaluation ranks a league's policies.
@@ -236,17 +246,18 @@ class Parts:
                     population.set_gamma(run.algorithm.gamma)
             self.league.note_game(run)
             if acts_anew:
-                self.diagnosis = RunDiagnosis(run, policies, self.clock, self.scores, self.monitor)
+                self.diagnosis = RunDiagnosis(run, policies, self.clock, self.scores, self.monitor, self.score)
                 self.envs.start_actors(run)
 
     def new_evaluator(self, run: Run) -> Evaluator:
         workers = self.envs.workers if self.envs.is_local else 1
         return Evaluator(run, workers, self.envs.reusable, lambda: self.envs.release())
 
-    def _score(self, episodes: int, **rules: Any) -> Evaluation:
-        policies = self.policies
+    def score(self, episodes: int, *, best: bool = False, lineup: Lineup | None = None, **rules: Any) -> Evaluation:
+        """One of the run's own evaluations."""
+        players = self.best_players() if best else self.policies.players()
         with self.timings.measure("evaluating"):
-            evaluation = self.evaluator.score(policies.players(), episodes, lineup=self.checked(None), **rules)
+            evaluation = self.evaluator.score(players, episodes, lineup=self.checked(lineup), **rules)
         self.envs.require_open(self.clock.steps)  # They may have made room for it.
         return evaluation
 
@@ -271,9 +282,11 @@ class Parts:
             choices["deterministic"] = Choice(False, "the likeliest actions get stuck, and sampled ones score better")
         return choices
 
-    def write(self, file: Path) -> None:
+    def write(self, file: Path, is_shared: bool = False) -> None:
+        record = for_sharing(self.record) if is_shared else self.record
         more = {"lineage": self.lineage, "counters": vars(self.clock) | vars(self.scores)}
-        state.save(file, self.record | more | {"has_matchmaker": self.run.matchmaker is not None}, self.policies)
+        more["outcomes"] = to_stored(self.checkpoints.outcomes(self.run, best=False))
+        state.save(file, record | more | {"has_matchmaker": self.run.matchmaker is not None}, self.policies)
 
     def close(self) -> None:
         self._closing.close()

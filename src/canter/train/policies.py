@@ -1,21 +1,24 @@
 """A run's policies: which there are, which agents play them, and how each fares."""
 
+import copy
 import string
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from canter.collect.fixed_players import FixedPlayer, Script, as_weights, require_script
+from canter.collect.fixed_players import FixedPlayer, Script, as_weights, require_script, sampling
 from canter.collect.weights import Lineup
 from canter.data.batch import Batch, Episode
 from canter.data.group import DEFAULT_POLICY, INFO, POLICY, RANDOM_POLICY, Agent, Group
+from canter.data.outcomes import Outcome
 from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.learn.population import Guidance, Metrics, Population
 from canter.learn.train_state import TrainState
 from canter.policy import Policy
 from canter.score.evaluation import returns_by_policy
-from canter.score.evaluator import Players
+from canter.score.infos import FinalInfo
+from canter.score.players import Players
 from canter.store.policies import choose_policy
 from canter.train.clock import mean
 
@@ -46,6 +49,7 @@ class PolicyMap(Mapping[str, Policy]):
         deterministic: Whether the policies do best with their likeliest actions, by their last evaluation.
         is_mixed: Whether they must sample whatever that showed, as in a game with something hidden.
         matchmaker: A league's, for a run with none of the user's.
+        outcomes: Gives what is known of how the policies that learn keep the constraints.
         is_as_built: Whether they are still the default ones, and so can be built afresh with another network.
     """
 
@@ -60,6 +64,7 @@ class PolicyMap(Mapping[str, Policy]):
         self.progress, self.deterministic, self.is_as_built = 0.0, True, False
         self.is_mixed = False
         self.matchmaker: Callable[..., Any] | None = None
+        self.outcomes: Callable[[], dict[str, Outcome]] = dict
         self._group_of_agent = {agent: number for number, group in enumerate(groups) for agent in group.agents}
         self._changed: dict[str, None] = {}
         self._removed: list[tuple[int, str]] = []
@@ -120,8 +125,9 @@ class PolicyMap(Mapping[str, Policy]):
             group = self._group_for(agent)
         if isinstance(player, Policy):
             player.require_fit(self.groups[group], f"The policy for {name!r}", "this env")
-            model = player.model.for_actions(self.groups[group].action.space)
-            player = Policy.of(model, {key: array.copy() for key, array in player.params.items()}, player.needs_mask)
+            # With a model of its own, it is never taken for one of the run's policies, which all act in the same way.
+            model = copy.copy(player.model.for_actions(self.groups[group].action.space))
+            player = Policy.of(model, copy.deepcopy(player.params), player.needs_mask, player.deterministic)
         elif player is not None:
             require_script(name, player)
             player = Script(name, player)
@@ -193,7 +199,7 @@ class PolicyMap(Mapping[str, Policy]):
             if name in self.group_of:
                 weights[self.group_of[name]][name] = self.weights(name)
             elif (player := self.fixed_players[name])[1] is not None:
-                weights[player[0]][name] = as_weights(name, player[1])
+                weights[player[0]][name] = as_weights(name, sampling(player[1]))
         removed, self._changed, self._removed = self._removed, {}, []
         return weights, removed
 
@@ -245,14 +251,17 @@ class PolicyMap(Mapping[str, Policy]):
         played = [name for name in recent if name in metrics or name in ended]
         return {name: {"mean_return": mean(recent[name]), **metrics.get(name, {})} for name in played}
 
-    def final_infos(self, batches: Sequence[Batch], ids: Sequence[Mapping[str, int]]) -> Iterator[Mapping[str, Any]]:
+    def final_infos(self, batches: Sequence[Batch], ids: Sequence[Mapping[str, int]]) -> Iterator[FinalInfo]:
         """The last info of each agent whose episode has ended in the batches. Only players that learn count."""
         counted = self.learners or set(self)
         for batch, numbers in zip(batches, ids, strict=True):
             if INFO in (trajectory := batch.trajectory).finals:
                 wanted = {number for name, number in numbers.items() if name in counted}
-                ended = zip(trajectory.outputs[POLICY][trajectory.done].tolist(), trajectory.finals[INFO], strict=True)
-                yield from (info for number, info in ended if number in wanted and info is not None)
+                agents, columns = batch.agent, trajectory.done.nonzero()[1].tolist()
+                ended = zip(
+                    columns, trajectory.outputs[POLICY][trajectory.done].tolist(), trajectory.finals[INFO], strict=True
+                )
+                yield from ((agents[at], info) for at, number, info in ended if number in wanted and info is not None)
 
     def note_gap(self) -> None:
         """Some steps have been taken and not learnt from."""
@@ -285,7 +294,9 @@ class PolicyMap(Mapping[str, Policy]):
             return self._fixed_player(name)
         model, group = self.populations[self.group_of[name]].model, self.groups[self.group_of[name]]
         params = model.packing.unpack(self.weights(name))
-        return Policy.of(model, params, group.mask_source is not None, self.deterministic)
+        policy = Policy.of(model, params, group.mask_source is not None, self.deterministic)
+        policy.constraints = {} if self.state(name).frozen else self.outcomes()
+        return policy
 
     def __contains__(self, name: object) -> bool:
         return name in self.group_of or name in self.fixed_players

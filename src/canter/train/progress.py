@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from canter.data.batch import Episode
+from canter.data.outcomes import Outcome
 from canter.diagnose.findings import Finding
 from canter.score.evaluation import Evaluation
-from canter.score.verdicts import Outcome
 from canter.store.run import Choice
 
 Stop = Literal["callback", "stop_at", "patience"]
@@ -37,9 +37,9 @@ class Progress:
     mean_length: float
     """Of the same episodes, in steps."""
     info: dict[str, float]
-    """For each of `info_keys`, its mean at the end of the last 100 episodes that had it, or NaN."""
+    """For each of `info_keys`, its mean at the end of the last 100 episodes. It is NaN if some had no number for it."""
     constraints: dict[str, Outcome]
-    """For each, its `value` in those episodes, and whether that `holds`."""
+    """For each, its `value` in those episodes of training, and its `verdict` there."""
     metrics: dict[str, float]
     """The algorithm's figures for this round. With several policies, their mean."""
     by_policy: dict[str, dict[str, float]]
@@ -67,7 +67,7 @@ class Summary:
     info: dict[str, float]
     """As in `Progress`."""
     constraints: dict[str, Outcome]
-    """For each, the best policy's `value` on the episodes by which it was chosen, and whether that `holds`."""
+    """For each, the best policy's `value` and `verdict`, on fresh episodes if there was time to play them."""
     metrics: dict[str, float]
     """Those of the last round, such as `held_out_error`."""
     time_shares: dict[str, float]
@@ -81,4 +81,4 @@ class Summary:
     best_steps: int
     """The run's step count at its best policy."""
     outlook: Finding | None
-    """Whether the run has `stalled`, `declined` or `levelled_off`, or is `still_improving`. None if it cannot tell."""
+    """Whether the run is `still_improving`, has `levelled_off`, and so on. None if its returns say nothing of that."""

@@ -1,14 +1,18 @@
 """A run's policies as the header and tensors of a checkpoint, and back."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from canter.data.group import Group
 from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.learn.backend.deferred import jax
+from canter.learn.population import Population
 from canter.learn.train_state import TrainState
+from canter.nets.packing import Packing
 from canter.policy import Policy
 from canter.store.checkpoint import Checkpoint, write_checkpoint
 from canter.store.policies import (
@@ -17,9 +21,12 @@ from canter.store.policies import (
     describe_packing,
     read_fixed_player,
     read_model,
+    read_player,
     require_packing,
 )
 from canter.train.policies import PolicyMap
+
+log = logging.getLogger("canter")
 
 
 def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
@@ -29,7 +36,7 @@ def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
             "table": [policies.default_lineup[agent] for agent in group.agents],
             "masked": group.mask_source is not None,
             "model": describe_model(population.model),
-            "trained": {one.name: describe_packing(one.packing) for one in population.learner.optimizers.values()},
+            "trained": _trained(population),
         }
         for group, population in zip(policies.groups, policies.populations, strict=True)
     ]
@@ -62,24 +69,54 @@ def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
         if isinstance(player, Policy) and player.model.network.encoder is None:
             model = player.model
             fixed[-1] |= {"model": describe_model(model), "network": describe_network(model.network)}
-            fixed[-1]["masked"] = player.needs_mask
+            fixed[-1] |= {"masked": player.needs_mask, "deterministic": player.deterministic}
             tensors[f"fixed_players/{number}/acting"] = model.packing.pack(player.params)
     players = {"groups": groups, "policies": entries, "fixed_players": fixed, "deterministic": policies.deterministic}
     write_checkpoint(file, header | players, tensors)
 
 
-def _require_same_networks(policies: PolicyMap, checkpoint: Checkpoint) -> None:
-    """Raises unless the checkpoint's weights fit each of the populations."""
-    for number, (group, population) in enumerate(zip(policies.groups, policies.populations, strict=True)):
-        stored, model = checkpoint.header["groups"][number], population.model
-        optimizers = {one.name: one for one in population.learner.optimizers.values()}
-        theirs = read_model(checkpoint, number, model.network.encoder)
-        theirs.for_actions(group.action.space).require_fit(group, str(checkpoint.path))
-        if theirs.options["kind"] != model.options["kind"] or stored["trained"].keys() != optimizers.keys():
-            raise UsageError(f"{checkpoint.path} is of an algorithm with other networks than this one.")
-        require_packing(stored["model"]["packing"], model.packing)
-        for name, optimizer in optimizers.items():
-            require_packing(stored["trained"][name], optimizer.packing)
+def _require_same_actor(population: Population, group: Group, checkpoint: Checkpoint, number: int) -> None:
+    """Raises unless the actor of the checkpoint's group with that number could act for this population."""
+    model = population.model
+    theirs = read_model(checkpoint, number, model.network.encoder)
+    theirs.for_actions(group.action.space).require_fit(group, str(checkpoint.path))
+    if theirs.options["kind"] != model.options["kind"]:
+        raise UsageError(
+            f"{checkpoint.path} was trained with {checkpoint.header['algorithm']['name'].lstrip(':')}, whose actor has "
+            "other outputs than this algorithm's. To start from its behaviour, pass it as demonstrations."
+        )
+    stored = checkpoint.header["groups"][number]["model"]["packing"]
+    of_actor = Packing({name: np.empty(shape) for name, shape in model.packing.shapes.items() if _is_actors(name)})
+    require_packing([entry for entry in stored if _is_actors(entry[0])], of_actor)
+
+
+def _is_actors(parameter: str) -> bool:
+    """An on-policy model also holds its critic's LSTM."""
+    return not parameter.startswith("critic/")
+
+
+def _trained(population: Population) -> dict[str, list[Any]]:
+    return {one.name: describe_packing(one.packing) for one in population.learner.optimizers.values()}
+
+
+def _require_same_networks(population: Population, checkpoint: Checkpoint, number: int) -> None:
+    stored = checkpoint.header["groups"][number]
+    if stored["trained"].keys() != _trained(population).keys():
+        raise UsageError(f"{checkpoint.path} is of an algorithm with other networks than this one.")
+    require_packing(stored["model"]["packing"], population.model.packing)
+    for optimizer in population.learner.optimizers.values():
+        require_packing(stored["trained"][optimizer.name], optimizer.packing)
+
+
+def _read_actor(state: TrainState, population: Population, checkpoint: Checkpoint, number: int) -> None:
+    """Gives a policy the actor of the stored one with that number, and its statistics of observations."""
+    stored, encoder = checkpoint.header["policies"][number], population.model.network.encoder
+    theirs = read_player(checkpoint, stored["name"], lambda group: read_model(checkpoint, group, encoder)).params
+    params = {name: theirs.get(name, array) for name, array in population.actor_params(state).items()}
+    state.arrays = population.learner.with_actor(state.arrays, params)
+    state.statistics = {name: theirs.get(name, array) for name, array in state.statistics.items()}
+    observed = [key for key in stored["moments"] if f"{key}/mean" in theirs]
+    state.moments = {key: np.asarray(checkpoint.tensor(f"policies/{number}/moments/{key}")) for key in observed}
 
 
 def _read_weights(state: TrainState, checkpoint: Checkpoint, number: int, arrays: dict[str, Any]) -> None:
@@ -92,10 +129,14 @@ def _read_weights(state: TrainState, checkpoint: Checkpoint, number: int, arrays
 
 
 def start_from(policies: PolicyMap, source: Checkpoint) -> None:
-    """Gives each policy the weights of the source's policy of the same name, or else of its only one that learns."""
+    """Gives each policy the weights of the source's policy of the same name, or else of its only one that learns.
+
+    From an algorithm with other networks, such as `BC`, it takes the actor alone.
+    """
     if len(source.header["groups"]) != len(policies.groups):
         raise UsageError(f"{source.path} is for agents with other groups of spaces than this env has.")
-    _require_same_networks(policies, source)
+    for number, (population, agents) in enumerate(zip(policies.populations, policies.groups, strict=True)):
+        _require_same_actor(population, agents, source, number)
     policies.add_defaults()
     for name, group in policies.group_of.items():
         entries = {at: entry for at, entry in enumerate(source.header["policies"]) if entry["group"] == group}
@@ -103,8 +144,12 @@ def start_from(policies: PolicyMap, source: Checkpoint) -> None:
         found = named or [at for at, entry in entries.items() if entry["frozen_at"] is None]
         if len(found) != 1:
             raise UsageError(f"{source.path} has no policy {name!r} to start from, and several others.")
-        state = policies.state(name)
-        _read_weights(state, source, found[0], policies.populations[group].learner.weights(state.arrays))
+        state, population = policies.state(name), policies.populations[group]
+        if source.header["groups"][group]["trained"] == _trained(population):
+            _read_weights(state, source, found[0], population.learner.weights(state.arrays))
+        else:
+            _read_actor(state, population, source, found[0])
+            log.info("%s has other networks than this algorithm, so only its actor is taken.", source.path)
 
 
 def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
@@ -114,8 +159,9 @@ def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
     ours = [[str(agent) for agent in group.agents] for group in policies.groups]
     if ours != [stored["agents"] for stored in header["groups"]]:
         raise UsageError(f"{checkpoint.path} is for other agents, or other groups of spaces, than this env has.")
-    _require_same_networks(policies, checkpoint)
-    for group, stored in zip(policies.groups, header["groups"], strict=True):
+    for number, (group, stored) in enumerate(zip(policies.groups, header["groups"], strict=True)):
+        _require_same_actor(policies.populations[number], group, checkpoint, number)
+        _require_same_networks(policies.populations[number], checkpoint, number)
         if stored["masked"] != (group.mask_source is not None):
             raise UsageError(f"{checkpoint.path} and this env differ in whether there is an action mask.")
         policies.default_lineup |= dict(zip(group.agents, map(str, stored["table"]), strict=True))

@@ -48,6 +48,16 @@ def is_teacher(source: Any) -> bool:
     return isinstance(source, Policy) or callable(source)
 
 
+def _require_rewards(dataset: Dataset, algorithm: str) -> None:
+    if REWARD not in dataset.steps.outputs:
+        raise UsageError(f"{algorithm} needs rewards, and the log has no such column. BC needs none.")
+    if not dataset.steps.outputs[REWARD].any():
+        lost = " Its rewards are all in rows that do not terminate and have no next observation: add next_obs columns."
+        raise UsageError(
+            f"{algorithm} needs rewards, and that of every step in the log is 0.{lost if any(dataset.returns) else ''}"
+        )
+
+
 class Teaching:
     """With no demonstrations, it does nothing. A log is read at once, and a teacher plays when training starts."""
 
@@ -65,11 +75,9 @@ class Teaching:
             # An on-policy critic does not learn from them, so they can lack what only it reads.
             population, is_on_policy = policies.populations[0], isinstance(run.algorithm, OnPolicyAlgorithm)
             needed = [leaf.name for leaf in population.model.obs.leaves] if is_on_policy else population.fields
-            self.dataset = Dataset.for_group(run.demonstrations, sole_group(policies.groups), needed)
-            if self._is_offline and run.algorithm.needs_rewards and REWARD not in self.dataset.steps.outputs:
-                raise UsageError(
-                    f"{type(run.algorithm).__name__} needs rewards, and the log has no such column. BC needs none."
-                )
+            self.dataset = Dataset.for_group(run.demonstrations, sole_group(policies.groups), needed, run.columns)
+            if self._is_offline and run.algorithm.needs_rewards:
+                _require_rewards(self.dataset, type(run.algorithm).__name__)
         self._is_given = run.demonstrations is not None
         if self._is_given and not self._is_offline and scores.weaned is None:
             scores.weaned = 0.0
@@ -94,7 +102,7 @@ class Teaching:
         """`seconds` is what is left of any budget of time, and `attributes` are set in the envs."""
         assert self._teacher is not None
         steps = _MOST_STEPS if self._is_offline else int(_SHARE_TO_RECORD * (run.total_steps or 1e9))
-        with self._timings.measure("evaluating"):
+        with self._timings.measure("recording"):
             batches = record(
                 self._teacher,
                 run,
@@ -115,7 +123,7 @@ class Teaching:
         if self._scores.weaned == 1 and not new:
             return False
         if self._taught is None:
-            log.info("Learning from %s.", dataset)
+            log.info("Learning from %s", dataset)
         rng, steps = np.random.default_rng(run.seeds(Purpose.TEACHING, 1, 2)), dataset.steps
         with self._timings.measure("learning"):
             if self._is_offline or len(dataset) >= _LEAST_STEPS:
@@ -124,7 +132,7 @@ class Teaching:
             has_replay = isinstance(run.algorithm, OffPolicyAlgorithm) and not self._is_offline
             room = min(_ROWS_TAKEN_IN, math.ceil(run.algorithm.buffer_size / 4)) if has_replay else _ROWS_TAKEN_IN
             for name in new:
-                population.take_in(name, dataset.steps.take(dataset.split(room, rng)[0]))
+                population.take_in(name, dataset.steps, dataset.split(room, rng)[0])
             if new and not (self._is_offline or run.start_from):
                 self._scores.weaned = 0.0 if self._clone(run, policies, new, steps) else 1.0
         policies.note_changed(new)

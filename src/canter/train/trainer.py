@@ -86,15 +86,20 @@ class Trainer:
         return Loop(self._parts, steps, None if time is None else as_seconds("time", time), goes_on).train()
 
     def save(self, path: PathLike) -> Path:
-        """Writes the present weights and all that `load` needs, to a `.safetensors` file or folder. Gives the file."""
+        """Writes the present weights and all that `load` needs, to a `.safetensors` file or folder. Gives the file.
+
+        Outside the run's own folder, the file may be shared. So it holds no local path, and none of the env's
+        arguments that could be secret. Those must be passed to `load` again.
+        """
         parts = self._parts
         with saving(file := checkpoint_file(path), parts.record["run_id"], parts.lineage, parts.folder):
-            parts.write(file)
+            is_at_home = parts.folder is not None and file.resolve().parent == parts.folder.path.resolve()
+            parts.write(file, is_shared=not is_at_home)
         return file
 
     def evaluate(
         self,
-        episodes: int = 20,
+        episodes: int | None = None,
         *,
         best: bool = False,
         env: EnvLike | None = None,
@@ -105,10 +110,11 @@ class Trainer:
     ) -> Evaluation:
         """Plays whole episodes on envs of its own, from the same seeds each time. Only players that learn count.
 
-        Any baseline plays the same episodes. With `out`, how they compare and keep the constraints goes to the report.
+        Any baseline plays the same seeds. With `out`, how they compare and keep the constraints goes to the report.
 
         Args:
-            episodes: For a list of different envs, it is rounded up so that each plays as many.
+            episodes: By default 20, or 50 with a baseline or constraints, and then for up to 5 s as many more as settle
+                the constraints. For a list of different envs, it is rounded up so that each plays as many.
             best: Play the best policy, and not the present one. It was chosen on other episodes than these.
             env: In place of `eval_env`. It gets no keywords.
             deterministic: Take the likeliest actions, and do not sample. By default as the policy itself does.
@@ -208,12 +214,14 @@ class Trainer:
     def best_policy(self) -> Policy:
         """A copy of that policy as it was when it scored best."""
         best: Any = self._parts.best_players().named(self._policies.known(None))
-        return Policy.of(best.model, copy.deepcopy(best.params), best.needs_mask, best.deterministic)
+        policy = Policy.of(best.model, copy.deepcopy(best.params), best.needs_mask, best.deterministic)
+        policy.constraints = self._parts.checkpoints.outcomes(self.settings, best=True)
+        return policy
 
     @property
     def best_steps(self) -> int:
         """The run's step count at its best policy."""
-        return best.steps if (best := self._parts.checkpoints.best) else self.steps
+        return self._parts.checkpoints.best_steps
 
     @property
     def policies(self) -> Mapping[str, Policy]:

@@ -1,7 +1,8 @@
 """Each worker's envs at their own pace: none waits for a slower one."""
 
+import copy
 import multiprocessing
-from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,20 @@ from canter.vector.core import VectorCore
 class FirstReady:
     """Takes over the envs of `whole`, until `hand_back`.
 
+    Args:
+        read: Gives what a step of some envs returns.
+
     Attributes:
         env_ids: The numbers of each worker's envs. They cannot be changed, so `send` can know them by their identity.
     """
 
-    def __init__(self, whole: VectorCore) -> None:
-        self._whole, self._pool = whole, whole.pool
+    def __init__(self, whole: VectorCore, read: Callable[[VectorCore], Any]) -> None:
+        self._whole, self._pool, self._read = whole, whole.pool, read
         self._parts = [whole.part(worker) for worker in range(len(self._pool.spans))]
         self.env_ids = [np.frombuffer(np.array(span, np.int32).tobytes(), np.int32) for span in self._pool.spans]
         self._workers = {id(env_ids): worker for worker, env_ids in enumerate(self.env_ids)}
         self._stepping: list[int] = []
-        self._unread: deque[int] = deque()
+        self._unread: dict[int, Any] = {}
         for part in self._parts:
             part.lockstep.refresh()
 
@@ -36,7 +40,8 @@ class FirstReady:
     def offer_all(self) -> None:
         """Has `receive` give the envs as they now are, after a reset."""
         self._whole.buffers.reward.fill(0.0)
-        self._unread.extend(range(len(self._parts)))
+        for worker in range(len(self._parts)):
+            self._keep(worker)
 
     def send(self, actions: Any, env_ids: Any) -> None:
         worker = self._workers.get(id(env_ids))
@@ -64,12 +69,13 @@ class FirstReady:
         by_env = dict(zip(envs, each, strict=True))
         return {worker: [by_env[env] for env in span] for worker, span in spans.items()}
 
-    def receive(self, deadline: float | None) -> tuple[VectorCore, Any]:
-        """Of the workers that are ready, the envs of that which was sent its actions first, and their numbers."""
+    def receive(self, deadline: float | None) -> tuple[Any, Any]:
+        """The results of the worker that was sent its actions first of those that are ready, and its envs' numbers."""
         if self.is_idle:
             raise NoAsyncCallError("recv needs a send or an async_reset before it.", "recv")
-        worker = self._unread.popleft() if self._unread else self._next(deadline)
-        return self._parts[worker], self.env_ids[worker]
+        if self._unread:
+            return self._unread.pop(worker := next(iter(self._unread))), self.env_ids[worker]
+        return self._read(self._parts[worker := self._next(deadline)]), self.env_ids[worker]
 
     def _next(self, deadline: float | None) -> int:
         try:
@@ -90,7 +96,11 @@ class FirstReady:
     def finish_steps(self) -> None:
         """Waits until the workers can serve other requests. `receive` gives their results later."""
         while self._stepping:
-            self._unread.append(self._next(None))
+            self._keep(self._next(None))
+
+    def _keep(self, worker: int) -> None:
+        """The results are copied, since a worker that is rebuilt before they are received overwrites its buffers."""
+        self._unread[worker] = copy.deepcopy(self._read(self._parts[worker]))
 
     def hand_back(self) -> None:
         """Drops any results that have not been received."""

@@ -165,31 +165,30 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         if options is not None and "reset_mask" in options:
             raise UsageError("async_reset resets every env, so it takes no reset_mask.")
         self.reset(seed=seed, options=options)
-        self._first_ready = FirstReady(self._core)
+        self._first_ready = FirstReady(self._core, self._stepped)
         self._first_ready.offer_all()
 
     def send(self, actions: Any, env_id: Any = None) -> None:
         """Starts a step of the envs that `recv` has named in `infos["env_id"]`, or by default of all."""
         if self._pending or self.closed:
             self._require_idle("send")
-        self._first_ready = self._first_ready or FirstReady(self._core)
+        self._first_ready = self._first_ready or FirstReady(self._core, self._stepped)
         self._first_ready.send(actions, env_id)
 
     def recv(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos]:
         """What `step` gives, but only for the envs of the worker that is ready first. `infos["env_id"]` names them."""
         if self._pending or self.closed:
             self._require_idle("recv")
-        self._first_ready = self._first_ready or FirstReady(self._core)
+        self._first_ready = self._first_ready or FirstReady(self._core, self._stepped)
         try:
-            core, env_ids = self._first_ready.receive(None if timeout is None else time.monotonic() + timeout)
+            results, env_ids = self._first_ready.receive(None if timeout is None else time.monotonic() + timeout)
         except multiprocessing.TimeoutError as error:
             error.args = error.args or (f"recv has timed out after {timeout} s.",)
             raise
-        results = self._stepped(core)
         if "env_id" in results[4]:
             raise UsageError("The env's own info has the key env_id, in which recv names the envs. Rename it.")
         results[4]["env_id"] = env_ids
-        return results
+        return results  # type: ignore[no-any-return]
 
     def _require_lockstep(self, doing: str) -> None:
         self._require_idle(doing)

@@ -53,7 +53,7 @@ def device_binder(device: Any) -> Callable[[Model, Params], Forward]:
 
     @cache
     def compiled(model: Model) -> Any:
-        return jax.jit(lambda params, inputs: model.bind(JAX, params)(inputs))
+        return jax.jit(lambda params, inputs: model.bind_stacked(JAX, params)(inputs))
 
     def bind(model: Model, params: Params) -> Forward:
         if not all(isinstance(leaf, Dense) for leaf in model.obs.leaves):  # Sets would compile anew on every step.
@@ -69,6 +69,6 @@ def device_binder(device: Any) -> Callable[[Model, Params], Forward]:
             )
             return jax.tree.map(lambda array: np.asarray(array)[:rows], results)
 
-        return act
+        return model.with_frames(np, act)  # Origins are those of the stacked frames, so the host stacks them.
 
     return bind

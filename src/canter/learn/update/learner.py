@@ -25,6 +25,7 @@ from canter.learn.update.critic_inputs import CriticInputs
 from canter.learn.update.job import Job, Lessons, Report
 from canter.learn.update.networks import BoundActor, build_network
 from canter.learn.update.optimizer import SOUND, Optimizer, Step, all_finite
+from canter.learn.update.padding import reduces_over_rows, require_rows, with_marked_rows, without_padding
 from canter.machine import without_garbage_collection
 from canter.nets.model import Model
 from canter.nets.ops import Params, Tensor
@@ -43,6 +44,7 @@ class _Traced(NamedTuple):
     metrics: list[str]
     reads: set[str]
     draws_numbers: bool
+    jaxpr: Any
 
 
 class Learner:
@@ -51,6 +53,7 @@ class Learner:
     Args:
         traced: The settings that are arguments of the update.
         example: Made-up experience, on which the losses are traced now.
+        rows: The number of transitions in a round in which the policy plays every column at every step.
 
     Attributes:
         actor: The name of the network that acts.
@@ -60,7 +63,13 @@ class Learner:
     """
 
     def __init__(
-        self, algorithm: Algorithm, model: Model, critic: CriticInputs, traced: Sequence[str], example: Windows
+        self,
+        algorithm: Algorithm,
+        model: Model,
+        critic: CriticInputs,
+        traced: Sequence[str],
+        example: Windows,
+        rows: int,
     ) -> None:
         self.algorithm, self._model, self._critic, self._traced = algorithm, model, critic, traced
         self.specs = specs = algorithm_at(algorithm, 0.0).networks()
@@ -68,16 +77,19 @@ class Learner:
         # The actor comes first, so that its first weights do not depend on the others.
         self._networks = {name: build_network(name, specs[name], model, critic) for name in (self.actor, *specs)}
         params, statistics = self._new_params(np.random.default_rng(0))
-        epsilon = 1e-5 if isinstance(algorithm, OnPolicyAlgorithm) else 1e-8
+        is_on_policy = isinstance(algorithm, OnPolicyAlgorithm)
+        epsilon = 1e-5 if is_on_policy else 1e-8
         self.optimizers = {
             name: Optimizer(name if len(specs) > 1 else "params", params[name], spec.optimizer, epsilon)
             for name, spec in specs.items()
         }
         targeted = {name: np.empty(self.optimizers[name].packing.size) for name in specs if specs[name].has_target}
         self._targets, self._statistics = Packing(targeted), Packing(statistics)
-        self._draws_numbers = False
+        self._draws_numbers, self._exact_rows = False, 0
+        example = with_marked_rows(example) if is_on_policy else example
         found = self._trace(self._state(params), self.job(example, statistics, 0.0, {}, None))
-        self._metrics_of, self.metrics, self.reads, self._draws_numbers = found
+        self._metrics_of, self.metrics, self.reads, self._draws_numbers, jaxpr = found
+        self._exact_rows = rows if is_on_policy and reduces_over_rows(jaxpr) else 0
 
     @property
     def work(self) -> Work:
@@ -112,8 +124,8 @@ class Learner:
             reads.update(read)
 
         with without_garbage_collection():
-            jax.eval_shape(run_losses, arrays, job)
-        return _Traced(metrics_of, [*itertools.chain(*metrics_of.values()), *summarised], reads, bool(draws))
+            jaxpr = jax.make_jaxpr(run_losses)(arrays, job).jaxpr
+        return _Traced(metrics_of, [*itertools.chain(*metrics_of.values()), *summarised], reads, bool(draws), jaxpr)
 
     def init(self, rng: np.random.Generator) -> tuple[State, Params]:
         """The arrays of a new policy, and its statistics."""
@@ -158,6 +170,8 @@ class Learner:
     ) -> Job:
         """Readies a source's windows for `update`, on the host."""
         algorithm = algorithm_at(self.algorithm, progress)
+        if self._exact_rows:
+            require_rows(windows, self._exact_rows, type(algorithm).__name__)
         return Job(
             self._readied(windows, statistics, self._critic),
             self._statistics.pack(statistics)[None],
@@ -182,7 +196,8 @@ class Learner:
         specs = algorithm.networks()
         arrays = self._with_targets(arrays, job.copies, lambda is_due, new, old: jnp.where(is_due, new, old))
         shared = Rows(normalized=self._model.normalize, _keys=_keys(job.seed, 0))
-        minibatch, summary = algorithm._read(self._nets(arrays, statistics), job.windows, shared)
+        read = without_padding(algorithm._read, self._exact_rows) if self._exact_rows else algorithm._read
+        minibatch, summary = read(self._nets(arrays, statistics), job.windows, shared)
         taus = {name: spec.tau for name, spec in specs.items() if spec.tau is not None}
         every = math.lcm(*(spec.every for spec in specs.values()))
 

@@ -4,17 +4,20 @@ import itertools
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NamedTuple
 
+from canter.data.outcomes import Outcome
 from canter.errors import warn
 from canter.policy import Policy
 from canter.score.evaluation import Evaluation
-from canter.score.verdicts import shortfall, standard_error
-from canter.store.checkpoint import BEST, LATEST, SUFFIX, Checkpoint
+from canter.score.infos import as_number, mean_of_all
+from canter.score.verdicts import standard_error
+from canter.store.checkpoint import BEST, LATEST, SUFFIX, Checkpoint, amend_header
 from canter.store.folder import RunFolder, read_header
 from canter.store.policies import read_model, read_player
 from canter.store.run import Run, same_scoring
-from canter.train.clock import Clock, Scores, mean
+from canter.train.clock import Clock, Scores, to_stored
 from canter.train.interrupts import uninterrupted
 from canter.train.policies import PolicyMap
 
@@ -45,6 +48,7 @@ class Checkpoints:
         self._policies, self._clock, self._scores = policies, clock, scores
         self._folder, self._save = folder, save
         self.best: Best | None = None
+        self._saved_at, self._best_is_latest = (clock.steps, perf_counter()), False
 
     def recall(self, record: Mapping[str, Any]) -> None:
         """Takes the best from its own checkpoint, since a kill may have left the latest behind that."""
@@ -74,6 +78,7 @@ class Checkpoints:
 
     def begin(self, record: Mapping[str, Any]) -> None:
         """At the start of each call of `train`, once the folder is held."""
+        self._saved_at = self._clock.steps, perf_counter()
         if self._folder is None:
             return
         path = self._folder.path
@@ -100,9 +105,9 @@ class Checkpoints:
             scores.evaluations_since_best += 1
         has_fallen = not (run.constraints or evaluation.rating) and self._has_fallen(run, score)
         is_best = not has_fallen and scores.count_score(
-            run, score, evaluation.constraints, is_evaluated=True, noise=noise
+            run, score, self._outcomes_to_rank(run, evaluation), is_evaluated=True, noise=noise
         )
-        is_within = not shortfall(run.limits, evaluation.constraints)
+        is_within = all(outcome.holds for outcome in evaluation.constraints.values())
         if is_periodic and run.stop_at is not None and evaluation.mean >= run.stop_at and is_within:
             scores.stopped_by = "stop_at"
         elif is_periodic and run.patience and scores.evaluations_since_best >= run.patience:
@@ -111,27 +116,70 @@ class Checkpoints:
             self._keep(score)
             self._write(LATEST)
 
+    def _outcomes_to_rank(self, run: Run, evaluation: Evaluation) -> dict[str, Outcome]:
+        """Where an evaluation is too short to settle a rate, luck would pick the best. So training's join it."""
+        outcomes = dict(evaluation.constraints)
+        for limit in run.limits:
+            if outcomes[limit.text].is_rate and outcomes[limit.text].verdict == "not shown":
+                pooled = Outcome.of(limit, [*evaluation.scores(limit.measure), *self._scores.numbers(limit.measure)])
+                if limit.excess(pooled.value) > limit.excess(outcomes[limit.text].value):
+                    outcomes[limit.text] = pooled._replace(holds=False, verdict="not shown", episodes_needed=None)
+        return outcomes
+
     def _has_fallen(self, run: Run, score: float) -> bool:
         """Whether a best that was never evaluated still stands, since both training and this score are below it."""
         if self.best is None or self._scores.best_is_evaluated:
             return False
         recent, sign = self._recent(run), -1 if run.minimize else 1
-        fall = sign * (self.best.score - mean(recent))
+        fall = sign * (self.best.score - mean_of_all(recent))
         return sign * (self.best.score - score) > 0 and fall > 3 * standard_error(recent)
 
     def _recent(self, run: Run) -> list[float]:
-        return list(self._scores.recent_info.get(run.best_by, ())) if run.best_by else self._scores.returns
+        return (
+            list(map(as_number, self._scores.recent_info.get(run.best_by, ()))) if run.best_by else self._scores.returns
+        )
 
     def save(self, run: Run, *, can_rank: bool, can_evaluate: bool) -> None:
         """Writes the latest. Until the first evaluation, training's last episodes say whether it is the best too."""
         scores, is_ranked = self._scores, can_rank or run.best_by is not None
+        self._best_is_latest = False
         if not run.eval_every:
             if scores.best_return is not None and not (can_evaluate if scores.best_is_evaluated else is_ranked):
                 self._set_aside("The run can no longer be scored as it was")
             if not is_ranked and self._clock.steps and scores.best_return is None:
+                self._best_is_latest = True
                 self._write(BEST)
-            elif scores.count_score(run, score := mean(self._recent(run)), scores.outcomes(run), is_evaluated=False):
+            elif scores.count_score(
+                run, score := mean_of_all(self._recent(run)), scores.outcomes(run), is_evaluated=False
+            ):
                 self._keep(score)
+        self._write(LATEST)
+
+    @property
+    def best_steps(self) -> int:
+        return self.best.steps if self.best else self._clock.steps
+
+    def outcomes(self, run: Run, *, best: bool) -> dict[str, Outcome]:
+        """What is known of how the best policy, or else the present one, keeps the constraints."""
+        steps = self.best_steps if best else self._clock.steps
+        return self._scores.outcomes_at(run, steps, is_best=self.best is not None and steps == self.best.steps)
+
+    def note_confirmed(self, outcomes: Mapping[str, Outcome]) -> None:
+        """Records the best policy's outcomes on fresh episodes, also in its checkpoint, which may travel alone."""
+        self._scores.confirmed = {"steps": self.best_steps, "outcomes": to_stored(outcomes)}
+        if self._folder and (self._folder.path / BEST).exists():
+            with uninterrupted():
+                amend_header(self._folder.path / BEST, {"outcomes": to_stored(outcomes)})
+        self._write(LATEST)
+
+    def unsaved(self) -> tuple[int, float]:
+        """The steps and the seconds since the latest checkpoint was written."""
+        return self._clock.steps - self._saved_at[0], perf_counter() - self._saved_at[1]
+
+    def save_unranked(self) -> None:
+        """Writes the latest, and does not count it as a candidate for the best. A clock may therefore decide when."""
+        if self._best_is_latest and self.best is None:
+            self._write(BEST)
         self._write(LATEST)
 
     def _keep(self, score: float) -> None:
@@ -143,3 +191,5 @@ class Checkpoints:
         if self._folder:
             with uninterrupted():
                 self._save(self._folder.path / name)
+        if name == LATEST:
+            self._saved_at = self._clock.steps, perf_counter()

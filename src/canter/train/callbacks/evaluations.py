@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from canter.data.batch import Episode
 from canter.score.evaluation import Evaluation, is_far_below
 from canter.score.evaluator import MAX_STEPS
+from canter.score.settling import Settling
 from canter.store.run import Purpose, Run
 from canter.train.clock import Clock, Scores, mean
 from canter.train.league import League, plays_league
@@ -79,9 +80,7 @@ class Evaluations:
             is_due = (
                 allowance >= least and leaves_last and clock.steps - clock.evaluated_at >= total / _MOST_EVALUATIONS
             )
-        # A policy that loops in an env with no time limit must not take over the run.
-        max_steps = 100 + 4 * int(max(length for _, length in self._scores.recent))
-        return Plan(self._episodes(run, allowance), max_steps) if is_due else None
+        return Plan(self._episodes(run, allowance), self._scores.longest_to_play) if is_due else None
 
     def seconds_of_last(self, run: Run, training_step_seconds: float) -> float:
         """About how long the evaluation of the last weights will take."""
@@ -102,6 +101,8 @@ class Evaluations:
     def take(self, run: Run, plan: Plan, round_steps: int) -> Evaluation:
         clock, began, is_first = self._clock, perf_counter(), not self._clock.eval_steps
         rules: dict[str, Any] = {"max_steps": plan.max_steps, "purpose": Purpose.CHOOSING}
+        if plan.is_periodic and run.stop_at is not None and run.constraints:
+            rules["extend"] = self._settling_to_stop(run.stop_at)
         if _is_rated(run):
             evaluation, episodes = self._league.rate(plan.episodes, self._score, **rules)
         else:
@@ -113,6 +114,13 @@ class Evaluations:
         )
         self._step_seconds = None if is_first else (perf_counter() - began) / steps
         return evaluation
+
+    def _settling_to_stop(self, stop_at: float) -> Callable[[Evaluation, float], int]:
+        """An evaluation that would end the run plays on until it has shown whether the constraints are kept."""
+        steps = self._clock.steps - self._clock.evaluated_at
+        affordable = steps / self._episode_steps() if self._scores.recent else 0
+        settling = Settling(episodes=max(int(affordable), _MOST_EPISODES_TO_JUDGE))
+        return lambda evaluation, seconds: settling(evaluation, seconds) if evaluation.mean >= stop_at else 0
 
     def _likeliest_or_sampled(self, episodes: int, rules: dict[str, Any]) -> tuple[Evaluation, list[Episode]]:
         """With the likeliest actions or, if those get stuck and sampling does better, with sampled ones."""

@@ -13,8 +13,8 @@ from canter.errors import UsageError, warn
 from canter.score.infos import as_number
 from canter.store import events
 from canter.store.checkpoint import to_plain
-from canter.store.env_record import shareable
 from canter.store.folder import FINDINGS, METRICS, POLICY_METRICS, RunFolder, as_text, read_json, write_json
+from canter.store.sharing import shareable
 from canter.train.callbacks.trackers import TRACKERS
 from canter.train.clock import Clock
 from canter.train.progress import Progress

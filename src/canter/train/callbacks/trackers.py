@@ -23,6 +23,9 @@ class WandbLogger:
 
     def open(self, run: Mapping[str, Any]) -> None:
         defaults = {"id": run["run_id"], "resume": "allow", "reinit": "create_new", "config": dict(run)}
+        # By default W&B uploads the command line, the working folder and the console, which may hold env_kwargs.
+        private = {"x_disable_meta": True, "x_disable_machine_info": True, "console": "off", "disable_git": True}
+        defaults["settings"] = self._wandb.Settings(**private, disable_code=True)
         self._run = self._wandb.init(**defaults | self._options)
         self._run.define_metric("*", step_metric="steps")
         self._has_failed = False
