@@ -116,7 +116,6 @@ def test_the_table_of_settings_is_up_to_date():
 
 DOCS = ["CHANGELOG.md", *sorted(glob("docs/*.md", root_dir=ROOT))]
 PAGES = {page: (ROOT / page).read_text("utf-8") for page in ["README.md", *DOCS]}
-QUICK_PAGES = {"training.md", "export.md", "collector.md", "index.md"}
 
 
 def test_the_pages_links_lead_somewhere():
@@ -125,14 +124,7 @@ def test_the_pages_links_lead_somewhere():
             assert (ROOT / page).parent.joinpath(link).exists(), (page, link)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=() if Path(page).name in QUICK_PAGES else pytest.mark.slow)
-        for page, text in PAGES.items()
-        if "```python" in text
-    ],
-)
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
 def test_a_pages_code_runs(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.S))
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)

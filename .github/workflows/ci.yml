@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -31,6 +34,18 @@ jobs:
         run: |
           python -m pip install -e ".[dev]"
           python -m pytest --ignore tests/workers/test_ray.py -k "not envpool"
+
+  learning:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: python3 -m venv .venv && .venv/bin/pip install -q -e ".[dev]"
+      - run: .ci/slow
 
   wheels:
     strategy:

@@ -37,7 +37,6 @@ def test_the_past_is_read_only_where_it_predicts_what_the_present_does_not(env, 
     assert (network.frames, network.memory, summary.choices["frames"].value) == (frames, memory, frames)
 
 
-@pytest.mark.slow
 def test_chosen_frames_are_learnt_with_said_once_stored_and_not_chosen_again(tmp_path, caplog):
     caplog.set_level(logging.INFO, "canter")
     with canter.Trainer(toys.Echo, workers=0, out=tmp_path) as trainer:

@@ -49,7 +49,6 @@ def run(*words, status=0):
     return json.loads(done.stdout) if "--json" in words else done.stdout
 
 
-@pytest.mark.slow
 def test_train_resume_eval_film_and_report():
     lines = run("train", "CartPole-v1", "--steps", "128", *QUICK).splitlines()
     assert any(line.startswith("steps 128 / 128 | speed") and "compiling" in line for line in lines)
@@ -63,7 +62,6 @@ def test_train_resume_eval_film_and_report():
     assert Path(run("report", str(folder), "--json")["report"]).read_text().count("<svg") >= 4
 
 
-@pytest.mark.slow
 def test_json_stays_valid_when_the_env_prints_and_turns_warnings_into_errors():
     Path("noisy.py").write_text(NOISY)
     trained = run(
@@ -83,7 +81,6 @@ def test_json_stays_valid_when_the_env_prints_and_turns_warnings_into_errors():
     assert run("eval", "r", "--env", "noisy:make", "--episodes", "2", "--json")["returns"] == trained["returns"]
 
 
-@pytest.mark.slow
 def test_a_failed_run_exits_with_one_and_shows_the_envs_own_traceback():
     Path("broken.py").write_text("def make():\n    return 1 / 0\n")
     error = run("train", "broken.py:make", "--json", status=1)["error"]
@@ -91,7 +88,6 @@ def test_a_failed_run_exits_with_one_and_shows_the_envs_own_traceback():
     assert 'broken.py", line 2' in error
 
 
-@pytest.mark.slow
 def test_the_doctor_exits_with_one_only_for_a_finding():
     assert "limit" in run("doctor", "CartPole-v1", "--seconds", "1")
     Path("wild.py").write_text(
@@ -101,7 +97,6 @@ def test_the_doctor_exits_with_one_only_for_a_finding():
     assert (finding["kind"], finding["where"]) == ("contract", None)
 
 
-@pytest.mark.slow
 def test_self_play_that_breaks_even_says_how_to_measure_it():
     with canter.Trainer("classic/tictactoe-v3", num_envs=1, workers=0) as trainer:
         trainer.save("r")
@@ -118,14 +113,12 @@ def test_self_play_that_breaks_even_says_how_to_measure_it():
     assert "--lineup" not in against_random
 
 
-@pytest.mark.slow
 def test_eval_repeats_the_atari_wrappers():
     with canter.Trainer("ALE/Pong-v5", atari=True, num_envs=1, workers=0) as trainer:
         trainer.save("pong")
     assert run("eval", "pong", "--episodes", "1", "--max-steps", "5", "--json")["unfinished"] == 1
 
 
-@pytest.mark.slow
 @pytest.mark.posix
 def test_a_terminal_gets_a_live_display_and_ctrl_c_saves():
     ours, theirs = os.openpty()
@@ -353,7 +346,6 @@ def test_users_text_in_a_report_stays_text_while_the_run_is_going():
     assert "384 of 10,000 steps" in page.text
 
 
-@pytest.mark.slow
 def test_a_budget_of_time_chooses_ends_with_the_best_policy_and_gives_way_to_one_of_steps():
     result = run("train", "CartPole-v1", "--time", "20s", "--out", "r", "--json")
     assert (result["choices"]["algorithm"]["value"], result["best_steps"] > 0) == ("ppo", True)

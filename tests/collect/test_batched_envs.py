@@ -133,7 +133,6 @@ def test_misuse_is_named(use, message):
         use()
 
 
-@pytest.mark.slow
 def test_the_doctor_only_notes_that_envpool_ignores_a_seed():
     diagnosis = canter.doctor("envpool:make_gymnasium", env_kwargs={"task_id": "CartPole-v1", "num_envs": 4}, seconds=1)
     assert "contract" not in [finding.kind for finding in diagnosis.findings]
@@ -162,7 +161,6 @@ def test_ales_own_vector_env_ends_its_episodes_where_it_says(mode):
     assert (batch.obs[batch.active][:, 1:] == batch.next_obs[batch.active][:, :-1]).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "network"),
     [

@@ -26,7 +26,6 @@ def coin_module():
     return Coin()
 
 
-@pytest.mark.slow
 def test_a_module_acts_in_the_workers_with_the_weights_last_sent_and_draws_that_repeat():
     module = coin_module()
     with canter.Collector("CartPole-v1", module, num_envs=2, workers=2, act_in="workers") as collector:

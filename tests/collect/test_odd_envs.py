@@ -146,7 +146,6 @@ class Relay(pettingzoo.AECEnv):
         return np.full(50, self.clock, np.float32), 1.0, False, False, {}
 
 
-@pytest.mark.slow
 def test_a_turn_based_batch_grows_with_its_moves_and_not_with_its_agents():
     with canter.Collector(Relay) as collector:
         tracemalloc.start()

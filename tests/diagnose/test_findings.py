@@ -21,7 +21,6 @@ def line_at(where):
     return linecache.getline(file, int(number))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("patient", "kind", "said"),
     [
@@ -61,7 +60,6 @@ def test_one_slow_look_does_not_put_off_the_next_but_two_do(monkeypatch):
             assert trainer._parts.monitor._next_look == due
 
 
-@pytest.mark.slow
 def test_the_profile_waits_for_a_stall_that_comes_seldom():
     [finding] = canter.doctor(patients.StallsSeldom, workers=2).findings
     assert (finding.kind, line_at(finding.where).strip()) == ("straggler", "time.sleep(0.25)  # here")
@@ -72,7 +70,6 @@ def test_no_line_is_blamed_for_stalls_that_the_profile_never_saw():
     assert ("steps stalled" in finding.message, finding.where) == (True, None)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("patient", "kind", "said"),
     [
@@ -93,7 +90,6 @@ def test_a_planted_fault_is_found(patient, kind, said):
     assert any(finding.kind == kind and said in finding.message for finding in findings)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("env", ["CartPole-v1", "LunarLander-v3", "classic/connect_four-v3", patients.OneHot])
 def test_a_healthy_env_gets_figures_and_no_finding(env):
     diagnosis = canter.doctor(env, seconds=2)
@@ -117,7 +113,6 @@ def test_a_long_episode_is_a_note_and_not_a_finding():
     assert (diagnosis.findings, "No episode ended" in diagnosis.notes[0]) == ([], True)
 
 
-@pytest.mark.slow
 def test_plain_training_names_the_slow_line_of_the_trading_env_once(caplog, tmp_path):
     def until_a_while_after(trainer, progress):
         new = [one for one in progress.findings if one.kind != "endless_episodes"]  # Which is true of it too.
@@ -153,21 +148,12 @@ def plot_everything(trainer, progress):
     [
         ("slow_callback", "CartPole-v1", canter.PPO(), sleep),
         ("slow_callback", "CartPole-v1", canter.PPO(), plot_everything),
-        pytest.param(
-            "slow_learner", "CartPole-v1", canter.PPO(epochs=500, minibatch_size=64), None, marks=pytest.mark.slow
-        ),
+        ("slow_learner", "CartPole-v1", canter.PPO(epochs=500, minibatch_size=64), None),
         ("slow_learner", "CartPole-v1", canter.DQN(warmup_steps=0, updates=1024), None),
-        pytest.param(
-            "repeated_compiles",
-            partial(patients.Crowds, 1),
-            canter.PPO(rollout_steps=2, epochs=1),
-            None,
-            marks=pytest.mark.slow,
-        ),
+        ("repeated_compiles", partial(patients.Crowds, 1), canter.PPO(rollout_steps=2, epochs=1), None),
         ("repeated_compiles", partial(patients.Crowds, 2), canter.DQN(**patients.FORGETFUL), None),
     ],
 )
-@pytest.mark.slow
 def test_a_fault_on_the_learners_side_is_found_in_training(kind, env, algorithm, callback, monkeypatch):
     def until_found(trainer, progress):
         return all(finding.kind != kind for finding in progress.findings) and time.monotonic() < deadline

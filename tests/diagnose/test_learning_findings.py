@@ -139,7 +139,6 @@ def test_a_broken_run_gets_its_finding_and_the_advice_mends_it(kind):
     assert returned > least
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "kinds"),
     [
@@ -158,7 +157,6 @@ def test_the_doctor_finds_what_stops_an_env_from_being_learnt(env, kinds):
     assert [kind for kind in found if kind != "step_time_grows"] == kinds  # Other tests may slow the machine meanwhile.
 
 
-@pytest.mark.slow
 def test_a_loaded_policy_that_never_fails_is_not_told_that_its_reward_is_constant(tmp_path):
     env = partial(Walk, far=50, shaped=False)
     with canter.Trainer(env, FAST, workers=0, out=tmp_path) as trainer:
@@ -167,7 +165,6 @@ def test_a_loaded_policy_that_never_fails_is_not_told_that_its_reward_is_constan
         assert "constant_reward" not in [finding.kind for finding in trainer.train(6000).findings]
 
 
-@pytest.mark.slow
 def test_sacs_early_entropy_bonus_is_not_taken_for_divergence():
     class Wide(Walk):
         action_space = spaces.Box(-1, 1, (6,))
@@ -181,12 +178,10 @@ def test_sacs_early_entropy_bonus_is_not_taken_for_divergence():
         assert "q_values_diverge" not in [finding.kind for finding in trainer.train(6200).findings]
 
 
-@pytest.mark.slow
 def test_a_critic_is_not_blamed_for_inputs_that_are_out_of_scale():
     assert run(partial(Cue, obs_unit=1e4), steps=90_000, normalize=False)[0] == ["unscaled_observation", "stalled"]
 
 
-@pytest.mark.slow
 def test_a_critic_is_not_blamed_for_a_sparse_reward():
     class Rare(Cue):
         def step(self, action):

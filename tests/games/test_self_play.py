@@ -79,7 +79,6 @@ def league(tmp_path_factory):
     return trainer, out
 
 
-@pytest.mark.slow
 def test_a_league_keeps_a_bounded_pool_rates_its_progress_and_resumes_with_both(league, tmp_path):
     trainer, out = league
     pool, ratings = trainer._parts.scores.past_selves, [row["rating"] for row in read_table(out / "metrics.csv")]
@@ -93,7 +92,6 @@ def test_a_league_keeps_a_bounded_pool_rates_its_progress_and_resumes_with_both(
     assert "Rating, where random play is 0" in (out / "report.html").read_text()
 
 
-@pytest.mark.slow
 def test_a_league_is_scored_from_both_seats_against_random_play_or_its_baseline(league, capsys):
     words = [str(league[1]), "--env", f"{toy_games.__file__}:Nim", "--workers", "0", "--episodes", "40"]
     assert _run("eval", words)[1]["mean"] > 0.7
@@ -105,7 +103,6 @@ def test_a_league_is_scored_from_both_seats_against_random_play_or_its_baseline(
     assert scored.versus_baseline.verdict == "better"
 
 
-@pytest.mark.slow
 def test_a_person_plays_and_is_asked_again_after_an_illegal_move(league, monkeypatch, capsys):
     words = [str(league[1]), "--env", f"{toy_games.__file__}:Nim", "--seed", "1", "--as"]
     monkeypatch.setattr("sys.stdin", io.StringIO("7\nx\n" + "0\n" * 9))
@@ -130,7 +127,6 @@ def test_self_play_needs_two_agents():
         canter.Trainer("CartPole-v1", self_play=True, workers=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"self_play": False}, {"matchmaker": lambda agents, rng: {}}])
 def test_the_user_can_rule_the_league_out(options):
     with canter.Trainer(Nim, QUICK, **SMALL | options) as trainer:
@@ -138,7 +134,6 @@ def test_the_user_can_rule_the_league_out(options):
         assert (list(trainer.policies), trainer.evaluate(4).mean) == (["default"], 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "options"), [(QUICK, {"policy_for": str}), (canter.DQN(rollout_steps=32), {})])
 def test_patience_follows_the_rating_with_two_policies_or_another_algorithm(algorithm, options):
     with canter.Trainer(
@@ -168,7 +163,6 @@ def test_kuhn_poker_is_hardly_exploitable():
     assert exploitability([trainer.best_policy.act_batch(np.full(20_000, at))[0].mean() for at in range(12)]) < 0.04
 
 
-@pytest.mark.slow
 def test_a_board_gets_its_own_network_which_exports_and_is_shown_to_a_person(tmp_path, monkeypatch, capsys):
     import onnxruntime
 
@@ -200,7 +194,6 @@ def test_a_league_that_canter_chose_is_scored_against_random_play_and_takes_a_ce
         assert trainer.evaluate(2).by_policy.keys() == {"default", "random"}
 
 
-@pytest.mark.slow
 def test_a_past_self_that_evaluations_need_stays_and_none_gets_a_stale_rating(league):
     pool = league[0]._parts.scores.past_selves
     easiest = max(pool, key=lambda name: pool[name]["points"])

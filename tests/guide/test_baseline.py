@@ -82,7 +82,6 @@ def test_a_rules_own_generator_does_not_repeat_itself_in_each_episode():
         assert set(trainer.evaluate(30).baseline.returns) == {0, 1}
 
 
-@pytest.mark.slow
 def test_another_run_is_a_baseline_and_the_report_and_the_command_give_the_verdict(tmp_path, capsys):
     with canter.Trainer("CartPole-v1", TINY, num_envs=2, workers=0, out=tmp_path, baseline=balance) as trainer:
         trainer.train(16)

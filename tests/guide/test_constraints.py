@@ -151,7 +151,6 @@ def test_a_policy_holds_less_stock_than_the_rule_and_fills_as_much():
     assert (scored.versus_baseline.verdict, scored.constraints["fill_rate >= 0.97"].holds) == ("better", True)
 
 
-@pytest.mark.slow
 def test_seeds_and_tuning_report_and_respect_the_constraints(tmp_path, capsys):
     words = [f"{Path(__file__)}:Throttle", "--workers", "0", "--steps", "500", "--rollout-steps", "16", "--constraints"]
     _, result = _run("train", [*words, "used <= 10", "--seeds", "0", "1", "--out", str(tmp_path / "a")])

@@ -138,7 +138,6 @@ def test_a_teacher_who_is_always_wrong_does_no_lasting_harm(algorithm, steps):
         assert trainer.evaluate(10, best=True).mean > 300  # The teacher gets 9.
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [canter.PPO(rollout_steps=8), canter.DQN(rollout_steps=8), canter.BC()])
 def test_masks_dicts_sets_and_memory_are_cloned_and_a_resumed_run_asks_for_its_teacher(algorithm, tmp_path):
     options = {"network": canter.Network(memory=16), "workers": 0, "total_steps": 10_000, "out": tmp_path}
@@ -152,7 +151,6 @@ def test_masks_dicts_sets_and_memory_are_cloned_and_a_resumed_run_asks_for_its_t
         assert trainer.evaluate(40).mean == 1
 
 
-@pytest.mark.slow
 def test_a_clone_is_made_again_when_canter_adds_frames():
     def teacher(obs, mask, seen=[]):  # noqa: B006 (each episode gets a copy)
         seen.append(obs)
@@ -163,7 +161,6 @@ def test_a_clone_is_made_again_when_canter_adds_frames():
         assert trainer.evaluate(10).mean > 22
 
 
-@pytest.mark.slow
 def test_the_command_trains_on_a_trace_and_a_run_teaches_another(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     rule = ["--baseline", f"{Path(__file__)}:balance", "--workers", "0"]
@@ -175,7 +172,6 @@ def test_the_command_trains_on_a_trace_and_a_run_teaches_another(tmp_path, monke
     assert _run("train", [*words, "a", "--steps", "10000", "--out", "b"])[1]["mean"] > 300
 
 
-@pytest.mark.slow
 def test_a_run_that_ends_as_canter_adds_frames_still_hands_over_a_clone():
     class Differences:
         before = None

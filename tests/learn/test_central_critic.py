@@ -87,7 +87,6 @@ def test_a_plain_critic_does_not_and_one_with_memory_and_all_observations_does()
     assert explained_variance(partial(Weather, False), True, policy_for=str, network=canter.Network(memory=8)) > 0.9
 
 
-@pytest.mark.slow
 def test_a_central_critic_trains_with_masks_and_turns():
     with canter.Trainer("classic/tictactoe-v3", canter.PPO(central_critic=True)) as trainer:
         trainer.train(30_000)
@@ -103,7 +102,6 @@ def privileged():
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "metric", "low", "high"),
     [

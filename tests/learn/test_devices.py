@@ -26,7 +26,6 @@ ALGORITHMS = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("env", "algorithm"), ALGORITHMS, ids=["PPO", "DQN", "SAC"])
 def test_after_the_first_update_no_state_crosses_to_the_device(env, algorithm, monkeypatch):
     device, padded = jax.devices()[1], compiled.Compiled._padded
@@ -43,10 +42,10 @@ def test_after_the_first_update_no_state_crosses_to_the_device(env, algorithm, m
 
 SPLIT = {
     "PPO": ("CartPole-v1", canter.PPO(rollout_steps=8, epochs=2, minibatch_size=33, gamma=0.9), {}),
-    "SAC": pytest.param(*ALGORITHMS[2], {}, marks=pytest.mark.slow),
-    "DQN": pytest.param("CartPole-v1", DQN, {}, marks=pytest.mark.slow),
-    "memory": pytest.param(*ALGORITHMS[0], {"network": canter.Network(memory=8)}, marks=pytest.mark.slow),
-    "population": pytest.param(partial(toy_games.CartPoles, 3), DQN, {"policy_for": str}, marks=pytest.mark.slow),
+    "SAC": (*ALGORITHMS[2], {}),
+    "DQN": ("CartPole-v1", DQN, {}),
+    "memory": (*ALGORITHMS[0], {"network": canter.Network(memory=8)}),
+    "population": (partial(toy_games.CartPoles, 3), DQN, {"policy_for": str}),
 }
 
 

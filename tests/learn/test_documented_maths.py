@@ -61,7 +61,6 @@ def test_rare_codes_and_rare_large_values_stay_apart(space):
     assert none < 0 < 10 < food < poison - 0.1
 
 
-@pytest.mark.slow
 def test_a_run_has_the_same_losses_whatever_its_encoder():
     class Same:
         def init(self, rng, space):

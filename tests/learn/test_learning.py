@@ -37,7 +37,7 @@ def last_metrics(env, algorithm, steps, **options):
         pytest.param("Pendulum-v1", canter.PPO(), 300_000, -250, marks=pytest.mark.slow),
         pytest.param("Pendulum-v1", canter.SAC(), 20_000, -250, marks=pytest.mark.slow),
         pytest.param("Pendulum-v1", canter.TD3(), 20_000, -250, marks=pytest.mark.slow),
-        pytest.param("CartPole-v1", canter.DQN(), 60_000, 200, marks=pytest.mark.slow),
+        pytest.param("CartPole-v1", canter.DQN(), 60_000, 475, marks=pytest.mark.slow),
     ],
 )
 def test_default_settings_solve_the_classics(env, algorithm, steps, goal):
@@ -107,7 +107,7 @@ def test_ppo_learns_every_kind_of_action_at_once():
 
 @pytest.mark.parametrize(
     ("algorithm", "steps"),
-    [pytest.param(canter.PPO(rollout_steps=32), 25_000, marks=pytest.mark.slow), (EAGER_DQN, 5000)],
+    [(canter.PPO(rollout_steps=32), 25_000), (EAGER_DQN, 5000)],
 )
 @pytest.mark.slow
 def test_a_task_that_needs_one_entity_of_sets_that_are_sometimes_empty(algorithm, steps):
@@ -121,8 +121,8 @@ def test_a_task_that_needs_one_entity_of_sets_that_are_sometimes_empty(algorithm
     ("shape", "brightest", "algorithm", "act_in"),
     [
         ((2, 16, 16), 255, canter.PPO(rollout_steps=16, epochs=4), "caller"),
-        pytest.param((7, 7, 3), 2, canter.PPO(rollout_steps=16, epochs=4), "workers", marks=pytest.mark.slow),
-        pytest.param((7, 7, 3), 2, EAGER_DQN, "workers", marks=pytest.mark.slow),
+        ((7, 7, 3), 2, canter.PPO(rollout_steps=16, epochs=4), "workers"),
+        ((7, 7, 3), 2, EAGER_DQN, "workers"),
     ],
 )
 @pytest.mark.slow
@@ -153,7 +153,6 @@ def test_a_picture_entities_and_a_mask_are_remembered_together():
     assert trained(toys.Recall, canter.PPO(rollout_steps=16, epochs=4), 12_000, 50, network=network) > 0.95
 
 
-@pytest.mark.slow
 def test_sac_reads_sets_and_pictures_and_keeps_to_its_bounds():
     space = spaces.Dict(
         {"set": spaces.Sequence(spaces.Discrete(2)), "picture": spaces.Box(0, 255, (5, 5, 1), np.uint8)}
@@ -167,7 +166,6 @@ def test_sac_reads_sets_and_pictures_and_keeps_to_its_bounds():
     assert trained(env, EAGER_SAC, 1000, network=SMALL) > -0.7
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [canter.PPO(rollout_steps=8), EAGER_DQN])
 def test_one_legal_action_of_1400_gives_finite_losses(algorithm):
     metrics = []
@@ -219,7 +217,6 @@ def test_sacs_values_do_not_depend_on_the_length_of_its_returns():
         assert metrics["q"] == pytest.approx(0.8 / 0.2 * metrics["entropy"], rel=0.05)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Pendulum-v1", toys.Recall])
 def test_ppos_first_ratio_is_one_though_the_statistics_move(env):
     algorithm, divergences = canter.PPO(rollout_steps=16, epochs=1, minibatch_size=64, learning_rate=0.03), []
@@ -233,7 +230,6 @@ def test_ppos_first_ratio_is_one_though_the_statistics_move(env):
     assert max(divergences) < 1e-7
 
 
-@pytest.mark.slow
 def test_with_overlap_a_kl_target_counts_only_this_updates_own_movement():
     updates = {False: [], True: []}
     for overlap, own in updates.items():
@@ -253,7 +249,6 @@ def test_taxis_mask_is_used_and_announced_unless_it_is_turned_off(caplog):
             assert (trainer.evaluate(3, deterministic=False).mean >= -200) == masks  # Illegal pick-ups cost 10.
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sequence_length", [None, 3])
 def test_the_first_minibatch_with_memory_sees_the_probabilities_that_acted(sequence_length):
     blind = lambda: gymnasium.make("CartPole-v1", max_episode_steps=7)  # noqa: E731
@@ -281,7 +276,6 @@ def test_sequence_length_divides_a_minibatch_into_more_and_shorter_sequences(seq
     assert (np.diff(places, axis=1) == 1).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("warmup_steps", "total_steps", "first"),
     [(None, 5_000, 1000), (None, 60_000, 3500), (None, 10**9, 10_000), (500, 10**9, 500)],
@@ -292,7 +286,6 @@ def test_the_warm_up_grows_with_the_run_unless_it_is_set(warmup_steps, total_ste
         assert trainer.train(20_000, lambda _, progress: not progress.metrics).steps == first
 
 
-@pytest.mark.slow
 def test_a_kl_target_stops_a_rounds_learning_early():
     updates = []
     with canter.Trainer("CartPole-v1", canter.PPO(target_kl=1e-3, learning_rate=1e-2), workers=0) as trainer:

@@ -194,7 +194,6 @@ def arrays_after(algorithm, steps):
         return first, trainer._policies.state("default").arrays
 
 
-@pytest.mark.slow
 def test_td3s_actor_and_targets_wait_for_the_critics_and_sacs_temperature_starts_at_one():
     options = {"rollout_steps": 8, "warmup_steps": 0, "tau": 0.25}
     first, last = arrays_after(canter.TD3(updates=3, policy_delay=3, **options), 8)
@@ -251,7 +250,6 @@ def test_dqn_starts_its_values_below_what_costs_add_up_to(pay, ends, value):
         assert trainer.policy.params["actor/out/b"].tolist() == pytest.approx([1.25 * value] * 2)
 
 
-@pytest.mark.slow
 def test_atari_rewards_are_clipped_for_learning_alone():
     def make():  # The wrappers add up four frames.
         pays = iter(np.repeat([5.0, 0.125, -2.0], 4))

@@ -101,7 +101,6 @@ def test_transitions_from_stretches_are_uniform():
     np.testing.assert_allclose(np.bincount(slots) / len(slots), 1 / 40, rtol=0.1)
 
 
-@pytest.mark.slow
 def test_an_off_policy_loss_sees_the_values_that_acting_with_memory_gives():
     algorithm = canter.DQN(rollout_steps=40, warmup_steps=0, updates=2, n_steps=2, sequence_length=6)
     with canter.Trainer(toys.toy(5), algorithm, network=canter.Network(memory=4), workers=0) as trainer:

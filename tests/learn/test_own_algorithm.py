@@ -55,7 +55,6 @@ def test_the_example_reaches_475_across_a_resume(tmp_path):
     assert (tmp_path / "metrics.csv").read_text().splitlines()[0].count("policy_loss,value_loss,entropy,updates") == 1
 
 
-@pytest.mark.slow
 def test_the_command_takes_its_flags_and_resumes_it_only_when_it_is_named_again(tmp_path):
     def run(words):
         command = [sys.executable, "-m", "canter", *words.split(), "--json", "--workers", "0"]
@@ -70,7 +69,6 @@ def test_the_command_takes_its_flags_and_resumes_it_only_when_it_is_named_again(
     assert len(run("eval r --episodes 2")["returns"]) == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "options"),
     [
@@ -97,7 +95,6 @@ def test_an_off_policy_algorithm_learns_the_values_that_its_loss_defines_and_res
     assert sum(seen) / len(seen) == pytest.approx(2, abs=0.15)
 
 
-@pytest.mark.slow
 def test_a_subclass_changes_one_term_of_ppos_loss_and_never_loads_as_plain_ppo(tmp_path):
     @dataclass(frozen=True, kw_only=True)
     class NoCritic(canter.PPO):
@@ -174,7 +171,6 @@ def test_a_scheduled_discount_reaches_the_targets_of_a_replay():
     assert_same(*learnt)
 
 
-@pytest.mark.slow
 def test_a_network_that_sits_out_the_end_of_a_round_still_has_its_metrics():
     seen = []
     with canter.Trainer("Pendulum-v1", canter.TD3(warmup_steps=0, updates=257), workers=0) as trainer:

@@ -17,7 +17,6 @@ from canter.learn.population import Population
 QUICK = canter.PPO(rollout_steps=24, minibatch_size=16, epochs=2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("chunk", [1, 3], ids=["one by one", "stacked"])
 def test_a_policy_gets_the_same_update_in_a_population_as_alone(chunk):
     with canter.Trainer(
@@ -94,7 +93,6 @@ def test_a_shared_policy_beats_random_play_on_simple_spread():
         assert trainer.evaluate(60).by_policy["default"] > random.by_policy["random"] + 3
 
 
-@pytest.mark.slow
 def test_a_frozen_copy_never_changes_while_its_source_trains_and_plays_it():
     def matchmaker(agents, rng):
         return dict(zip(agents, rng.permutation(["default", "old", "old"]).tolist(), strict=True))
@@ -133,7 +131,6 @@ def test_a_new_seating_waits_for_the_next_reset_and_a_removed_policy_finishes_it
     assert [(e.policies["agent"], e.returns["agent"]) for e in episodes] == [("first", 10), ("second", 0)]
 
 
-@pytest.mark.slow
 def test_adding_200_policies_one_at_a_time_compiles_little_and_resends_only_what_changed():
     names = ["default"]
 
@@ -154,7 +151,6 @@ def test_adding_200_policies_one_at_a_time_compiles_little_and_resends_only_what
         assert sum(member.transitions > 0 for member in population.states.values()) > 100
 
 
-@pytest.mark.slow
 def test_groups_of_spaces_get_policies_of_their_own_and_cannot_swap_them(tmp_path):
     env = partial(toy_games.Comings, spaces.Box(0, 9, (2,)))
     with canter.Trainer(env, QUICK, num_envs=1, workers=0, out=tmp_path) as trainer:

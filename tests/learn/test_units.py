@@ -55,7 +55,6 @@ def test_every_algorithm_learns_in_any_units(algorithm, steps, offset, spread, d
     assert trained(in_units(offset, spread, dtype, reward_scale, actions), algorithm, steps) / reward_scale > 0.8
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("as_set", "act_in"), [(True, "workers"), (False, "workers"), (False, "caller")])
 def test_a_timestamp_keeps_its_detail_wherever_it_is_read_and_in_a_stored_policy(as_set, act_in, tmp_path):
     env = in_units(1_700_000_000_000, 10, np.int64, 1, spaces.Discrete(2), as_set)

@@ -77,7 +77,7 @@ def feeds_of(policy, observations):
     return feeds
 
 
-@pytest.fixture(scope="module", params=[50, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[50, 1000])
 def outcomes(request, tmp_path_factory):
     """For each case, what `act` gives and what ONNX Runtime gives: on all the rows at once, and on an empty first."""
     folder, rng, jobs, expected = tmp_path_factory.mktemp("onnx"), np.random.default_rng(1), {}, {}

@@ -182,7 +182,6 @@ def nnx_module(*more):
     return nnx.Sequential(nnx.Linear(4, 6, rngs=nnx.Rngs(0)), nnx.tanh, *more)
 
 
-@pytest.mark.slow
 def test_features_and_gradients_agree_with_flax():
     obs, module = batch(VECTOR, 5), nnx_module()
     variables = Linen().init(jax.random.key(3), obs)
@@ -222,7 +221,6 @@ def test_a_flax_encoder_is_refused_by_export(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 def test_a_module_starts_from_its_weights_trains_those_not_frozen_and_resumes_without_pytorch_in_workers(tmp_path):
     def make():
         module = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 8))
@@ -249,7 +247,6 @@ def test_a_module_starts_from_its_weights_trains_those_not_frozen_and_resumes_wi
         assert loaded.train(64).steps == 64
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [canter.PPO, canter.DQN, canter.SAC, canter.TD3])
 @pytest.mark.parametrize("framework", ["torch", "flax"])
 def test_every_algorithm_trains_a_module_and_keeps_a_frozen_one(algorithm, framework):
@@ -361,7 +358,6 @@ def test_flax_modules_and_array_code_that_mix_rows_or_keep_state_are_refused_too
             canter.Trainer("CartPole-v1", network=canter.Network(encoder=encoder), workers=0)
 
 
-@pytest.mark.slow
 def test_workers_that_act_for_a_flax_module_keep_jax_on_the_cpu(monkeypatch):
     from flax import linen
 

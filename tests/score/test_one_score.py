@@ -177,7 +177,6 @@ class Corridor(toys.Counter):
         return np.float32([0]), -1.0, action == 1, self.count == 50, {}
 
 
-@pytest.mark.slow
 def test_a_last_score_far_below_training_says_why(capsys):
     flags = ["--rollout-steps", "100", "--num-envs", "1", "--steps", "100", "--learning-rate", "0", "--workers", "0"]
     assert _run("train", [f"{__name__}:Corridor", "--out", "run", *flags])[1]["mean"] == -50

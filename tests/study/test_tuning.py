@@ -27,7 +27,6 @@ def test_the_bootstrap_interval_of_many_runs_is_about_two_standard_errors_wide()
     np.testing.assert_allclose([mean - low, high - mean], [1.96 * values.std(0) / 20] * 2, rtol=0.1)
 
 
-@pytest.mark.slow
 def test_a_run_on_reused_workers_and_a_reused_update_is_the_same_as_one_by_itself(new_children):
     def run(**settings):
         with canter.Trainer("CartPole-v1", canter.PPO(rollout_steps=16, **settings), num_envs=2, workers=1) as trainer:
@@ -41,7 +40,6 @@ def test_a_run_on_reused_workers_and_a_reused_update_is_the_same_as_one_by_itsel
     assert_same(second[0], run(**other)[0])
 
 
-@pytest.mark.slow
 def test_a_study_compiles_once_survives_divergence_and_writes_settings_that_train(tmp_path, monkeypatch):
     compiles, compile_once = [], Compiled._compile
     monkeypatch.setattr(Compiled, "_compile", lambda *args: compiles.append(1) or compile_once(*args))
@@ -62,7 +60,6 @@ def test_a_study_compiles_once_survives_divergence_and_writes_settings_that_trai
         canter.tune("CartPole-v1", untuned, trials=10, **options | {"steps": 512})
 
 
-@pytest.mark.slow
 def test_a_trial_below_the_median_is_pruned(tmp_path):
     class Worse(Ledger):
         made = 0
@@ -107,7 +104,6 @@ canter.tune(Gate, idle, trials=4, steps=12, out="study", space=space, workers=0,
 """
 
 
-@pytest.mark.slow
 def test_processes_share_a_study_and_a_killed_ones_trial_is_run_again(tmp_path):
     killed, survivor = script(tmp_path, SHARED), script(tmp_path, SHARED)
     eventually(lambda: len(list(tmp_path.glob("began-*"))) == 2, 120)

@@ -29,7 +29,6 @@ class Moody(toys.Counter):
         return {"cost": -Moody.mood}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{}, {"eval_every": 4096}, {"best_by": "cost", "minimize": True}], ids=["unasked", "periodic", "lowest"]
 )

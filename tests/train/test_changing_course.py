@@ -29,7 +29,6 @@ def test_a_schedule_joins_its_pairs_by_lines_and_is_flat_beyond_them():
             canter.SAC(learning_rate=wrong)
 
 
-@pytest.mark.slow
 def test_a_schedule_reaches_the_update_is_stored_and_can_be_changed_on_load(tmp_path):
     ppo = canter.PPO(rollout_steps=16, learning_rate=[(0, 1e-3), (0.25, 0), (0.9, 0), (1, 1e-3)])
     with canter.Trainer("CartPole-v1", ppo, total_steps=128, normalize=False, out=tmp_path, **SMALL) as trainer:

@@ -51,7 +51,6 @@ class Fused(toys.Counter):
         return np.nan if how == "nan" else toys.fail(how)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize(
     ("how", "error"),
@@ -112,7 +111,6 @@ def test_a_crash_in_the_first_round_leaves_a_folder_that_can_be_resumed_or_used_
         canter.Trainer("CartPole-v1", out=tmp_path)
 
 
-@pytest.mark.slow
 @given(
     algorithm=st.sampled_from([QUICK, EAGER_DQN]),
     actions=st.lists(st.sampled_from(["train", "evaluate", "raise", "nan", "callback", "save", "load"]), max_size=8),
@@ -222,7 +220,6 @@ class Side(enum.IntEnum):
     NEAR, FAR = 1, 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys", [[(0, 0), (0, 1)], list(Part), list(Side), [(Part.LEFT, 1), (Part.LEFT, 2)], [np.int64(1), np.int64(2)]]
 )
@@ -314,7 +311,6 @@ def test_a_nan_observation_gets_no_action_in_act_or_in_an_evaluation():
             trainer.policy.act([np.nan])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("option", ["checkpoint_every", "eval_every"])
 def test_in_self_play_the_best_checkpoint_follows_training_and_random_players_do_not_count(option, tmp_path):
     with canter.Trainer("classic/tictactoe-v3", QUICK, out=tmp_path, eval_episodes=2, **{option: 16}, **ONE) as trainer:
@@ -328,7 +324,6 @@ def shorter(length):
     return lambda: toys.Counter(length)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("eval_every", [None, 8])
 @pytest.mark.parametrize(
     ("easy", "hard"),

@@ -281,7 +281,6 @@ class Fragile(toys.Counter):
         return 1.0 if Fragile.steps_left != -1 else toys.throw(Fragile.error())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps_left", "error"), [(13, KeyboardInterrupt), (17, KeyboardInterrupt), (24, KeyboardInterrupt), (0, NameError)]
 )
@@ -313,7 +312,6 @@ class SlowToClose(toys.Counter):
         self.file.write_text("whole")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_an_env_is_given_as_long_as_it_needs_to_close_and_the_wait_is_explained(is_busy, tmp_path, monkeypatch):
     monkeypatch.setattr(backend, "_SECONDS_IN_SILENCE", 0.2)
@@ -340,7 +338,6 @@ class OnlyOnce(toys.Counter):
         self.licence.unlink()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_simulator_that_opens_only_once_is_scored_in_training_and_by_the_command(workers, tmp_path):
     options = {"env_kwargs": {"licence": str(tmp_path / "licence")}, "eval_env_kwargs": {"length": 4}}

@@ -89,7 +89,6 @@ def test_a_callbacks_numbers_join_that_rounds_row_and_a_failing_logger_does_not_
     assert [row["'=level"] for row in table(tmp_path / "metrics.csv")] == ["", "2", "3"]
 
 
-@pytest.mark.slow
 def test_mlflow_gets_every_row_and_a_resumed_run_goes_on_in_the_same_one(tmp_path, monkeypatch):
     import mlflow
 

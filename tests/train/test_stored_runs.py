@@ -29,7 +29,6 @@ def contents(path):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "algorithm"),
     [
@@ -148,7 +147,6 @@ def places(data, path=()):
     return [found for key, entry in entries for found in [(*path, key), *places(entry, (*path, key))]]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("wrong", [None, "x", -1, 10**10, []])
 def test_a_wrong_value_anywhere_in_the_header_is_refused_or_harmless(wrong, tmp_path):
     whole, path, refused = STORED / "dqn" / "checkpoint.safetensors", tmp_path / "x.safetensors", 0

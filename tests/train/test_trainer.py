@@ -35,7 +35,6 @@ def test_runs_with_neighbouring_seeds_share_no_env():
     assert len(seeds) == 16
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "env"),
     [
@@ -171,7 +170,6 @@ def test_without_out_nothing_is_written(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 @pytest.mark.posix
 def test_ctrl_c_saves_and_exits(tmp_path):
     source = (
@@ -185,7 +183,6 @@ def test_ctrl_c_saves_and_exits(tmp_path):
         assert trainer.steps >= steps
 
 
-@pytest.mark.slow
 def test_a_heavy_network_acts_in_the_caller_and_says_so(caplog):
     caplog.set_level("INFO", "canter")
     make = partial(canter.Trainer, "ALE/Pong-v5", canter.PPO(rollout_steps=4), atari=True, num_envs=1, workers=0)
@@ -196,7 +193,6 @@ def test_a_heavy_network_acts_in_the_caller_and_says_so(caplog):
     assert "is an image" not in caplog.text
 
 
-@pytest.mark.slow
 def test_a_needlessly_large_image_is_pointed_out(caplog):
     caplog.set_level("INFO", "canter")
     canter.Trainer("ALE/Pong-v5", num_envs=1, workers=0).close()

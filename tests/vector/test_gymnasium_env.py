@@ -54,14 +54,12 @@ modes, seeds = st.sampled_from(AutoresetMode), st.integers(0, 1000)
 action_spaces = nested(st.one_of(dense_spaces, st.just(spaces.Text(4))))
 
 
-@pytest.mark.slow
 @given(any_spaces, action_spaces, modes, seeds)
 @settings(max_examples=40)
 def test_random_calls_give_what_sync_vector_env_gives(observation_space, action_space, mode, seed):
     drive_both(observation_space, action_space, mode, seed, workers=0)
 
 
-@pytest.mark.slow
 @given(any_spaces, action_spaces, modes, seeds)
 @settings(max_examples=6)
 def test_they_do_so_through_worker_processes_too(observation_space, action_space, mode, seed):

@@ -25,7 +25,6 @@ observation_spaces = st.one_of(
 )
 
 
-@pytest.mark.slow
 @given(observation_spaces, dense_spaces, st.integers(0, 1000), st.sampled_from([0, 0, 0, 2]))
 @settings(max_examples=30)
 def test_random_calls_give_what_dummy_vec_env_gives(observation_space, action_space, seed, workers):
@@ -44,7 +43,6 @@ def test_random_calls_give_what_dummy_vec_env_gives(observation_space, action_sp
     ours.close()
 
 
-@pytest.mark.slow
 def test_ppo_learns_the_same_weights_on_both_under_the_usual_wrappers(tmp_path):
     def weights(kind):
         envs, held_out = (

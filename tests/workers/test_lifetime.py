@@ -79,7 +79,6 @@ def test_closing_closes_each_env_and_ends_what_it_started(tmp_path):
         collector.collect(1)
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.linux
 def test_pools_that_are_made_and_dropped_leave_nothing(new_children):

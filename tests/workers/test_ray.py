@@ -30,7 +30,6 @@ def cluster():
     nodes.shutdown()
 
 
-@pytest.mark.slow
 def test_without_a_session_canter_starts_one_and_ends_it():
     with canter.Collector(toys.Counter, num_envs=1, workers=canter.Ray(1)) as collector:
         assert collector.collect(3).reward.sum() == 6
@@ -84,7 +83,6 @@ def test_an_array_that_has_changed_in_place_is_sent_again(cluster):
             assert collector.call("run", lambda env: (env.prices[-1], env.prices.flags.writeable)) == ((price, True),)
 
 
-@pytest.mark.slow
 def test_an_actors_env_is_given_as_long_as_it_needs_to_close(cluster, tmp_path):
     class Saves(toys.Counter):
         def close(self):
@@ -95,7 +93,6 @@ def test_an_actors_env_is_given_as_long_as_it_needs_to_close(cluster, tmp_path):
     assert (tmp_path / "saved").exists()
 
 
-@pytest.mark.slow
 def test_a_hung_actor_is_reported_with_where_it_is_stuck(cluster):
     with pytest.raises(canter.WorkerError, match=r"(?s)hung in env 0.*stuck_here"):
         canter.Collector(partial(toys.Faulty, "hang"), workers=canter.Ray(1), timeout=1).collect(9)
@@ -133,7 +130,6 @@ def test_an_actor_that_ray_kills_for_memory_is_a_lost_worker(cluster, monkeypatc
             assert collector.collect(3).reward.sum() == 6
 
 
-@pytest.mark.slow
 def test_training_survives_the_loss_of_a_node_and_goes_on_learning(cluster):
     def pull_the_plug(trainer, progress):
         if progress.rounds == 3:

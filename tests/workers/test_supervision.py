@@ -91,7 +91,6 @@ def test_a_death_is_seen_though_a_fork_of_the_worker_holds_its_pipes():
         collector([toys.toy(pay=fork_and_die)], 1, workers=1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("face", "how"), [(vector, "hang"), (stable_baselines, "hang"), (collector, "hang_in_c"), (trainer, "hang")]
 )
@@ -132,7 +131,6 @@ def test_a_vector_env_restarts_a_worker_and_truncates_its_episodes(how, tmp_path
     assert steps[5][0].ravel().tolist() == [6, 6, 1, 1]
 
 
-@pytest.mark.slow
 def test_stable_baselines_and_training_carry_on_after_a_restart(tmp_path):
     with pytest.warns(RuntimeWarning, match="Restarting"):
         _, _, dones, infos = stable_baselines(with_env_2("kill", fuse=tmp_path / "one"), 5, workers=2, restarts=1)[-1]
@@ -184,7 +182,6 @@ def test_a_collector_starts_new_episodes_after_an_envs_exception(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.timeout(600)
-@pytest.mark.slow
 def test_a_soak_of_kills_hangs_and_exceptions_leaves_no_wrong_transition_and_nothing_behind(new_children):
     rng, faults = random.Random(0), int(os.environ.get("SOAK_FAULTS", 24))
     descriptors, pids = open_files(), set()
