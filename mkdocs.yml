@@ -31,6 +31,7 @@ nav:
       - untuned.md
       - training.md
       - guidance.md
+      - logs.md
       - studies.md
       - envs.md
       - observations.md

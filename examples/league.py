@@ -1,9 +1,12 @@
-"""Self-play on Connect Four, scored against a script that it never meets in training."""
+"""Self-play on Connect Four, and then fine-tuning against a script that it has not met before."""
+
+import tempfile
 
 import numpy as np
 
 import canter
 
+GAME = "classic/connect_four-v3"
 BITS = 2 ** (7 * np.arange(7) + np.arange(6)[::-1, None])  # A board as one number: 7 bits to a column, from the bottom.
 
 
@@ -23,11 +26,25 @@ def win_or_block(obs, mask):
     return columns[np.random.randint(len(columns))]
 
 
-def main(steps: int = 1_000_000) -> float:
-    with canter.Trainer("classic/connect_four-v3", baseline=win_or_block) as trainer:
-        trainer.train(steps)
-        return trainer.evaluate(500, best=True).returns.count(1) / 500
+def against_the_script(agents, rng):
+    return {agents[rng.integers(2)]: "script"}
+
+
+def share_won(trainer: canter.Trainer) -> float:
+    games = [trainer.evaluate(250, lineup={seat: "script"}).returns for seat in ("player_0", "player_1")]
+    return float(np.mean(np.equal(games, 1)))
+
+
+def main(steps: int = 1_000_000, steps_to_fine_tune: int = 200_000) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        with canter.Trainer(GAME, out=out) as trainer:
+            trainer.train(steps)
+        with canter.Trainer(GAME, start_from=out, matchmaker=against_the_script) as trainer:
+            trainer.add_policy("script", script=win_or_block)
+            print(f"After self-play alone, the policy wins {share_won(trainer):.1%} of its games against the script")
+            trainer.train(steps_to_fine_tune)
+            return share_won(trainer)
 
 
 if __name__ == "__main__":
-    print(f"The policy wins {main():.1%} of its games against the script")
+    print(f"After fine-tuning, it wins {main():.1%}")

@@ -40,7 +40,7 @@ def flax_encoder():
     return canter.from_flax(nnx.Sequential(nnx.Linear(4, 64, rngs=rngs), nnx.LayerNorm(64, rngs=rngs), nnx.gelu))
 
 
-def main(framework: str = "torch", steps: int = 240_000) -> float:
+def main(framework: str = "torch", steps: int = 160_000) -> float:
     env, make_encoder = {"torch": (make_maze, torch_encoder), "flax": ("CartPole-v1", flax_encoder)}[framework]
     with tempfile.TemporaryDirectory() as out:
         network = canter.Network(encoder=make_encoder())

@@ -41,7 +41,7 @@ def test_the_attention_encoder_finds_the_marked_entity():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("framework", "steps", "least"), [("torch", 240_000, 0.85), ("flax", 40_000, 300)])
+@pytest.mark.parametrize(("framework", "steps", "least"), [("torch", 160_000, 0.85), ("flax", 40_000, 300)])
 def test_a_module_of_ones_own_learns_and_resumes(framework, steps, least):
     assert own_network.main(framework, steps) > least
 
@@ -49,7 +49,7 @@ def test_a_module_of_ones_own_learns_and_resumes(framework, steps, least):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_league_beats_a_script_that_wins_or_blocks():
-    assert league.main() > 0.5  # It has never met that script.
+    assert league.main() > 0.8
 
 
 @pytest.mark.slow

@@ -21,17 +21,19 @@ def values(summary):
 
 
 @pytest.mark.parametrize(
-    ("env", "frames", "memory"),
+    ("env", "algorithm", "frames", "memory"),
     [
-        ("Acrobot-v1", 1, 0),
-        (partial(toys.Echo, 0), 1, 0),
-        (partial(toys.without_velocity, "CartPole-v1"), 4, 0),
-        (partial(toys.Echo, 6), 8, 0),
-        (partial(toys.Echo, None, 60), 1, 64),
+        ("CartPole-v1", LIGHT(), 1, 0),
+        ("Acrobot-v1", LIGHT(), 1, 0),
+        (partial(toys.Echo, 0), canter.DQN(), 1, 0),
+        (partial(toys.without_velocity, "CartPole-v1"), canter.DQN(), 4, 0),
+        (partial(toys.without_velocity, "Pendulum-v1"), LIGHT(), 4, 0),
+        (partial(toys.Echo, 6), canter.DQN(), 8, 0),
+        (partial(toys.Echo, None, 60), canter.DQN(), 1, 64),
     ],
 )
-def test_the_past_is_read_only_where_it_predicts_what_the_present_does_not(env, frames, memory):
-    with canter.Trainer(env, canter.PPO(epochs=1) if isinstance(env, str) else canter.DQN(), workers=0) as trainer:
+def test_the_past_is_read_only_where_it_predicts_what_the_present_does_not(env, algorithm, frames, memory):
+    with canter.Trainer(env, algorithm, workers=0) as trainer:
         summary = trainer.train(768)
         network = trainer.policy.model.network
     assert (network.frames, network.memory, summary.choices["frames"].value) == (frames, memory, frames)

@@ -306,7 +306,7 @@ class Screen(toys.Counter):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("kind", ["floats", "grey", "flat", "growing", "planes", "human only", "blank"])
 def test_odd_frames_are_filmed_and_an_env_that_cannot_render_is_named(kind):
-    with canter.Trainer(Screen, env_kwargs={"kind": kind}, num_envs=1, workers=0) as trainer:
+    with canter.Trainer(Screen, env_kwargs={"kind": kind}, num_envs=1, workers=0, out="r") as trainer:
         trainer.save("r")
     status, result = _run("eval", ["r", "--env", f"{__name__}:Screen", "--workers", "0", "--video", "film.mp4"])
     if kind in ("human only", "blank"):

@@ -107,9 +107,8 @@ CASES = {  # The broken run, and what following the advice changes. Most are the
     "stateful_wrapper": ({"env": lambda: wrappers.NormalizeObservation(Walk())}, {"env": Walk}),
     "reward_wrapper": ({"env": lambda: wrappers.ClipReward(Walk(), -0.1, 0.1)}, {"env": Walk}),
     "action_indexes_set": ({"env": Largest, "steps": 40_000}, {"env": partial(Largest, places=True)}),
-    # Such a rate is chaotic. Only about half of the seeds are flat from the start, as this finding needs.
     "updates_too_large": (
-        {"env": "CartPole-v1", "seed": 1, **ppo(learning_rate=0.3)},
+        {"env": "CartPole-v1", **ppo(learning_rate=0.3)},
         {**ppo(learning_rate=0.03), "least": 100},
     ),
     "updates_too_small": ({"env": Walk, **ppo(learning_rate=1e-7), "steps": 30_000}, ppo(learning_rate=1e-3)),

@@ -68,7 +68,7 @@ def test_a_rating_is_elos():
     assert (value, error) == pytest.approx((500, 400 / math.log(10) / math.sqrt(1e4 * 10 / 121)), rel=0.002)
     assert rating_against(np.zeros(4), np.ones(4)).value == pytest.approx(400 * math.log10(9))
     games = [Episode(0, 1, {"a": pay, "b": -pay}, {"a": "we", "b": "they"}, False) for pay in (2, -1, 0)]
-    assert points(games, ["they"]).tolist() == [1, 0.25, 0.5]
+    assert points(games, ["they"]).tolist() == [1, 0, 0.5]  # A win is a win, whatever its stake.
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_a_league_is_scored_from_both_seats_against_random_play_or_its_baseline(
     assert _run("eval", words)[1]["mean"] > 0.7
     assert "It is rated" in capsys.readouterr().out
     with canter.load(league[1], Nim, workers=0, out=None, baseline=lambda obs, mask: 0) as trainer:
-        scored = trainer.evaluate(20)
+        scored = trainer.evaluate(30)
     assert [episode.policies["a"] for episode in scored.episodes[:2]] == ["default", "the baseline"]
     assert scored.baseline.returns == [-value for value in scored.returns]
     assert scored.versus_baseline.verdict == "better"

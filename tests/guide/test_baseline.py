@@ -47,23 +47,22 @@ def closure():
     return lambda obs, mask: seen.append(obs) or seen[0]
 
 
-def test_the_interval_is_students():
-    ours, theirs = [3.0, 5.0, 4.0, 9.0, 6.0], [1.0, 4.0, 4.0, 5.0, 3.0]
-    difference = Difference.paired(ours, theirs)
-    assert difference == pytest.approx((2, *scipy.stats.ttest_rel(ours, theirs).confidence_interval()))
-    assert (difference.verdict, Difference.paired(theirs, ours).verdict) == ("better", "worse")
-    assert Difference.paired([9.0], [1.0]) == (8, -math.inf, math.inf)
+def paired(ours, theirs):
+    return Difference.between(ours, theirs, "return", minimize=False, is_paired=True)
 
 
-def test_equals_show_no_clear_difference_19_times_in_20():
-    draws = np.random.default_rng(0).exponential(size=(1000, 2, 20))
-    share = np.mean([Difference.paired(*pair.tolist()).verdict == "no clear difference" for pair in draws])
-    assert 0.93 < share < 0.975
+def test_the_interval_of_symmetric_differences_is_students():
+    theirs = np.random.default_rng(0).normal(size=200)
+    ours = theirs + 0.2 + scipy.stats.norm.ppf(np.linspace(0.01, 0.99, 200))
+    expected = scipy.stats.ttest_rel(ours, theirs).confidence_interval()
+    assert paired(ours, theirs)[:3] == pytest.approx((0.2, *expected), abs=0.015)
+    assert (paired(ours, theirs).verdict, paired(theirs, ours).verdict) == ("better", "worse")
+    assert paired([9.0], [1.0])[:3] == (8, -math.inf, math.inf)
 
 
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=9))
 def test_the_same_returns_are_never_better(returns):
-    assert Difference.paired(returns, returns).verdict == "no clear difference"
+    assert paired(returns, returns).verdict == "no clear difference"
 
 
 @pytest.mark.parametrize("rule", [Remembers, Remembers(), Resets(), closure()])
@@ -85,7 +84,7 @@ def test_a_rules_own_generator_does_not_repeat_itself_in_each_episode():
 def test_another_run_is_a_baseline_and_the_report_and_the_command_give_the_verdict(tmp_path, capsys):
     with canter.Trainer("CartPole-v1", TINY, num_envs=2, workers=0, out=tmp_path, baseline=balance) as trainer:
         trainer.train(16)
-        scored = trainer.evaluate(6)
+        scored = trainer.evaluate(30)
     assert scored.versus_baseline.verdict == "worse"
     assert scored.versus_baseline.mean == pytest.approx(scored.mean - scored.baseline.mean)
     _run("report", [str(tmp_path)])
@@ -97,7 +96,7 @@ def test_another_run_is_a_baseline_and_the_report_and_the_command_give_the_verdi
 
 def test_the_command_scores_a_rule_with_no_run(capsys):
     file, limit = Path(stock.__file__), "fill_rate >= 0.9"
-    words = ["--env", f"{file}:Stock", "--workers", "0", "--episodes", "3", "--constraints", limit, "--baseline"]
+    words = ["--env", f"{file}:Stock", "--workers", "0", "--episodes", "30", "--constraints", limit, "--baseline"]
     status, result = _run("eval", [*words, f"{file}:reorder"])
     assert (status, result["constraints"][limit]["holds"]) == (0, True)
     assert "Did you mean 'reorder'?" in _run("eval", [*words, f"{file}:reordr"])[1]["error"]

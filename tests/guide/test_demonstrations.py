@@ -133,9 +133,12 @@ def test_a_policy_starts_about_as_good_as_its_teacher_and_does_not_collapse(algo
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "steps"), [(canter.PPO(), 100_000), (canter.DQN(), 60_000)])
 def test_a_teacher_who_is_always_wrong_does_no_lasting_harm(algorithm, steps):
-    with canter.Trainer("CartPole-v1", algorithm, demonstrations=lambda obs, mask: 0, workers=0) as trainer:
-        assert trainer.train(steps).metrics["imitation_weight"] == 0
-        assert trainer.evaluate(10, best=True).mean > 300  # The teacher gets 9.
+    returns = []
+    for teacher in (lambda obs, mask: 0, None):  # That teacher gets 9.
+        with canter.Trainer("CartPole-v1", algorithm, demonstrations=teacher, workers=0) as trainer:
+            assert not trainer.train(steps).metrics.get("imitation_weight")
+            returns.append(trainer.evaluate(20).mean)
+    assert returns[0] > 0.9 * returns[1]
 
 
 @pytest.mark.parametrize("algorithm", [canter.PPO(rollout_steps=8), canter.DQN(rollout_steps=8), canter.BC()])

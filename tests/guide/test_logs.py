@@ -190,3 +190,55 @@ def test_a_log_needs_only_the_fields_that_are_read_and_a_rule_needs_no_network(t
     evaluator.score(evaluator.alone(Script("rule", lambda obs, mask: 1)), 5, trace=file)
     evaluator.close()
     assert canter.Dataset.read(file, env).steps.outputs["action"].all()
+
+
+def test_wide_fields_graphs_and_values_outside_their_space_come_through_a_trace(tmp_path):
+    space = spaces.Dict(
+        picture=spaces.Box(0, 255, (40, 40), np.uint8),
+        roads=spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3)),
+        level=spaces.Box(0, 1, (1,)),
+    )
+    seen = []
+
+    def observe(self):
+        seen.append(space.sample() | {"level": np.float32([self.count])})
+        return seen[-1]
+
+    evaluator = Evaluator(canter.Run(env=toys.toy(observation_space=space, observe=observe)), 0)
+    players = evaluator.alone(Script("rule", lambda obs, mask: 1))
+    evaluator.score(players, 1, trace=tmp_path / "trace.csv")
+    evaluator.close()
+    inputs = canter.Dataset.read(tmp_path / "trace.csv", (space, spaces.Discrete(2))).steps.inputs
+    assert inputs["obs['level']"][:3, 0].tolist() == [0, 1, 2]
+    assert_same(inputs["obs['picture']"][:3], np.array([obs["picture"] for obs in seen[-4:-1]]))
+
+
+def test_a_json_file_is_named_as_such(tmp_path):
+    (tmp_path / "log.txt").write_text('[{"obs": [0, 1], "action": 1}' + ', {"obs": [0, 1], "action": 1}' * 10**5 + "]")
+    with pytest.raises(canter.UsageError, match="is JSON"):
+        canter.Dataset.read(tmp_path / "log.txt", SPACES)
+
+
+def test_a_field_that_varies_only_early_in_a_long_log_is_still_seen():
+    is_winter = np.arange(100_000) < 39_000
+    log = {"step": np.arange(100_000), "obs": is_winter[:, None] / 1, "action": is_winter}
+    data = canter.Dataset.read(log, (spaces.Box(0, 1, (1,)), spaces.Discrete(2)))
+    with canter.Trainer(None, canter.BC(), demonstrations=data) as trainer:
+        trainer.train(updates=250)
+    assert trainer.policy.act_batch(np.float32([[0], [1]]))[0].tolist() == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_minari_dataset_may_hold_text_that_the_run_does_not_read(tmp_path, monkeypatch):
+    import minari
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    space = spaces.Dict(place=toys.UNIT, mission=spaces.Text(9))
+    env = toys.toy(observation_space=space, observe=lambda self: {"place": np.float32([self.count]), "mission": "go"})
+    (recorder := minari.DataCollector(env())).reset(seed=0)
+    for _ in range(3):
+        recorder.step(1)
+    data = recorder.create_dataset("errand/test-v0")
+    with canter.Trainer(env, canter.BC(), demonstrations=data, obs_keys=["place"], workers=0) as trainer:
+        trainer.train(updates=250)
+    assert trainer.policy.act({"place": [1.0]})[0] == 1

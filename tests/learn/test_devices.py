@@ -121,7 +121,7 @@ def test_few_policies_are_not_padded_to_many(policies, stacked):
     add = compiled.Compiled(lambda state, job: (state, job.sum()), jax.devices()[:1], Timings(), Work(0), chunk=16)
     results = add([{"own": np.full(2, k)} for k in range(policies)], [np.full(3, k) for k in range(policies)])
     assert [(state["own"][0], total) for state, total in results] == [(k, 3 * k) for k in range(policies)]
-    assert [chunk for _, chunk, _ in add._programs] == [stacked]
+    assert [chunk for _, chunk in add._programs] == [stacked]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_an_encoder_of_unknown_cost_may_use_every_core():
 
     def limits(encoder):
         with canter.Trainer("CartPole-v1", network=canter.Network(encoder=encoder), workers=0) as trainer:
-            options = trainer._policies.populations[0].compiled._options[False]
+            options = trainer._policies.populations[0].compiled._options
         return "xla_cpu_scheduler_type" in options or "parallel" in options["xla_disable_hlo_passes"]
 
     assert limits(None)

@@ -53,7 +53,7 @@ def test_frames_act_the_same_one_at_a_time_and_in_onnx(network, tmp_path):
         fields = {name: np.asarray(value)[None] for name, value in obs.items()}
         theirs, exported = session.run(["action", "next_state"], fields | {"state": exported})
         np.testing.assert_allclose(theirs[0], action, atol=1e-4)
-        assert np.allclose(policy.act(obs)[0], action) == (step == 0)
+        assert np.allclose(policy.act(obs, None)[0], action) == (step == 0)
 
 
 @pytest.mark.parametrize("network", [canter.Network(frames=3), canter.Network(frames=2, memory=4)])

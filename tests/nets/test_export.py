@@ -128,7 +128,7 @@ def test_act_batch_equals_act_on_each_row():
         assert action.tolist() == actions[row].tolist()
         np.testing.assert_allclose(own, states[row], atol=1e-5)
     with pytest.raises(canter.ContractError, match="a first axis for the rows"):
-        policy.act_batch(one)
+        policy.act_batch(one, None)
 
 
 def test_an_encoder_that_reads_values_in_python_is_refused(tmp_path):

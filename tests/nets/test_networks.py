@@ -155,12 +155,12 @@ def test_the_squashed_log_probability_matches_hand_worked_numbers_and_stays_fini
 
 def test_a_policy_takes_raw_observations_masks_and_explicit_memory():
     policy = canter.Policy(VECTOR, spaces.MultiDiscrete([3, 2]), network=canter.Network(memory=4))
-    action, state = policy.act([0.5] * 5, mask=(np.int8([0, 0, 1]), np.int8([1, 0])), deterministic=False)
+    action, state = policy.act([0.5] * 5, None, mask=(np.int8([0, 0, 1]), np.int8([1, 0])), deterministic=False)
     assert action.tolist() == [2, 0]
-    assert np.array_equal(policy.act([0.5] * 5)[1], state)
+    assert np.array_equal(policy.act([0.5] * 5, None)[1], state)
     assert not np.array_equal(policy.act([0.5] * 5, state)[1], state)
     with pytest.raises(canter.ContractError, match="allows no action"):
-        policy.act([0.5] * 5, mask=[1, 1, 1, 0, 0])
+        policy.act([0.5] * 5, None, mask=[1, 1, 1, 0, 0])
 
 
 def test_a_field_that_no_network_can_read_is_named_with_the_way_out():

@@ -108,7 +108,7 @@ def test_the_outlook_names_the_shape_of_a_noisy_curve(shape, kind):
         curve, rng = Curve(is_new=True), np.random.default_rng(seed)
         for steps in range(1000):
             curve.add(steps, rng.normal(shape(steps / 1000), 3, rng.integers(3)).tolist())
-        assert curve.outlook(has_past=False, horizon=100, length=10).kind == kind
+        assert curve.outlook().kind == kind
 
 
 def test_a_rare_reward_gets_half_of_the_budget_to_be_found():

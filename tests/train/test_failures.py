@@ -129,7 +129,7 @@ def test_no_sequence_of_calls_loses_or_changes_a_setting_a_counter_or_an_update(
         )
 
     def now():
-        return stored(trainer.save(f"{folder}/now.safetensors"))
+        return stored(trainer.save(f"{folder}/run/now.safetensors"))
 
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)

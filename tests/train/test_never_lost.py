@@ -240,7 +240,8 @@ def odd_env(shape, blank, name, table=None):
 def test_best_toml_gives_the_run_that_was_tuned_or_says_what_it_lacks():
     kwargs = {"shape": (3, 4), "blank": None, "name": {"python_literal": 1}}
     options = {"trials": 1, "steps": 6, "final_seeds": 0, "workers": 0, "seed": 5, "space": {"gamma": [0.5]}}
-    dqn, env = canter.DQN(rollout_steps=6, warmup_steps=None, learning_rate=0.1, buffer_size=9), f"{__name__}:odd_env"
+    dqn = canter.DQN(rollout_steps=6, warmup_steps=None, learning_rate=0.1, buffer_size=9, n_steps=5)
+    env = f"{__name__}:odd_env"
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         tuning = canter.tune(env, dqn, out="whole", env_kwargs=kwargs, eval_env_kwargs={"table": None}, **options)
     assert _run("train", ["--config", str(tuning.config), "--out", "run", "--workers", "0"])[1]["mean"] == 10

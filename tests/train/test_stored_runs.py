@@ -57,7 +57,8 @@ def test_saving_and_loading_carries_everything_on(env, algorithm, tmp_path):
 def test_runs_stored_in_each_format_open_whole_and_carry_on(run, tmp_path):
     shutil.copytree(run, tmp_path, dirs_exist_ok=True)
     expected = json.loads((run.parent / "actions.json").read_text())[run.name]
-    np.testing.assert_allclose(canter.load_policy(tmp_path).act(expected["obs"])[0], expected["action"], atol=1e-5)
+    action, _ = canter.load_policy(tmp_path).act(expected["obs"], None)
+    np.testing.assert_allclose(action, expected["action"], atol=1e-5)
     with canter.load(tmp_path, workers=0) as trainer:
         copied = contents(trainer.save(tmp_path / "copy.safetensors"))[1]
         for name, tensor in contents(run / "checkpoint.safetensors")[1].items():

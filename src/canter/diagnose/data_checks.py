@@ -46,8 +46,9 @@ def _outside_space(leaf: Dense, rows: Array) -> Iterator[Finding]:
     low, high = bounds(leaf)
     if (outside := is_outside(rows, low, high)).any():
         row, *place = np.argwhere(outside)[0].tolist()
-        value, least, most = (np.broadcast_to(array, rows.shape)[row, *place] for array in (rows, low, high))
-        message = f"{leaf.name}{place or ''} holds {value!s}, which is outside its bounds, {least!s} to {most!s}."
+        numbers = (np.broadcast_to(array, rows.shape)[row, *place] for array in (rows, low, high))
+        value, least, most = (str(number).removesuffix(".0") for number in numbers)
+        message = f"{leaf.name}{place or ''} holds {value}, which is outside its bounds, {least} to {most}."
         yield Finding("contract", message, "Widen the space, or clip the value.")
 
 

@@ -71,12 +71,11 @@ class Curve:
         if _is_above(last, before, small / 3, errors=2):
             return _still_improving("fifth", before, last)
         if abs(rise) + 2 * error <= small:
-            message = (
-                f"The return is {last.mean:.4g}. In the last fifth of the run it changed by {_change(rise, error)}."
-            )
-            return Finding("levelled_off", message, "")
+            return _levelled_off("fifth", before, last)
         if _is_above(last, third, small, errors=2):
             return _still_improving("two fifths", third, last)
+        if abs(last.mean - third.mean) + 2 * _error(last, third) <= 2 * small:
+            return _levelled_off("two fifths", third, last)
         message = (
             f"The return is {last.mean:.4g}. In the last fifth of the run it changed by {_change(rise, error)}, "
             "which does not show whether it has levelled off."
@@ -87,6 +86,12 @@ class Curve:
 def _still_improving(span: str, before: Point, last: Point) -> Finding:
     message = f"In the last {span} of the run, the return rose from {before.mean:.4g} to {last.mean:.4g}."
     return Finding("still_improving", message, "Resume it with a larger budget.")
+
+
+def _levelled_off(span: str, before: Point, last: Point) -> Finding:
+    change = _change(last.mean - before.mean, _error(last, before))
+    message = f"The return is {last.mean:.4g}. In the last {span} of the run it changed by {change}."
+    return Finding("levelled_off", message, "")
 
 
 def _change(rise: float, error: float) -> str:

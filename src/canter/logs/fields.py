@@ -50,7 +50,7 @@ def read_field(
                 "numbers" if leaf.dtype.kind == "f" else "whole numbers",
                 at + fits[is_sound.argmin()].argmin(),
             )
-            table.require(place, is_sound, f"is outside the space, of {kind} from {lows[number]} to {highs[number]}")
+            table.require(place, is_sound, f"is outside the space, of {kind} from {lows[number]!s} to {highs[number]!s}")
     values[~is_present] = 0
     return values.reshape(rows, *leaf.shape), is_present
 

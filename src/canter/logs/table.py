@@ -136,7 +136,7 @@ class Table:
             self.refuse(place, int(is_sound.argmin()), fault)
 
     def refuse(self, place: int, at: int, fault: str) -> NoReturn:
-        problem = f"{cell[:40]!r} {fault}" if (cell := self._cell(place, at)) else "the value is missing"
+        problem = f"{cell[:40] + '…' * (len(cell) > 40)!r} {fault}" if (cell := self._cell(place, at)) else "the value is missing"
         raise UsageError(f"{self.source}, row {self.rows[at]:,}, column {self.names[place]!r}: {problem}.")
 
     def require_one_decimal_mark(self) -> None:

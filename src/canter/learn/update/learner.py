@@ -1,5 +1,6 @@
 """The one learner: it steps each of an algorithm's networks on each minibatch, in one compiled loop."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -86,8 +87,11 @@ class Learner:
         targeted = {name: np.empty(self.optimizers[name].packing.size) for name in specs if specs[name].has_target}
         self._targets, self._statistics = Packing(targeted), Packing(statistics)
         self._draws_numbers, self._exact_rows = False, 0
-        example = with_marked_rows(example) if is_on_policy else example
-        found = self._trace(self._state(params), self.job(example, statistics, 0.0, {}, None))
+        found, state = None, self._state(params)
+        if is_on_policy:
+            with contextlib.suppress(Exception):  # The trace below raises the error again, with the run's real shapes.
+                found = self._trace(state, self.job(with_marked_rows(example), statistics, 0.0, {}, None))
+        found = found or self._trace(state, self.job(example, statistics, 0.0, {}, None))
         self._metrics_of, self.metrics, self.reads, self._draws_numbers, jaxpr = found
         self._exact_rows = rows if is_on_policy and reduces_over_rows(jaxpr) else 0
 
