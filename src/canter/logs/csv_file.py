@@ -3,7 +3,8 @@
 import codecs
 import csv
 import io
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from canter.errors import UsageError
-from canter.logs.table import Table
+from canter.logs.table import Table, is_text
 
 _SEPARATORS = ",;\t| "
-_MOST_LINES_ABOVE, _MOST_BYTES_ABOVE, _BLOCK_BYTES = 100, 1 << 22, 1 << 24
+_MB = 1 << 20
+_MOST_LINES_ABOVE, _MOST_BYTES_ABOVE, _BLOCK_BYTES = 100, 4 * _MB, 16 * _MB
+_LINES_IN_BLOCK = 4096  # Arrow parses blocks in parallel, and pays for each column of each block.
 
 
 class CsvFile:
@@ -32,9 +35,11 @@ class CsvFile:
     def __init__(self, path: Path, rank_header: Callable[[Sequence[str]], int]) -> None:
         self.source, self._path, best = str(path), path, 0
         with pa.input_stream(path) as stream:
-            lines = stream.read(_MOST_BYTES_ABOVE).splitlines(keepends=True)[:_MOST_LINES_ABOVE]
+            text_stream = io.TextIOWrapper(io.BufferedReader(stream), "latin-1", newline="")  # It keeps every byte.
+            lines = [line.encode("latin-1") for line in _first_lines(text_stream)]
         if path.suffix.lower() in (".json", ".jsonl") or b"".join(lines[:2])[:64].lstrip().startswith((b"{", b"[{")):
             raise UsageError(f"{path} is JSON. Read it into a data frame, as with pandas.read_json, and pass that.")
+        self._longest_line = max(map(len, lines), default=0)
         for number, line in enumerate(lines):
             text = line.removeprefix(codecs.BOM_UTF8).decode(errors="replace").strip("\r\n").removeprefix("#")
             for separator in filter(text.__contains__, _SEPARATORS):
@@ -52,24 +57,33 @@ class CsvFile:
                 'columns={"action": ..., "obs": [...]} (--columns).'
             )
 
-    def table(self, places: Collection[int], known: int) -> Table:
-        """Reads those columns, without the empty rows. The name of column `known` marks a header that is repeated."""
-        with pa.input_stream(self._path) as stream:
-            stream.read(self._bytes_above)
-            data = stream.read().rstrip(b"\r\n")
-        if not data:
-            raise UsageError(f"{self.source} has no rows below its header.")
-        parsed = self._parse(data, places)
-        # A quote that is never closed swallows rows without an error, so each line must have become a row.
-        if parsed is None or parsed.num_rows != data.count(b"\n") + 1:
-            parsed = self._parse(b"\n".join(self._mended(data.splitlines())), places)
+    def table(self, places: Collection[int], known: int, floats: Collection[int]) -> Table:
+        """Reads those columns, without the empty rows.
+
+        Args:
+            known: A column whose name marks a header that is repeated.
+            floats: Columns that should hold numbers. In a clean file they are parsed as such, which is the fastest.
+        """
+        block_bytes = min(max(_LINES_IN_BLOCK * self._longest_line, _MB), _BLOCK_BYTES)
+        points_are_decimal = self._separator in ", "  # Those who write 1.200 for 1200 do not separate cells so.
+        with self._below_header() as stream:
+            parsed = self._parse(stream, places, block_bytes, floats)
+        if parsed is not None and (points_are_decimal or _has_fraction(parsed[str(place)] for place in floats)):
+            points_are_decimal = True
+        else:
+            with self._below_header() as stream:
+                parsed = self._parse(stream, places, block_bytes)
+        if parsed is None or self._has_swallowed_rows(parsed.num_rows):
+            with self._below_header() as stream:
+                lines = stream.read().splitlines() or [b""]
+            parsed = self._parse(pa.BufferReader(b"\n".join([*self._mended(lines), b""])), places, _BLOCK_BYTES)
         if parsed is None:
-            raise UsageError(f"{self.source} has a row of over {_BLOCK_BYTES >> 20} MB, or is not a CSV file.")
+            raise UsageError(f"{self.source} has a row of over {_BLOCK_BYTES // _MB} MB, or is not a CSV file.")
         name = pc.ascii_trim_whitespace(parsed[str(known)])
         is_header = pc.ends_with(name, self.names[known]).to_numpy()
         is_empty = pc.equal(name, "").to_numpy()
         for column in parsed.columns if is_empty.any() else ():
-            is_empty = is_empty & pc.equal(pc.ascii_trim_whitespace(column), "").to_numpy()
+            is_empty = is_empty & (is_text(column) and pc.equal(pc.ascii_trim_whitespace(column), "").to_numpy())
         if not (is_kept := ~(is_header | is_empty)).any():
             raise UsageError(f"{self.source} has no rows below its header.")
         parsed = parsed if is_kept.all() else parsed.filter(is_kept)
@@ -78,21 +92,36 @@ class CsvFile:
             self.names,
             {place: parsed[str(place)] for place in places},
             self._lines_above + 1 + is_kept.nonzero()[0],
-            is_header.cumsum(dtype=np.int32)[is_kept],
-            points_are_decimal=self._separator in ", ",  # Those who write 1.200 for 1200 do not separate cells so.
+            is_header.cumsum(dtype=np.int32)[is_kept] if is_header.any() else None,
+            points_are_decimal,
         )
 
-    def _parse(self, data: bytes, places: Collection[int]) -> Any:
-        """The cells as text, since their decimal mark is not known yet. None if a row has too few cells or too many."""
-        wanted = list(map(str, places))
+    def _below_header(self) -> Any:
+        (stream := pa.input_stream(self._path)).read(self._bytes_above)
+        return stream
+
+    def _blocks(self) -> Iterator[bytes]:
+        with self._below_header() as stream:
+            yield from iter(partial(stream.read, _MB), b"")
+
+    def _has_swallowed_rows(self, rows: int) -> bool:
+        """A quote that is never closed swallows rows without an error, so each line must have become a row."""
+        if not any(b'"' in block for block in self._blocks()):
+            return False
+        lines, last = 0, b""
+        for last in self._blocks():
+            lines += last.count(b"\n")
+        return rows != lines + (not last.endswith(b"\n"))
+
+    def _parse(self, stream: Any, places: Collection[int], block_bytes: int, floats: Collection[int] = ()) -> Any:
+        """Gives None if a row has too few cells or too many, or if a cell among the `floats` is no plain number."""
+        types = {str(place): pa.float64() if place in floats else pa.string() for place in places}
         try:
             return pa.csv.read_csv(
-                pa.BufferReader(data + b"\n"),
-                pa.csv.ReadOptions(column_names=list(map(str, range(len(self.names)))), block_size=_BLOCK_BYTES),
+                stream,
+                pa.csv.ReadOptions(column_names=list(map(str, range(len(self.names)))), block_size=block_bytes),
                 pa.csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False),
-                pa.csv.ConvertOptions(
-                    include_columns=wanted, column_types=dict.fromkeys(wanted, pa.string()), check_utf8=False
-                ),
+                pa.csv.ConvertOptions(include_columns=[*types], column_types=types, null_values=[], check_utf8=False),
             )
         except (pa.ArrowInvalid, UnicodeDecodeError):
             return None
@@ -133,6 +162,19 @@ class CsvFile:
             if lines[end].count(separator) == width - 1:  # It would swallow a whole row.
                 break
         raise UsageError(f"{self.source}, row {row:,} has a quote that is never closed.")
+
+
+def _has_fraction(columns: Iterable[Any]) -> bool:
+    """Whether a number lies between 0 and 1, which shows that its point stands between no thousands."""
+    return any(((size := abs(column.to_numpy())) < 1)[size > 0].any() for column in columns)
+
+
+def _first_lines(text: io.TextIOWrapper) -> Iterator[str]:
+    left = _MOST_BYTES_ABOVE
+    for _ in range(_MOST_LINES_ABOVE):
+        if line := text.readline(left):
+            left -= len(line)
+            yield line
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -46,11 +46,9 @@ def read_field(
         fits = np.isfinite(cast) if leaf.dtype.kind == "f" else cast == exact
         fits &= ~is_outside(cast, lows[part], highs[part]) | is_excused[:, None]
         if not (is_sound := fits.all(1) | ~is_present).all():
-            kind, number = (
-                "numbers" if leaf.dtype.kind == "f" else "whole numbers",
-                at + fits[is_sound.argmin()].argmin(),
-            )
-            table.require(place, is_sound, f"is outside the space, of {kind} from {lows[number]!s} to {highs[number]!s}")
+            number = at + fits[is_sound.argmin()].argmin()
+            kind = f"{'' if leaf.dtype.kind == 'f' else 'whole '}numbers from {lows[number]!s} to {highs[number]!s}"
+            table.require(place, is_sound, f"is outside the space, of {kind}")
     values[~is_present] = 0
     return values.reshape(rows, *leaf.shape), is_present
 

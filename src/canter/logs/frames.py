@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet
 
 from canter.errors import UsageError
 from canter.logs.table import Table
@@ -27,7 +26,7 @@ class Frame:
             raise UsageError(f"{self.source} cannot be read as a table: {error}") from error
         self.names, self._columns = [name for name, _ in columns], [column for _, column in columns]
 
-    def table(self, places: Collection[int], known: int) -> Table:
+    def table(self, places: Collection[int], known: int, floats: Collection[int]) -> Table:
         """Rows are numbered from 0, as a frame's are."""
         if not (rows := len(self._columns[known])):
             raise UsageError(f"{self.source} has no rows.")
@@ -39,7 +38,9 @@ class Frame:
 
 def _columns_of(source: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(source, Path):
-        source = dict(np.load(source)) if source.suffix.lower() == ".npz" else pa.parquet.read_table(source)
+        from pyarrow import parquet  # It takes as long to import as a large CSV file takes to read.
+
+        source = dict(np.load(source)) if source.suffix.lower() == ".npz" else parquet.read_table(source)
     if hasattr(source, "reset_index"):  # A pandas index may hold the episode or the time.
         for name in filter(None, source.index.names):
             yield from [] if name in source.columns else [(name, source.index.get_level_values(name))]

@@ -32,7 +32,7 @@ class Steps(NamedTuple):
     def take(self, rows: Array) -> "Steps":
         """Those rows, which must rise. An episode is cut wherever one is left out."""
         is_last = self.is_last[rows] | (np.diff(rows, append=-1) != 1)
-        return _picked(self.inputs, self.outputs, rows, self.next[rows], is_last)
+        return _picked(self.inputs, self.outputs, rows, self.next[rows[is_last]], is_last)
 
 
 class Account(NamedTuple):
@@ -48,12 +48,17 @@ class Account(NamedTuple):
 def _picked(
     inputs: Mapping[str, Field], outputs: Mapping[str, Array], rows: Array, following: Array, is_last: Array
 ) -> Steps:
-    places = np.concatenate([rows, following[is_last]])
+    """`following` has the place in `inputs` of the next observation of each row that `is_last`."""
+    places = np.concatenate([rows, following])
     return Steps(
-        {name: field[places] for name, field in inputs.items()},
-        {name: array[rows] for name, array in outputs.items()},
+        {name: _take(field, places) for name, field in inputs.items()},
+        {name: array.take(rows, 0) for name, array in outputs.items()},
         is_last,
     )
+
+
+def _take(field: Field, rows: Array) -> Field:
+    return field.take(rows, 0) if isinstance(field, np.ndarray) else field[rows]  # `take` is several times faster.
 
 
 def from_rows(
@@ -70,10 +75,11 @@ def from_rows(
     reads what follows. Otherwise it only gives the observation that the row before led to.
     """
     has_next = np.zeros(len(order), bool) if has_next is None else has_next
-    places = (~is_last | has_next | outputs[TERMINATED][order]).nonzero()[0]
-    following = np.where(is_last, order + len(order) * has_next, np.roll(order, -1))[places]
-    ends = is_last[places] | (np.diff(places, append=-1) != 1)
-    return _picked(inputs, outputs, order[places], following, ends)
+    is_step = ~is_last | has_next | outputs[TERMINATED].take(order)
+    is_end = is_step & (is_last | ~np.roll(is_step, -1))
+    at = is_end.nonzero()[0]
+    following = np.where(is_last[at], order[at] + len(order) * has_next[at], order.take(at + 1, mode="wrap"))
+    return _picked(inputs, outputs, order[is_step], following, is_end[is_step])
 
 
 def from_batches(batches: Sequence[Batch]) -> Steps:

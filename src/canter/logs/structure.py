@@ -170,13 +170,20 @@ class Rows:
 
 def _differs(keys: Sequence[Array], order: Array) -> Array:
     """Whether the next row in that order has another key, or there is none."""
-    differs = np.arange(len(order)) == len(order) - 1
+    differs = np.zeros(len(order), bool)
     for key in keys:
-        differs[:-1] |= np.diff(key[order]) != 0
-    return differs  # type: ignore[no-any-return]
+        in_order = key.take(order)
+        differs[:-1] |= in_order[1:] != in_order[:-1]
+    differs[-1] = True
+    return differs
 
 
 def _sorted_with_repeats(keys: Sequence[Array], step: Array) -> tuple[Array, Array]:
     """The rows by key and step, and in that order whether the next row has the same of both."""
+    rises = step[1:] > step[:-1]
+    for key in reversed(keys):
+        rises = (key[1:] > key[:-1]) | ((key[1:] == key[:-1]) & rises)
+    if rises.all():  # Most logs are in order already, and sorting would take a tenth of the time to read them.
+        return np.arange(len(step)), np.zeros(len(step), bool)
     order = np.lexsort([step, *keys[::-1]])
     return order, ~_differs([*keys, step], order)

@@ -103,7 +103,7 @@ class Table:
         encoded = pc.dictionary_encode(self._columns[place], null_encoding="encode").combine_chunks()
         cells = pc.cast(pc.cast(encoded.dictionary, pa.large_string()), pa.large_binary()).to_pylist()
         labels, codes = [(cell or b"").strip() for cell in cells], encoded.indices.to_numpy()
-        self.require(place, np.array([label not in (b"", b"nan") for label in labels])[codes], "is no label")
+        self.require(place, np.array([label not in (b"", b"nan") for label in labels]).take(codes), "is no label")
         return codes, labels
 
     def times(self, place: int) -> tuple[Array, bool, bool]:
@@ -136,7 +136,8 @@ class Table:
             self.refuse(place, int(is_sound.argmin()), fault)
 
     def refuse(self, place: int, at: int, fault: str) -> NoReturn:
-        problem = f"{cell[:40] + '…' * (len(cell) > 40)!r} {fault}" if (cell := self._cell(place, at)) else "the value is missing"
+        cell = self._cell(place, at)
+        problem = f"{cell[:40] + '…' * (len(cell) > 40)!r} {fault}" if cell else "the value is missing"
         raise UsageError(f"{self.source}, row {self.rows[at]:,}, column {self.names[place]!r}: {problem}.")
 
     def require_one_decimal_mark(self) -> None:
@@ -166,7 +167,9 @@ class Table:
     def _cell(self, place: int, at: int) -> str:
         cell = self._columns[place].slice(at, 1)
         value = (pc.cast(cell, pa.large_binary()) if is_text(cell) else cell)[0].as_py()
-        return "" if value is None else value.decode(errors="replace").strip() if is_text(cell) else str(value)
+        if value is None:
+            return ""
+        return value.decode(errors="replace").strip() if is_text(cell) else str(value).removesuffix(".0")
 
     def _as_numbers(self, column: Any) -> Array:
         """NaN for each cell that is no number."""

@@ -135,7 +135,10 @@ class _Reader:
             role: found.single(role) for role in (REWARD, STEP, STEP_OR_TIME, TIME, OUTSIDE_SPACE, *_FLAGS, *_LABELS)
         }
         places = {role: place for role, place in singles.items() if place is not None}
-        table = log.table(found.used, fields[self._group.action.leaves[0].name][1][0])
+        known = fields[self._group.action.leaves[0].name][1][0]
+        floats = {place for leaf, at in fields.values() if len(at) > 1 and leaf.dtype.kind == "f" for place in at}
+        floats |= {places[role] for role in (REWARD, STEP) if role in places}
+        table = log.table(found.used, known, floats - {known})
         self.ignored += found.ignored + [log.names[place] for place in _keep_one_clock(table, places)]
         self.names |= {role: log.names[place] for role, place in places.items()}
 
@@ -178,9 +181,12 @@ class _Reader:
         if role == EPISODE:
             kinds[FOLDED_EPISODE] = [label.decode(errors="surrogateescape").casefold() for label in labels]
         return {
-            kind: np.array([self._codes[kind].setdefault(one, len(self._codes[kind])) for one in names])[codes]
+            kind: np.fromiter((self._code(kind, one) for one in names), np.int32).take(codes)
             for kind, names in kinds.items()
         }
+
+    def _code(self, kind: str, label: Any) -> int:
+        return self._codes[kind].setdefault(label, len(self._codes[kind]))
 
 
 def _keep_one_clock(table: Table, places: dict[str, int]) -> list[int]:
