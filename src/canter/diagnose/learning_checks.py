@@ -177,7 +177,7 @@ class LearningMonitor:
             )
 
     def _updates_too_large(self) -> Finding | None:
-        """Healthy runs have a large update now and then, so the return must be flat, or must have collapsed."""
+        """Healthy runs have a large update now and then, so the return must have stopped rising, or collapsed."""
         recent = list(self.windows)[-_FLAT_WINDOWS:]
         if len(recent) < _FLAT_WINDOWS or not all(window.returns and window.metrics for window in recent):
             return None
@@ -186,7 +186,10 @@ class LearningMonitor:
             return None
         now, first = recent[-1].returns, self._first_returns
         peak = max(window.returns.mean for window in self.windows if window.returns)
-        if not (now and first and (all(window.is_flat for window in recent) or now.mean < (first.mean + peak) / 2)):
+        if not (now and first and (earlier := recent[0].returns)):
+            return None
+        is_stuck = _median(recent, "kl") > 0.1 and now.mean <= earlier.mean + 2 * math.hypot(now.error, earlier.error)
+        if not (is_stuck or all(window.is_flat for window in recent) or now.mean < (first.mean + peak) / 2):
             return None
         message = (
             f"The return is {now.mean:.4g}, against {first.mean:.4g} at first and {peak:.4g} at its best. "

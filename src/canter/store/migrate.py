@@ -118,7 +118,7 @@ def _checkpoint_from_5(header: Header) -> None:
     counters, texts = header["counters"], header["settings"]["constraints"]
     counters["confirmed"] = None
     for multiplier in counters["multipliers"].values():
-        multiplier |= {"shift_at": None, "is_engaged": multiplier["unit"] > 0}
+        multiplier |= {"shift_at": None, "first_climb": None, "is_engaged": multiplier["unit"] > 0}
     counters["best_outcomes"] = {text: _outcome_from_5(*pair) for text, pair in counters["best_outcomes"].items()}
     # Format 5 does not say whether a checkpoint is the best, so training's last episodes stand for its weights.
     recent = {text: counters["recent_info"].get(Constraint.parse(text).measure, []) for text in texts}

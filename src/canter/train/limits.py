@@ -26,6 +26,7 @@ _SLOWEST, _FASTEST = 0.005, 0.1  # The integral's step in one round.
 _MOST_ERROR, _LEAST_EPISODES, _LEAST_STEPS = 2.0, 4, 1000
 _ERRORS_TO_AIM_INSIDE, _EPISODES_FOR_SPREAD, _FIRST_MARGIN = 3.0, 16, 0.5
 _DAMPING, _RECOVERY, _LEAST_GAIN = 0.8, 1.01, 0.05
+_URGENT = 0.8  # The same step, while a policy first climbs far past its limit.
 _ROUNDING = 1e-6  # Numbers that differ by less than this share of their size are the same number.
 _LIGHTEST, _HEAVIEST = (
     0.25,
@@ -47,6 +48,7 @@ class Multiplier:
         is_engaged: Whether the limit has pressed on a policy that had seen a reward. Until then the unit is a guess.
         gain: A factor on the error. It falls each time that the policy swings from one side of its aim to the other.
         side: The sign of the last large error.
+        first_climb: The excess of a policy that began within its limit. It is None once that has stopped rising.
     """
 
     unit: float = 0.0
@@ -58,6 +60,7 @@ class Multiplier:
     is_engaged: bool = False
     gain: float = 1.0
     side: float = 0.0
+    first_climb: float | None = 0.0
 
     @property
     def relative(self) -> float:
@@ -73,6 +76,11 @@ class Multiplier:
             self.gain = max(self.gain * _DAMPING, _LEAST_GAIN) if has_swung else min(self.gain * _RECOVERY, 1.0)
             self.side = math.copysign(1, error)
         self.error = self.gain * error
+        if self.first_climb is not None:
+            is_over = excess > 0 and (excess <= self.first_climb or not self.usual_excess)
+            self.first_climb = None if is_over else max(excess, 0.0)
+            # A policy that runs past its limit soon stops exploring, and then no penalty brings it back.
+            rate = _URGENT if not is_over and excess > spread else rate
         # A policy takes many rounds to follow. Pressing harder while it is on its way would make it overshoot.
         if (excess - self.usual_excess) * excess >= 0:
             self.integral = min(max(self.integral + rate * self.error, _LEAST_LOG), _MOST_LOG)
