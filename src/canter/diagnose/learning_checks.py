@@ -188,7 +188,8 @@ class LearningMonitor:
         peak = max(window.returns.mean for window in self.windows if window.returns)
         if not (now and first and (earlier := recent[0].returns)):
             return None
-        is_stuck = _median(recent, "kl") > 0.1 and now.mean <= earlier.mean + 2 * math.hypot(now.error, earlier.error)
+        has_risen = now.mean > earlier.mean + 2 * math.hypot(now.error, earlier.error)
+        is_stuck = worst_kl > 5 and _median(recent, "kl") > 0.1 and not has_risen
         if not (is_stuck or all(window.is_flat for window in recent) or now.mean < (first.mean + peak) / 2):
             return None
         message = (
