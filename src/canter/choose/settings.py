@@ -17,6 +17,7 @@ from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.ppo import PPO
 from canter.learn.sac import SAC
 from canter.nets.network import Network
+from canter.nets.readers.module_encoder import ModuleEncoder
 from canter.store.checkpoint import to_plain
 from canter.store.run import Choice, Run
 
@@ -89,7 +90,7 @@ def _of_algorithm(run: Run, groups: Sequence[Group]) -> Iterator[tuple[str, Choi
     else:
         yield "rollout_steps", Choice(256 if isinstance(algorithm, DQN) else 64, "the usual round for this algorithm")
     if isinstance(algorithm, PPO):
-        yield from _of_ppo(algorithm, groups, bool(run.network and run.network.encoder))
+        yield from _of_ppo(algorithm, groups, isinstance(run.network and run.network.encoder, ModuleEncoder))
     elif isinstance(algorithm, tuple(ALGORITHMS.values())):
         yield from _of_off_policy(run, groups)
     else:
@@ -114,7 +115,7 @@ def _of_off_policy(run: Run, groups: Sequence[Group]) -> Iterator[tuple[str, Cho
         yield "buffer_size", Choice(100_000, "observations are large, or there may be many policies")
 
 
-def _of_ppo(algorithm: PPO, groups: Sequence[Group], has_own_encoder: bool) -> Iterator[tuple[str, Choice]]:
+def _of_ppo(algorithm: PPO, groups: Sequence[Group], has_module: bool) -> Iterator[tuple[str, Choice]]:
     yield "epochs", Choice(8, "more passes would cost more than new steps do")
     if (numbers := _continuous_numbers(groups)) > _FEW_NUMBERS:
         rate, many = 5e-4, f"the action has {numbers} continuous numbers"
@@ -123,7 +124,7 @@ def _of_ppo(algorithm: PPO, groups: Sequence[Group], has_own_encoder: bool) -> I
         yield "entropy_coef", Choice(0.0, f"{many}, and a bonus would keep them from becoming precise")
         yield "target_kl", Choice(0.05, f"{many}, whose small changes can add up to too large an update")
     else:
-        rate = 2e-3 if has_own_encoder and not numbers else 1e-3  # Unstandardised inputs make for a slow start.
+        rate = 2e-3 if has_module and not numbers else 1e-3  # Unstandardised inputs make for a slow start.
         yield "minibatch_size", Choice(128, "few or discrete actions learn sooner from small steps")
         yield "gae_lambda", Choice(0.98, "few or discrete actions can be judged by long sums of rewards")
         yield "entropy_coef", Choice([(0, 0.01), (0.8, 0)], "it explores at first, and settles before the end")
