@@ -11,6 +11,7 @@ import canter
 from benchmarks.harness import Workload
 from benchmarks.observations import seconds_per_round
 from benchmarks.stepping import beside_a_busy_process
+from canter.train.diagnosis import Diagnosis
 from examples import trading
 
 HEALTHY = [
@@ -43,14 +44,15 @@ def cost_of_learning_checks(algorithm, steps):
     """Their share of a run on CartPole, whose rounds are about the cheapest there are. Compiling is left out."""
     with canter.Trainer("CartPole-v1", getattr(canter, algorithm)()) as trainer:
         trainer.train(4096)
-        check, seconds = trainer._parts.diagnosis._check_learning, []
+        diagnosis = trainer._runner.extension(Diagnosis)
+        check, seconds = diagnosis._check_learning, []
 
         def timed(*args):
             start, findings = time.perf_counter(), list(check(*args))
             seconds.append(time.perf_counter() - start)
             return findings
 
-        trainer._parts.diagnosis._check_learning = timed
+        diagnosis._check_learning = timed
         summary = trainer.train(steps)
     return {"value": 100 * sum(seconds) / summary.seconds}
 

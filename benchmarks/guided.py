@@ -72,7 +72,8 @@ def lander(is_taught):
     demonstrations = lander_rule if is_taught else None
     with canter.Trainer("LunarLander-v3", demonstrations=demonstrations, seed=seed(), total_steps=1_000_000) as trainer:
         trainer.train(250_000 if is_taught else 1_000_000, evaluate)
-        recorded = len(trainer._parts.teaching.dataset or ())
+        [imitation] = [one for one in trainer._runner.extensions if one.name == "imitation"] or [None]
+        recorded = len(imitation._demonstrations.dataset) if imitation else 0
     solved = next((at for at, value in zip(steps, returns, strict=True) if value >= 200), np.inf)
     return {"value": solved + recorded} | ({"lowest": min(returns), "last": returns[-1]} if is_taught else {})
 
@@ -134,7 +135,7 @@ def hopper_logs():
     ):
         data = canter.Dataset.read([trained.collect(25_000), untrained.collect(25_000)])
     figures = {"the log": statistics.fmean(data.returns)}
-    figures["its trained policy"] = statistics.fmean(trainer._parts.scores.returns)
+    figures["its trained policy"] = statistics.fmean(trainer._runner.history.returns)
     for name, algorithm in {"BC": canter.BC(), "value": canter.IQL()}.items():
         with canter.Trainer("Hopper-v5", algorithm, demonstrations=data, seed=seed(), eval_every=0) as offline:
             offline.train(updates=10_000)

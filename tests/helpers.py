@@ -96,3 +96,11 @@ def script(folder, source, **options):
     """Starts `source` as a user's script that can import the toys."""
     (folder / "script.py").write_text(f"import sys; sys.path += {sys.path!r}\n{source}", "utf-8")
     return subprocess.Popen([sys.executable, "script.py"], cwd=folder, stdout=subprocess.PIPE, text=True, **options)
+
+
+def planned(trainer, steps=1):
+    """Makes the trainer's plan final, as its first `train` would, so that a test can reach into its last runner."""
+    from canter.plan.pilot import Budget
+
+    trainer._runner = trainer._planner.final_runner(trainer._runner, Budget(steps))
+    return trainer

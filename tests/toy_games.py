@@ -273,3 +273,44 @@ class Nim(pettingzoo.AECEnv):
 
     def render(self):
         return f"{self.pile} are left"
+
+
+class InARow(pettingzoo.AECEnv):
+    """Place stones on a board, until `needed` of one player's are in a row or a column. Each move costs `toll`."""
+
+    possible_agents, metadata = ("a", "b"), {}
+
+    def __init__(self, side=3, needed=3, pays=(1, -1), toll=0.0, slips=0.0):
+        self.side, self.needed, self.pays, self.toll, self.slips = side, needed, pays, toll, slips
+        board, mask = spaces.Box(0, 1, (side, side, 2), np.int8), spaces.MultiBinary(side**2)
+        self.spaces = spaces.Dict({"board": board, "action_mask": mask}), spaces.Discrete(side**2)
+
+    def observation_space(self, agent):
+        return self.spaces[0]
+
+    def action_space(self, agent):
+        return self.spaces[1]
+
+    def reset(self, seed=None, options=None):
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.agents, self.agent_selection = list(self.possible_agents), "a"
+        self.stones = {agent: np.zeros((self.side, self.side), np.int8) for agent in self.agents}
+        self._cumulative_rewards, self.infos = dict.fromkeys(self.agents, 0.0), {"a": {}, "b": {}}
+        self.terminations, self.truncations = dict.fromkeys(self.agents, False), dict.fromkeys(self.agents, False)
+
+    def observe(self, agent):
+        board = np.stack([self.stones[agent], self.stones["ab"[agent == "a"]]], -1)
+        return {"board": board, "action_mask": (1 - board.sum(-1)).ravel().astype(np.int8)}
+
+    def step(self, action):
+        if self.terminations[mover := self.agent_selection]:
+            return self._was_dead_step(action)
+        free = self.observe(mover)["action_mask"].nonzero()[0]
+        row, column = divmod(self.rng.choice(free) if self.rng.random() < self.slips else action, self.side)
+        stones, self.agent_selection = self.stones[mover], "ab"[mover == "a"]
+        stones[row, column] = 1
+        has_won = any(b"\1" * self.needed in line.tobytes() for line in (stones[row], stones[:, column]))
+        self._cumulative_rewards[mover] = 0.0
+        self.rewards = {mover: has_won * self.pays[0] - self.toll, self.agent_selection: has_won * self.pays[1]}
+        self.terminations = dict.fromkeys(self.agents, has_won or len(free) == 1)
+        return self._accumulate_rewards()

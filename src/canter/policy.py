@@ -1,5 +1,6 @@
 """A model with its parameters: what acts."""
 
+import copy
 import os
 from pathlib import Path
 from types import EllipsisType
@@ -48,11 +49,23 @@ class Policy:
         self.constraints: dict[str, Outcome] = {}
 
     @classmethod
-    def of(cls, model: Model, params: dict[str, Array], masked: bool = False, deterministic: bool = True) -> Self:
+    def of(cls, model: Model, params: dict[str, Array], masked: bool = False, **options: Any) -> Self:
+        """A policy with those weights. The `options` are those of `with_options`."""
         policy = cls.__new__(cls)
-        policy.model, policy.params, policy._rng, policy.needs_mask = model, params, np.random.default_rng(), masked
-        policy.deterministic, policy.constraints = deterministic, {}
-        return policy
+        vars(policy).update(model=model, params=params, needs_mask=masked, deterministic=True, constraints={})
+        return policy.with_options(rng=options.pop("rng", None) or np.random.default_rng(), **options)
+
+    def with_options(
+        self,
+        *,
+        deterministic: bool | None = None,
+        constraints: dict[str, Outcome] | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Self:
+        """A policy that shares these weights, with other attributes or another generator to sample from."""
+        changes = {"deterministic": deterministic, "constraints": constraints, "_rng": rng}
+        vars(other := copy.copy(self)).update({name: value for name, value in changes.items() if value is not None})
+        return other
 
     def act(
         self, obs: Tree, state: State = ..., deterministic: bool | None = None, mask: Any = None
@@ -78,7 +91,9 @@ class Policy:
         if mask is None and model.mask_in_obs:
             mask = obs.get(MASK_KEY)
         masks = None if mask is None else flat_mask(mask, model.action.space)[None]
-        actions, memory = self._act(inputs, None if state is None else np.asarray(state)[None], deterministic, masks)
+        actions, memory = self.act_on_fields(
+            inputs, None if state is None else np.asarray(state)[None], deterministic, masks
+        )
         return next(model.action.rows(actions)), None if memory is None else memory[0]
 
     def act_batch(
@@ -110,7 +125,7 @@ class Policy:
         if mask is None and model.mask_in_obs:
             mask = obs.get(MASK_KEY)
         masks = None if mask is None else np.asarray(mask).reshape(len(mask), -1) != 0
-        actions, memory = self._act(inputs, None if state is None else np.asarray(state), deterministic, masks)
+        actions, memory = self.act_on_fields(inputs, None if state is None else np.asarray(state), deterministic, masks)
         return model.action.join(actions), memory
 
     def _given(self, state: State) -> Array | None:
@@ -123,9 +138,10 @@ class Policy:
             )
         return None
 
-    def _act(
+    def act_on_fields(
         self, inputs: dict[str, Field], state: Array | None, deterministic: bool | None, mask: Array | None
     ) -> tuple[dict[str, Array], Array | None]:
+        """As `act_batch`, for observations and actions in canter's own form: an array for each leaf, by its name."""
         model, head = self.model, self.model.head
         for name, field in inputs.items():
             if any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays_of(field)):

@@ -26,7 +26,7 @@ from canter.store.run import Run
 CANTER = shutil.which("canter", path=sysconfig.get_path("scripts"))
 QUICK = ["--num-envs", "2", "--rollout-steps", "32", "--eval-episodes", "2"]
 MODULES = {"eval": "evaluate"}
-CODE = {"encoder", "algorithm", "network", "total_steps", "total_time", "policy_for", "matchmaker", "_history"}
+CODE = {"encoder", "algorithm", "network", "total_steps", "total_time", "policy_for", "matchmaker", "extensions"}
 NOISY = """
 import os, warnings, gymnasium
 warnings.simplefilter("error")

@@ -54,10 +54,11 @@ def test_growth_that_has_lasted_many_episodes_is_put_down_to_the_envs_life(life,
 def test_one_slow_look_does_not_put_off_the_next_but_two_do(monkeypatch):
     clock = iter([0, 1, 10, 11])
     with canter.Trainer("CartPole-v1", workers=0) as trainer:
+        (watching := monitor.Monitor()).attach(trainer._resources.envs.pool)
         monkeypatch.setattr(monitor, "monotonic", lambda: next(clock))
         for due in (2, 110):
-            trainer._parts.monitor.look([])
-            assert trainer._parts.monitor._next_look == due
+            watching.look([])
+            assert watching._next_look == due
 
 
 def test_the_profile_waits_for_a_stall_that_comes_seldom():
@@ -150,8 +151,13 @@ def plot_everything(trainer, progress):
         ("slow_callback", "CartPole-v1", canter.PPO(), plot_everything),
         ("slow_learner", "CartPole-v1", canter.PPO(epochs=500, minibatch_size=64), None),
         ("slow_learner", "CartPole-v1", canter.DQN(warmup_steps=0, updates=1024), None),
-        ("repeated_compiles", partial(patients.Crowds, 1), canter.PPO(rollout_steps=2, epochs=1), None),
-        ("repeated_compiles", partial(patients.Crowds, 2), canter.DQN(**patients.FORGETFUL), None),
+        ("repeated_compiles", partial(patients.Crowds, 1), canter.PPO(rollout_steps=2, epochs=1, gamma=0.99), None),
+        (
+            "repeated_compiles",
+            partial(patients.Crowds, 2),
+            canter.DQN(**patients.FORGETFUL, gamma=0.99, n_steps=5),
+            None,
+        ),
     ],
 )
 def test_a_fault_on_the_learners_side_is_found_in_training(kind, env, algorithm, callback, monkeypatch):
@@ -160,7 +166,8 @@ def test_a_fault_on_the_learners_side_is_found_in_training(kind, env, algorithm,
 
     monkeypatch.setattr(monitor, "_LEAST_LEARNING_SECONDS", 0.5)
     deadline = time.monotonic() + 90
-    with canter.Trainer(env, algorithm, num_envs=1, workers=0) as trainer:
+    network = canter.Network(pointer="")  # A pilot would use up the steps in which the crowds grow fastest.
+    with canter.Trainer(env, algorithm, network=network, num_envs=1, workers=0) as trainer:
         summary = trainer.train(10**9, [until_found, *filter(None, [callback])])
     assert [finding.kind for finding in summary.findings].count(kind) == 1
 

@@ -106,7 +106,10 @@ CASES = {  # The broken run, and what following the advice changes. Most are the
     "unscaled_reward": ({"env": partial(Walk, reward_unit=1e12), "normalize": False}, {"normalize": True}),
     "stateful_wrapper": ({"env": lambda: wrappers.NormalizeObservation(Walk())}, {"env": Walk}),
     "reward_wrapper": ({"env": lambda: wrappers.ClipReward(Walk(), -0.1, 0.1)}, {"env": Walk}),
-    "action_indexes_set": ({"env": Largest, "steps": 40_000}, {"env": partial(Largest, places=True)}),
+    "action_indexes_set": (
+        {"env": Largest, "steps": 40_000, "network": canter.Network(pointer="")},
+        {"env": partial(Largest, places=True)},
+    ),
     "updates_too_large": (
         {"env": "CartPole-v1", **ppo(learning_rate=0.3)},
         {**ppo(learning_rate=0.03), "least": 100},

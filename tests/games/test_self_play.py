@@ -9,13 +9,13 @@ import pettingzoo
 import pytest
 import toy_games
 from gymnasium import spaces
-from toy_games import Kuhn, Nim, RockPaysDouble, exploitability
+from toy_games import InARow, Kuhn, Nim, RockPaysDouble, exploitability
 
 import canter
-from canter.choose.games import GameWatch
 from canter.cli.main import _run
 from canter.cli.play import _as_text
 from canter.data.batch import Episode
+from canter.extensions.league import League
 from canter.learn.sources.experience import divide
 from canter.learn.sources.turns import alternating
 from canter.score.rating import points, rating_against
@@ -25,26 +25,48 @@ QUICK = canter.PPO(rollout_steps=64, minibatch_size=64, epochs=2, learning_rate=
 SMALL = {"num_envs": 8, "workers": 0, "network": canter.Network(hidden=(32,))}
 
 
-def seen_in(env):
-    with canter.Collector(env, num_envs=16, workers=0) as collector:
-        run = canter.Run(env=env, algorithm=canter.PPO(), num_envs=16)
-        batches = collector.collect(64)
-    return {name: one.value for name, one in GameWatch().after_round(run, np.ravel([batches]).tolist()).items()}
+def pool_of(trainer):
+    return trainer._runner.extension(League).pool
+
+
+def seen_in(env, **settings):
+    with canter.Trainer(env, canter.PPO(rollout_steps=2, epochs=1), **SMALL | settings) as trainer:
+        choices = trainer.train(1).choices
+    return {name: choices[name].value for name in ("self_play", "game", "negamax") if name in choices}
 
 
 @pytest.mark.parametrize(
     ("env", "seen"),
     [
-        ("classic/tictactoe-v3", {"self_play": True, "game": "open", "negamax": True}),
-        (partial(Nim, pays_on_the_way=True), {"self_play": True, "game": "open"}),
-        (partial(Nim, is_blind=True), {"self_play": True, "game": "hidden"}),
-        (Kuhn, {"self_play": True, "game": "hidden"}),
-        (RockPaysDouble, {"self_play": True, "game": "hidden"}),
+        ("classic/tictactoe-v3", {"self_play": True, "game": "perfect", "negamax": True}),
+        (partial(Nim, pays_on_the_way=True), {"self_play": True, "game": "perfect", "negamax": False}),
+        (partial(Nim, is_blind=True), {"self_play": True, "game": "imperfect", "negamax": False}),
+        (Kuhn, {"self_play": True, "game": "imperfect", "negamax": False}),
+        (RockPaysDouble, {"self_play": True, "game": "imperfect", "negamax": False}),
         (toy_games.Weather, {"self_play": False}),
+        (partial(InARow, 15, 5), {"self_play": True, "game": "perfect", "negamax": True}),
+        (partial(InARow, pays=(1, 0)), {"self_play": True, "game": "perfect", "negamax": False}),
+        (partial(InARow, toll=0.01), {"self_play": True, "game": "perfect", "negamax": False}),
+        (partial(InARow, slips=0.2), {"self_play": True, "game": "imperfect", "negamax": False}),
+        (partial(InARow, pays=(1, 1)), {"self_play": False}),
     ],
 )
 def test_the_kind_of_game_is_seen_in_random_play(env, seen):
     assert seen_in(env) == seen
+
+
+def test_the_user_can_say_which_kind_of_game_it_is():
+    assert seen_in(partial(InARow, slips=0.2), game="perfect") == {"self_play": True, "negamax": True}
+    assert seen_in(InARow, game="imperfect") == {"self_play": True, "negamax": False}
+    with pytest.raises(canter.UsageError, match="'perfect'"):
+        canter.Trainer(InARow, game="open", workers=0)
+
+
+def test_a_game_is_trained_with_the_minibatch_that_is_reported():
+    with canter.Trainer(Kuhn, workers=0) as trainer:
+        summary, ppo = trainer.train(1), trainer.settings.algorithm
+    assert summary.choices["minibatch_size"].value == ppo.minibatch_size == 1024
+    assert summary.metrics["updates"] == pytest.approx(ppo.epochs * summary.agent_steps / 1024, abs=ppo.epochs)
 
 
 def test_with_true_values_each_move_is_judged_by_the_position_that_it_leaves():
@@ -81,12 +103,12 @@ def league(tmp_path_factory):
 
 def test_a_league_keeps_a_bounded_pool_rates_its_progress_and_resumes_with_both(league, tmp_path):
     trainer, out = league
-    pool, ratings = trainer._parts.scores.past_selves, [row["rating"] for row in read_table(out / "metrics.csv")]
+    pool, ratings = pool_of(trainer), [row["rating"] for row in read_table(out / "metrics.csv")]
     assert (len(pool), set(trainer.policies)) == (8, {"default", *pool})
     assert float(ratings[-1]) > float(ratings[1]) + 100
     assert len({record["points"] for record in pool.values()}) > 2  # They have been played against.
     with canter.load(out, Nim, workers=0, out=tmp_path) as loaded:
-        assert (loaded._parts.scores.past_selves, loaded.settings.game) == (pool, "open")
+        assert (pool_of(loaded), loaded.settings.game) == (pool, "perfect")
         assert loaded.train(1024).metrics["rating"] > float(ratings[1])
     _run("report", [str(out)])
     assert "Rating, where random play is 0" in (out / "report.html").read_text()
@@ -195,10 +217,10 @@ def test_a_league_that_canter_chose_is_scored_against_random_play_and_takes_a_ce
 
 
 def test_a_past_self_that_evaluations_need_stays_and_none_gets_a_stale_rating(league):
-    pool = league[0]._parts.scores.past_selves
+    pool = pool_of(league[0])
     easiest = max(pool, key=lambda name: pool[name]["points"])
     with canter.load(league[1], Nim, workers=0, out=None, eval_lineup={"b": easiest}, total_steps=20_000) as trainer:
         assert math.isnan(trainer.train(8000).metrics["rating"])
-        now = trainer._parts.scores.past_selves
+        now = pool_of(trainer)
     assert easiest in now
     assert {now[name]["rating"] for name in now.keys() - pool.keys()} == {None}

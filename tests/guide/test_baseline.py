@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import canter
 from canter.cli.main import _run
+from canter.extensions.demonstrations import Demonstrations
 from canter.score.verdicts import Difference
 
 TINY = canter.PPO(rollout_steps=8, minibatch_size=16, epochs=1)
@@ -70,8 +71,7 @@ def test_a_rule_with_state_starts_each_episode_afresh_as_a_baseline_and_as_a_tea
     envs = [lambda: toys.Echo(lag=None, length=5) for _ in range(3)]
     with canter.Trainer(envs, TINY, workers=0, baseline=rule, demonstrations=rule, total_steps=10) as trainer:
         assert trainer.evaluate(9).baseline.returns == [5] * 9
-        trainer._parts.teaching.record(trainer.settings, trainer._policies, 0, None, {})
-        assert set(trainer._parts.teaching.dataset.returns) == {5}
+        assert set(Demonstrations(trainer._runner).get(2000, None).returns) == {5}
 
 
 def test_a_rules_own_generator_does_not_repeat_itself_in_each_episode():

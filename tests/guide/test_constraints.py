@@ -16,10 +16,11 @@ from hypothesis import strategies as st
 import canter
 from canter.cli.main import _run
 from canter.data.constraints import Constraint
-from canter.data.outcomes import Outcome
+from canter.data.outcomes import Outcome, shortfall
+from canter.extensions.constraints import Constraints
+from canter.extensions.credit import Credit
+from canter.score.objective import Objective
 from canter.store.folder import read_json, read_table
-from canter.train.clock import Scores
-from canter.train.credit import Credit
 
 TINY = canter.PPO(rollout_steps=7, minibatch_size=16, epochs=1)
 
@@ -86,10 +87,10 @@ def test_totals_are_exact_across_rounds_in_training_and_in_evaluation(tmp_path):
     assert [outcome.value for outcome in cut.constraints.values()] == [10, 2.5, 4]
     assert [finding.kind for finding in summary.findings] == ["limit_not_kept"]
     assert read_table(tmp_path / "metrics.csv")[-1]["info/sum(step)"] == "55"
-    with canter.load(tmp_path, Throttle, workers=0, out=None) as apart:  # It lacks the best, and so its figures.
-        assert apart._parts.scores.best_return is None
+    with canter.load(tmp_path, Throttle, workers=0, out=None) as apart:
+        assert apart.best_policy.constraints == summary.constraints
     with canter.load(tmp_path, Throttle, workers=0) as loaded:
-        assert loaded._parts.limits.pay == trainer._parts.limits.pay
+        assert loaded._runner.extension(Constraints).penalties == trainer._runner.extension(Constraints).penalties
         loaded.train(1)
     assert [finding["kind"] for finding in read_json(tmp_path / "findings.json")] == ["limit_not_kept"]
     _run("report", [str(tmp_path)])
@@ -105,12 +106,12 @@ def test_a_key_that_the_env_does_not_give_is_named(text, said):
 
 
 def test_the_best_policy_keeps_the_limit_by_more_than_the_noise_or_else_comes_nearest():
-    run, scores = canter.Run(env="CartPole-v1", constraints=["x <= 10"]), Scores()
+    objective, standings = Objective(canter.Run(env="CartPole-v1", constraints=["x <= 10"])), []
 
     def is_best(score, value, error):
-        return scores.count_score(
-            run, score, {"x <= 10": Outcome(value, False, error, "not shown", 20)}, is_evaluated=True
-        )
+        outcomes = {"x <= 10": Outcome(value, False, error, "not shown", 20)}
+        standings.append(objective.standing(score, *shortfall(objective.run.limits, outcomes)))
+        return max(standings) is standings[-1]
 
     assert [is_best(9, 14, 0), is_best(1, 12, 0), is_best(99, 13, 0)] == [True, True, False]
     assert [is_best(0, 7, 1), is_best(50, 9, 1), is_best(5, 9, 0.4), is_best(4, 1, 0)] == [True, False, True, False]

@@ -14,7 +14,8 @@ from hypothesis import given
 
 import canter
 from canter.cli.main import _run
-from canter.learn.sources.demonstrations import as_experience
+from canter.extensions.demonstrations import Demonstrations
+from canter.learn.sources.recorded import as_experience
 from canter.store.folder import read_table
 
 
@@ -200,5 +201,4 @@ def test_a_run_that_was_stored_before_it_began_asks_for_its_teacher(tmp_path):
 def test_a_teacher_plays_until_episodes_end_in_a_wide_batched_env():
     env = partial(gymnasium.make_vec, "CartPole-v1", 256, "vector_entry_point")
     with canter.Trainer(env, demonstrations=lambda obs, mask: 0, workers=0, total_steps=1000) as trainer:
-        trainer._parts.teaching.record(trainer.settings, trainer._policies, 0, None, {})
-        assert len(trainer._parts.teaching.dataset.returns) > 256
+        assert len(Demonstrations(trainer._runner).get(2000, None).returns) > 256

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import canter
 from canter.collect.fixed_players import Script
 from canter.data.ragged import arrays_of
-from canter.logs.steps import Steps
+from canter.datasets.steps import Steps
 from canter.score.evaluator import Evaluator
 
 SPACES = spaces.Box(-10, 2000, (2,)), spaces.Discrete(3, start=-1)

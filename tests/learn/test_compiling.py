@@ -85,4 +85,4 @@ def test_workers_start_before_jax_is_imported():
 )
 def test_only_an_off_policy_run_whose_workers_act_overlaps_by_default(algorithm, settings, overlaps):
     with canter.Trainer(toys.Counter, algorithm(), num_envs=1, **settings) as trainer:
-        assert trainer._parts.envs.overlaps is overlaps
+        assert trainer._runner.rollouts.overlaps is overlaps

@@ -9,7 +9,7 @@ import pytest
 import toy_games
 import toys
 from gymnasium import spaces
-from helpers import assert_same
+from helpers import assert_same, planned
 
 import canter
 from canter.data.timings import Timings
@@ -55,7 +55,7 @@ def test_an_update_on_two_devices_equals_that_on_one(env, algorithm, settings, m
     results = []
     for device, is_split in (("cpu", False), ("cpu:0,1", True)):
         with canter.Trainer(env, algorithm, device=device, workers=0, eval_every=0, **settings) as trainer:
-            [population], [name, *_] = trainer._policies.populations, trainer.policies
+            [population], [name, *_] = planned(trainer)._policies.populations, trainer.policies
             before = population.weights(name, 0.0)
             metrics = trainer.train(1).metrics
         results.append((population.weights(name, 0.0), list(metrics.values())))
@@ -108,9 +108,9 @@ def test_stacked_policies_draw_from_replays_on_the_device(monkeypatch):
     results = []
     for chunk in (1, 16):
         with canter.Trainer(partial(toy_games.CartPoles, 3), DQN, policy_for=str, workers=0) as trainer:
-            [population] = trainer._policies.populations
+            [population] = planned(trainer, 40)._policies.populations
             update, devices = population.learner.update, jax.devices()[:1]
-            population.compiled = compiled.Compiled(update, devices, Timings(), Work(0), chunk=chunk)
+            population.compiled = compiled.Compiled(update, devices, Work(0), chunk=chunk)
             trainer.train(40)
             results.append(population.weights("cart_2", 0.0))
     np.testing.assert_allclose(*results, atol=1e-5)
@@ -118,10 +118,12 @@ def test_stacked_policies_draw_from_replays_on_the_device(monkeypatch):
 
 @pytest.mark.parametrize(("policies", "stacked"), [(1, 1), (2, 2), (5, 8), (40, 16)])
 def test_few_policies_are_not_padded_to_many(policies, stacked):
-    add = compiled.Compiled(lambda state, job: (state, job.sum()), jax.devices()[:1], Timings(), Work(0), chunk=16)
-    results = add([{"own": np.full(2, k)} for k in range(policies)], [np.full(3, k) for k in range(policies)])
+    add = compiled.Compiled(lambda state, job: (state, job.sum()), jax.devices()[:1], Work(0), chunk=16)
+    results = add(
+        [{"own": np.full(2, k)} for k in range(policies)], [np.full(3, k) for k in range(policies)], Timings()
+    )
     assert [(state["own"][0], total) for state, total in results] == [(k, 3 * k) for k in range(policies)]
-    assert [chunk for _, chunk in add._programs] == [stacked]
+    assert [chunk for _, chunk, _ in add._programs] == [stacked]
 
 
 @pytest.mark.parametrize(

@@ -228,7 +228,7 @@ def test_an_evaluations_actions_do_not_repeat_the_envs_own_random_numbers():
 def test_her_does_without_a_compute_terminated_that_is_only_a_stub():
     stub = type("Stub", (toy_goals.Walk,), {"compute_terminated": lambda *_: toys.throw(NotImplementedError())})
     with canter.Trainer(stub, dataclasses.replace(IDLE, her=4), workers=0) as trainer:
-        assert trainer.policies.populations[0]._hindsight._terminated is None
+        assert trainer._policies.populations[0]._hindsight._terminated is None
 
 
 @pytest.mark.slow
@@ -294,9 +294,9 @@ def test_copies_of_a_module_are_traced_once_and_each_follows_any_optimiser():
 
     calls = []
     with canter.Trainer("CartPole-v1", Extra(warmup_steps=0, updates=1, rollout_steps=4), **TINY) as trainer:
-        state, optimizer = trainer.policies.state("default"), trainer.policies.populations[0].learner.optimizers["more"]
-        before = optimizer.host_params(state.arrays)
+        optimizer = trainer._policies.populations[0].learner.optimizers["more"]
+        before = optimizer.host_params(trainer._policies.state("default").arrays)
         trainer.train(1)
     assert calls == [(64, 4)] * 2  # Once to check it, and once to compile it.
-    for name, after in optimizer.host_params(state.arrays).items():
+    for name, after in optimizer.host_params(trainer._policies.state("default").arrays).items():
         np.testing.assert_allclose(after, before[name] / (2 if name.endswith("value") else 1), rtol=1e-5)

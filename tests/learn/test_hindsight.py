@@ -15,10 +15,12 @@ from canter.learn.sources.hindsight import ACHIEVED, DESIRED
 
 def walked(rollout_steps, buffer_size, steps=90, **options):
     """A replay of walks, and what relabels it. The run never leaves its warm-up."""
-    dqn = canter.DQN(her=4, rollout_steps=rollout_steps, buffer_size=buffer_size, warmup_steps=10**6)
+    dqn = canter.DQN(
+        her=4, rollout_steps=rollout_steps, buffer_size=buffer_size, warmup_steps=10**6, gamma=0.9, n_steps=5
+    )
     with canter.Trainer(Walk, dqn, workers=0, **options) as trainer:
         trainer.train(steps)
-    return trainer.policies.state("default").source.buffer, trainer.policies.populations[0]._hindsight
+    return trainer._policies.state("default").source.buffer, trainer._policies.populations[0]._hindsight
 
 
 @settings(max_examples=8)
@@ -43,7 +45,7 @@ def test_a_relabelled_transition_has_the_rewards_and_the_end_of_its_new_goal(rol
 def test_a_goal_is_drawn_evenly_from_the_rest_of_its_episode_also_after_loading(tmp_path):
     replay, _ = walked(4, 1000, num_envs=2, out=tmp_path)
     with canter.load(tmp_path, Walk, workers=0) as loaded:
-        for own in (replay, loaded.policies.state("default").source.buffer):
+        for own in (replay, loaded._policies.state("default").source.buffer):
             goals = own.following(ACHIEVED, own.later(np.random.default_rng(0), np.full(5000, 1)))
             counts = Counter(goals[:, 0].tolist())
             assert sorted(counts) == [102, 103, 104, 105, 106]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import toys
 from gymnasium import spaces
+from helpers import planned
 
 import canter
 
@@ -269,7 +270,9 @@ def test_sequence_length_divides_a_minibatch_into_more_and_shorter_sequences(seq
     algorithm = canter.PPO(rollout_steps=32, minibatch_size=64, sequence_length=sequence_length)
     with canter.Trainer("CartPole-v1", algorithm, network=canter.Network(memory=4), num_envs=4, workers=0) as trainer:
         jobs = []
-        monkeypatch.setattr(trainer._policies.populations[0], "_run", lambda own: jobs.extend(own["default"]) or {})
+        monkeypatch.setattr(
+            planned(trainer)._policies.populations[0], "_run", lambda own: jobs.extend(own["default"]) or {}
+        )
         trainer.train(1)
     places = jobs[0].windows.lines["minibatches"].places
     assert places.shape == (8 * 2, *shape)
@@ -278,11 +281,12 @@ def test_sequence_length_divides_a_minibatch_into_more_and_shorter_sequences(seq
 
 @pytest.mark.parametrize(
     ("warmup_steps", "total_steps", "first"),
-    [(None, 5_000, 1000), (None, 60_000, 3500), (None, 10**9, 10_000), (500, 10**9, 500)],
+    [(None, 5_000, 1000), (None, 60_000, 3000), (None, 10**9, 10_000), (500, 10**9, 500)],
 )
 def test_the_warm_up_grows_with_the_run_unless_it_is_set(warmup_steps, total_steps, first):
-    algorithm = canter.SAC(rollout_steps=500, updates=1, warmup_steps=warmup_steps)
-    with canter.Trainer("Pendulum-v1", algorithm, total_steps=total_steps, workers=0) as trainer:
+    algorithm = canter.SAC(rollout_steps=500, updates=1, warmup_steps=warmup_steps, gamma=0.99, n_steps=1)
+    network = canter.Network(frames=1)  # There is then no pilot, whose steps would count.
+    with canter.Trainer("Pendulum-v1", algorithm, network=network, total_steps=total_steps, workers=0) as trainer:
         assert trainer.train(20_000, lambda _, progress: not progress.metrics).steps == first
 
 

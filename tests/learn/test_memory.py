@@ -18,7 +18,7 @@ from canter.learn.backend.jax_ops import Lines
 from canter.learn.interface.batches import Rows
 from canter.learn.sources.buffer import ReplayBuffer
 from canter.learn.sources.histories import draw_stretches
-from canter.learn.sources.source import Pay
+from canter.learn.sources.source import RewardShaping
 from canter.nets.frames import Frames
 
 MIXED = spaces.Dict(
@@ -110,11 +110,11 @@ def test_an_off_policy_loss_sees_the_values_that_acting_with_memory_gives():
     for count in range(6):
         values, memory = forward({"obs": np.float32([[count]]), "memory": memory})
         acted.append(values[0])
-    windows = next(state.source.draw(state.rng, population.learner.algorithm, Pay(), ()))
+    windows = next(state.source.draw(state.rng, population.learner.algorithm, RewardShaping(), ()))
     windows = windows._replace(lines={name: Lines.of(windows.inputs, at) for name, at in windows.lines.items()})
     windows = jax.tree.map(jax.numpy.asarray, windows)
     nets = population.learner._nets(state.arrays, state.statistics)
-    batch = algorithm._read(nets, windows, Rows())[0](0)
+    batch = algorithm.read_minibatches(nets, windows, Rows())[0](0)
     for obs in (batch.obs, batch.next_obs):
         np.testing.assert_allclose(nets.q(obs), np.array(acted)[np.int32(obs["obs"][:, 0])], atol=1e-5)
 

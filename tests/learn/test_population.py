@@ -6,13 +6,14 @@ import pytest
 import toy_games
 import toys
 from gymnasium import spaces
-from helpers import assert_same
+from helpers import assert_same, planned
 
 import canter
 from canter.data.timings import Timings
 from canter.learn.backend.compiled import Compiled
 from canter.learn.backend.options import Work
 from canter.learn.population import Population
+from canter.learn.terms import Terms
 
 QUICK = canter.PPO(rollout_steps=24, minibatch_size=16, epochs=2)
 
@@ -22,32 +23,32 @@ def test_a_policy_gets_the_same_update_in_a_population_as_alone(chunk):
     with canter.Trainer(
         partial(toy_games.CartPoles, 5), QUICK, num_envs=2, workers=0, policy_for=str, normalize=True
     ) as trainer:
-        trainer._parts.envs._send_weights()
+        trainer._runner.rollouts.send_weights()
         [batch], [crowd], [ids] = (
-            trainer._parts.envs.sampler.sample(60),
+            trainer._runner.rollouts.sampler.sample(60),
             trainer._policies.populations,
-            trainer._parts.envs.sampler.policy_ids,
+            trainer._runner.rollouts.sampler.policy_ids,
         )
         devices = jax.devices()[:1]
     assert len(set(batch.active.sum(0))) > 2  # They have played unevenly.
-    crowd.compiled = Compiled(crowd.learner.update, devices, Timings(), Work(0), chunk=chunk)
-    crowd.learn(batch, ids, 0.0)
+    crowd.compiled = Compiled(crowd.learner.update, devices, Work(0), chunk=chunk)
+    crowd.learn(batch, ids, 0.0, Terms())
     algorithm = trainer.settings.algorithm
     alone = Population(
         algorithm, crowd.model, batch.group, 2, seed=0, clip_rewards=False, devices=devices, timings=Timings()
     )
     alone.add("cart_3")
     before = alone.weights("cart_3", 0.0)
-    alone.learn(batch, {"cart_3": ids["cart_3"]}, 0.0)
+    alone.learn(batch, {"cart_3": ids["cart_3"]}, 0.0, Terms())
     assert abs(alone.weights("cart_3", 0.0) - before).max() > 1e-3
     np.testing.assert_allclose(alone.weights("cart_3", 0.0), crowd.weights("cart_3", 0.0), atol=2e-5)
     assert alone.states["cart_3"].arrays["params/0/count"] == crowd.states["cart_3"].arrays["params/0/count"]
 
 
 def test_sizes_that_grow_a_hundredfold_compile_at_most_eight_times():
-    compiled = Compiled(lambda state, job: (state, job.sum()), jax.devices()[:1], Timings(), Work(0))
+    compiled = Compiled(lambda state, job: (state, job.sum()), jax.devices()[:1], Work(0))
     for rows in np.geomspace(2000, 200_000, 60).astype(int):
-        assert compiled([{}], [np.ones(rows)])[0][1] == rows
+        assert compiled([{}], [np.ones(rows)], Timings())[0][1] == rows
     assert compiled.compiles <= 8
 
 
@@ -140,7 +141,7 @@ def test_adding_200_policies_one_at_a_time_compiles_little_and_resends_only_what
     with canter.Trainer(
         toy_games.Turns, QUICK, num_envs=2, matchmaker=matchmaker, network=canter.Network(hidden=(8,))
     ) as trainer:
-        sent, [population] = trainer._parts.envs.sampler._policies, trainer._policies.populations
+        sent, [population] = planned(trainer)._runner.rollouts.sampler._policies, trainer._policies.populations
         for number in range(200):
             names.append(f"p{number}")
             trainer.add_policy(names[-1])

@@ -97,7 +97,7 @@ def test_structure_that_the_spaces_do_not_have_is_refused(obs, action, settings,
 def test_the_critic_has_sizes_of_its_own():
     network = canter.Network(hidden=(8,), critic_hidden=(16, 24), activation="silu")
     with canter.Trainer("Pendulum-v1", canter.SAC(), network=network, workers=0) as trainer:
-        shapes = {name: own.packing.shapes for name, own in trainer.policies.populations[0].learner.optimizers.items()}
+        shapes = {name: own.packing.shapes for name, own in trainer._policies.populations[0].learner.optimizers.items()}
     assert (shapes["actor"]["actor/out/w"], shapes["critics"]["critic/1/1/w"]) == ((8, 2), (16, 24))
 
 
@@ -106,7 +106,7 @@ def test_a_replay_of_graphs_is_stored_and_comes_back(tmp_path):
     with canter.Trainer(neighbours, dqn, network=network, workers=0, out=tmp_path) as trainer:
         trainer.train(64)
     with canter.load(tmp_path, neighbours, workers=0) as loaded:
-        ours, theirs = (one.policies.state("default").source.buffer for one in (trainer, loaded))
+        ours, theirs = (one._policies.state("default").source.buffer for one in (trainer, loaded))
     drawn = [replay.draw(np.random.default_rng(0), 20, 1).inputs["obs"] for replay in (ours, theirs)]
     for one, other in zip(*drawn, strict=True):
         assert (one.nodes.tolist(), one.edge_links.tolist()) == (other.nodes.tolist(), other.edge_links.tolist())

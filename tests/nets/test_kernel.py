@@ -97,7 +97,7 @@ def test_a_population_plays_the_same_games_with_and_without_it(monkeypatch):
         options = {"num_envs": 3, "workers": 0, "policy_for": str, "matchmaker": matchmaker}
         with canter.Trainer("mpe/simple_spread-v4", algorithm, **options) as trainer:
             trainer.train(360, lambda _, progress: episodes.extend(progress.episodes))
-            used = trainer._parts.envs.sampler._runner.loop.actors[0]._native
+            used = trainer._runner.rollouts.sampler._runner.loop.actors[0]._native
         return [(episode.policies, episode.returns) for episode in episodes], bool(used)
 
     ours, used = play()

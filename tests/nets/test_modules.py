@@ -239,7 +239,7 @@ def test_a_module_starts_from_its_weights_trains_those_not_frozen_and_resumes_wi
         trainer.train(128)
         trained = encoder.trained(trainer.policy)
         assert trainer.act_in == "workers"
-        assert trainer._parts.envs.pool.visit(lambda env: env.unwrapped.frameworks(), {0: ()}, "") == [[]]
+        assert trainer._resources.envs.pool.visit(lambda env: env.unwrapped.frameworks(), {0: ()}, "") == [[]]
     assert torch.equal(trained[0].weight, module[0].weight)
     assert not torch.equal(trained[2].weight, module[2].weight)
     with canter.load(tmp_path, env, encoder=(again := canter.from_torch(make())), workers=0) as loaded:
@@ -368,4 +368,4 @@ def test_workers_that_act_for_a_flax_module_keep_jax_on_the_cpu(monkeypatch):
     network = canter.Network(encoder=canter.from_flax(linen.Dense(2)))
     with canter.Trainer("CartPole-v1", network=network, num_envs=1, workers=1) as trainer:
         trainer.evaluate(1)
-        assert trainer._parts.evaluator._pool.visit(platforms, {0: ()}, "") == ["cpu"]
+        assert trainer._resources.evaluator._pool.visit(platforms, {0: ()}, "") == ["cpu"]

@@ -12,6 +12,7 @@ from gymnasium import spaces
 import canter
 from canter.collect.fixed_players import Script
 from canter.score.evaluator import Evaluator
+from canter.score.objective import Objective
 from canter.score.verdicts import Difference
 
 DRAWS, MOST_FALSE, LEAST_POWER = 400, 0.085, 0.8
@@ -70,7 +71,7 @@ def shares_of_verdicts(env, episodes):
     players, baseline = evaluator.alone(Script("one", lambda obs, mask: 1)), Script("zero", lambda obs, mask: 0)
     for seed in range(DRAWS):
         evaluator.run = dataclasses.replace(run, seed=seed)
-        ours = evaluator.score(players, episodes, baseline=baseline)
+        ours = Objective(run).evaluate(evaluator, players, episodes, baseline=baseline)
         counts.update((text, outcome.verdict) for text, outcome in ours.constraints.items())
         counts.update([("return", ours.versus_baseline.verdict), ("is_paired", ours.versus_baseline.is_paired)])
         for key in [*EQUAL, "gain"]:

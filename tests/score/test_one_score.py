@@ -85,7 +85,7 @@ def test_only_players_that_learn_count_in_training_in_any_lineup_and_in_the_comm
         summary = trainer.train(24)
         scores = [trainer.evaluate(1, lineup=one) for one in (None, lineup)]
         nobody_learns = trainer.evaluate(
-            1, lineup=dict.fromkeys(trainer.policies.default_lineup, "random") | {"leaver": "old"}
+            1, lineup=dict.fromkeys(trainer._policies.default_lineup, "random") | {"leaver": "old"}
         )
         trainer.save("run")
     assert [summary.mean_return, *(score.mean for score in scores), evaluate(f"--env {env}")["mean"]] == [21] * 4

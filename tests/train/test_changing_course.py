@@ -62,7 +62,7 @@ def test_a_new_run_starts_from_the_weights_and_normaliser_but_not_the_optimiser_
         assert_same(new.policy.params, old.policy.params)
         stored = Checkpoint(new.save(tmp_path / "new"))
     assert (new.steps, stored.tensor("policies/0/state/params/0/count")) == (0, 0)
-    np.testing.assert_array_equal(*(one.policies.state("default").arrays["params"] for one in (old, new)))
+    np.testing.assert_array_equal(*(one._policies.state("default").arrays["params"] for one in (old, new)))
     assert (stored.header["algorithm"]["settings"]["gamma"], stored.header["network"]["activation"]) == (0.9, "relu")
     for wrong, told in [({"network": canter.Network()}, "activation='relu'"), ({"algorithm": IDLE}, "other outputs")]:
         with pytest.raises(canter.UsageError, match=told):

@@ -88,7 +88,7 @@ def test_ctrl_c_while_an_overlapping_learner_works_saves_the_whole_round(tmp_pat
         return metrics
 
     monkeypatch.setattr(PolicyMap, "learn", interrupted)
-    with canter.Trainer(toys.Counter, canter.DQN(rollout_steps=4), out=tmp_path) as trainer:
+    with canter.Trainer(toys.Counter, canter.DQN(rollout_steps=4, warmup_steps=0), out=tmp_path) as trainer:
         with pytest.raises(KeyboardInterrupt):
             trainer.train(40)
         assert steps_in(tmp_path) == trainer.steps == trainer._policies.state("default").transitions == 4
@@ -125,7 +125,7 @@ def test_no_sequence_of_calls_loses_or_changes_a_setting_a_counter_or_an_update(
         return (
             json.dumps(kept).replace(f'"{__name__}:Fused"', "null"),  # It is loaded by its name or as a class.
             json.dumps([header["counters"], header["policies"]]),
-            safetensors.numpy.load_file(Checkpoint(path).path),
+            {key: one for key, one in safetensors.numpy.load_file(Checkpoint(path).path).items() if key[:5] != "best/"},
         )
 
     def now():
@@ -141,7 +141,7 @@ def test_no_sequence_of_calls_loses_or_changes_a_setting_a_counter_or_an_update(
         trainer = canter.Trainer(
             Fused, algorithm, out=f"{folder}/run", eval_every=16, eval_episodes=1, seed=3, **options, **ONE
         )
-        rounds, first = 0, now()
+        rounds, first = 0, None
         for action in ["train", *actions]:
             before = now()
             if action == "train":
@@ -166,7 +166,7 @@ def test_no_sequence_of_calls_loses_or_changes_a_setting_a_counter_or_an_update(
             assert_same(after := now(), stored(f"{folder}/run"))
             if action not in ("train", "callback"):
                 assert_same(after[1:], before[1:])
-            assert after[0] == first[0]
+            assert after[0] == (first := first or after)[0]
             assert trainer.steps == 8 * rounds == json.loads(after[1])[1][0]["transitions"]
             assert after[2]["policies/0/state/params/0/count"] == rounds * (1 if algorithm is QUICK else 2)
             assert len(Path(folder, "run/metrics.csv").read_text().splitlines()) == 1 + rounds
@@ -324,7 +324,6 @@ def shorter(length):
     return lambda: toys.Counter(length)
 
 
-@pytest.mark.parametrize("eval_every", [None, 8])
 @pytest.mark.parametrize(
     ("easy", "hard"),
     [
@@ -333,10 +332,8 @@ def shorter(length):
         ({"env": shorter(4)}, {"env": shorter(2)}),
     ],
 )
-def test_a_run_continued_on_a_harder_env_does_not_inherit_the_best_score(easy, hard, eval_every, tmp_path):
-    with canter.Trainer(
-        algorithm=QUICK, out=tmp_path, eval_every=eval_every, eval_episodes=1, **easy, **ONE
-    ) as trainer:
+def test_a_run_continued_on_a_harder_env_does_not_inherit_the_best_score(easy, hard, tmp_path):
+    with canter.Trainer(algorithm=QUICK, out=tmp_path, eval_every=8, eval_episodes=1, **easy, **ONE) as trainer:
         trainer.train(8)
     with warnings.catch_warnings(action="error"), canter.load(tmp_path, workers=0, **easy) as same:
         same.save(tmp_path / "same.safetensors")
@@ -345,17 +342,14 @@ def test_a_run_continued_on_a_harder_env_does_not_inherit_the_best_score(easy, h
         pytest.warns(RuntimeWarning, match="is now best-earlier-1"),
     ):
         loaded.train(8)
-    bests = [
-        Checkpoint(tmp_path / f"{name}.safetensors").header["counters"]["best_return"]
-        for name in ("same", "best-earlier-1", "best")
-    ]
-    assert (bests, steps_in(tmp_path / "best.safetensors")) == ([10, 10, 3], 16)
+    bests = [Checkpoint(tmp_path / "same.safetensors").best(), Checkpoint(tmp_path / "best-earlier-1.safetensors")]
+    assert ([best.steps for best in bests], steps_in(tmp_path / "best.safetensors")) == ([8, 8], 16)
 
 
 def test_factories_of_one_name_in_two_files_are_two_envs(tmp_path):
     for name, length in (("easy", 4), ("hard", 2)):
         (tmp_path / f"{name}.py").write_text(f"import toys\n\ndef make():\n    return toys.Counter({length})\n")
-    with canter.Trainer(f"{tmp_path}/easy.py:make", QUICK, out=tmp_path / "run", **ONE) as trainer:
+    with canter.Trainer(f"{tmp_path}/easy.py:make", QUICK, out=tmp_path / "run", eval_every=8, **ONE) as trainer:
         trainer.train(8)
     with canter.load(tmp_path / "run", f"{tmp_path}/hard.py:make", workers=0) as loaded:
         with pytest.warns(RuntimeWarning, match="is now best-earlier-1"):
@@ -373,7 +367,9 @@ def test_an_env_may_hold_what_refuses_to_be_looked_at():
 
 def test_a_policys_name_stays_text_in_a_spreadsheet_and_loses_no_row(tmp_path):
     names = {"player_1": "=1+1", "player_2": 'x\n99999,"y'}
-    with canter.Trainer("classic/tictactoe-v3", QUICK, out=tmp_path, policy_for=names.get, **ONE) as trainer:
+    with canter.Trainer(
+        "classic/tictactoe-v3", QUICK, out=tmp_path, policy_for=names.get, self_play=False, **ONE
+    ) as trainer:
         trainer.train(16), trainer.train(16)
     with (tmp_path / "policies.csv").open(newline="") as file:
         assert [row["policy"] for row in csv.DictReader(file)] == ["'=1+1", names["player_2"]] * 4

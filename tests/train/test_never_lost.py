@@ -1,6 +1,7 @@
 """A run is never lost, rolled back or taken for another, and nor is anything else that canter writes."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import random
@@ -25,7 +26,7 @@ from canter.store.checkpoint import Checkpoint
 from canter.store.folder import read_table
 from canter.workers import backend
 
-IDLE = canter.DQN(rollout_steps=6, warmup_steps=10**6, buffer_size=1000)
+IDLE = canter.DQN(rollout_steps=6, warmup_steps=10**6, buffer_size=1000, gamma=0.9, n_steps=1)
 FLAGS = "--algo dqn --rollout-steps 6 --warmup-steps 1e6 --buffer-size 1000 --workers 0 --eval-episodes 1"
 
 
@@ -66,14 +67,10 @@ def steps_learnt_from(file):
     return set(checkpoint.tensor("policies/0/replay/inputs/obs/0").ravel().tolist()) if has_replay else set()
 
 
-def best_scores(folder):
-    """For each way of scoring, the best that the folder still holds."""
-    scores = {}
-    for file in Path(folder).glob("best*.safetensors"):
-        header = Checkpoint(file).header
-        way = header["settings"]["eval_episodes"]
-        scores[way] = max(scores.get(way, -np.inf), header["counters"]["best_return"])
-    return scores
+def latest_best(folder):
+    """The step count of the last best policy that an evaluation chose. Each has beaten those before it."""
+    bests = map(Checkpoint, Path(folder).glob("best*.safetensors"))
+    return max((best.steps for best in bests if best.header["is_best"]), default=0)
 
 
 @pytest.mark.filterwarnings("ignore:The env or the way of scoring", "ignore:run.json is only a record")
@@ -90,13 +87,14 @@ def test_whatever_is_done_with_a_run_no_finished_step_and_no_best_policy_is_lost
 
     def after_round(trainer, progress):
         if progress.evaluation:  # By now the best has been saved.
-            bests, way = held_bests.setdefault(str(trainer.settings.out), {}), trainer.settings.eval_episodes
-            bests[way] = max(bests.get(way, -np.inf), progress.evaluation.mean)
+            held_bests[str(trainer.settings.out)] = trainer.best_steps
         Tagged.score = rng.random()
 
     monkeypatch.setattr(files, "_replace", replace_unless_killed)
     options = {"eval_every": 12, "eval_episodes": 1, "checkpoint_every": 18, "total_steps": 1000}
-    trainers = [canter.Trainer(Tagged, IDLE, out="a", workers=0, network=canter.Network(hidden=(2,)), **options)]
+    trainers = [
+        canter.Trainer(Tagged, IDLE, out="a", workers=0, network=canter.Network(hidden=(2,), frames=1), **options)
+    ]
     trainers[0].train(6, after_round)
     for _ in range(30):
         action = rng.choice(["train", "train", "train", "kill", "load", "branch", "best", "change", "save"])
@@ -104,8 +102,10 @@ def test_whatever_is_done_with_a_run_no_finished_step_and_no_best_policy_is_lost
         folder, other = rng.choice(folders), rng.choice("abc")
         try:
             if action == "train":
-                trainer.train(rng.choice([6, 18, 30]), after_round)
-                assert len(steps_learnt_from(trainer.settings.out)) == trainer.steps
+                source = trainer._policies.state("default").source  # A branch from a best checkpoint has none.
+                held = len(source.buffer) if source else 0
+                taken = trainer.train(rng.choice([6, 18, 30]), after_round).steps
+                assert len(steps_learnt_from(trainer.settings.out)) == held + taken
             elif action == "kill":
                 writes_left[0] = rng.randrange(6)
                 with contextlib.suppress(Killed):
@@ -127,12 +127,12 @@ def test_whatever_is_done_with_a_run_no_finished_step_and_no_best_policy_is_lost
         finally:
             writes_left[0] = np.inf
         for file in Path().glob("*/checkpoint.safetensors"):
-            name, learnt, bests = str(file.parent), steps_learnt_from(file), best_scores(file.parent)
+            name, learnt, best = str(file.parent), steps_learnt_from(file), latest_best(file.parent)
             if Path(name, "run.json").exists():
                 assert learnt >= held_steps.get(name, set()), action
                 held_steps[name] = learnt
-            assert all(bests[way] >= score - 1e-6 for way, score in held_bests.get(name, {}).items()), action
-            held_bests[name] = bests
+            assert best >= held_bests.get(name, 0), action
+            held_bests[name] = best
     assert 0 < refusals < 25
 
 
@@ -251,7 +251,7 @@ def test_best_toml_gives_the_run_that_was_tuned_or_says_what_it_lacks():
         kwargs,
         {"table": None},
         5,
-        tuning.algorithm,
+        dataclasses.replace(tuning.algorithm, warmup_steps=1000),
     )
     with pytest.warns(RuntimeWarning, match="cannot hold env_kwargs.table"):
         tuning = canter.tune(env, dqn, out="part", env_kwargs=kwargs | {"table": np.ones(2)}, **options)

@@ -14,8 +14,9 @@ from gymnasium import spaces
 from helpers import assert_same, script
 
 import canter
+from canter.plan.pilot import Budget
 from canter.store.checkpoint import Checkpoint
-from canter.train.budget import Budget
+from canter.train.budget import Countdown
 
 TINY = canter.PPO(rollout_steps=8, minibatch_size=16, epochs=1)
 SECRET = "made-up-key-123"
@@ -53,7 +54,7 @@ def test_a_mask_for_actions_that_are_partly_continuous_is_refused_by_name(tmp_pa
     ],
 )
 def test_a_checkpoint_is_due_after_a_tenth_of_the_budget_or_five_minutes(target, seconds, unsaved, is_due):
-    assert Budget(0, target, seconds).is_save_due(*unsaved, round_steps=100) == is_due
+    assert Countdown(Budget(target, seconds), 0).is_save_due(*unsaved, round_steps=100) == is_due
 
 
 def test_a_slow_run_is_saved_as_it_goes_and_the_clock_does_not_change_its_weights(tmp_path):

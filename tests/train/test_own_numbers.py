@@ -9,6 +9,7 @@ from functools import partial
 
 import gymnasium
 import pytest
+import toys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_games import Comings
 from toys import Ledger, throw
@@ -62,10 +63,12 @@ def test_a_key_that_never_comes_gets_one_warning_with_those_that_do():
 
 def test_the_best_checkpoint_is_chosen_by_a_key_and_set_attr_reaches_the_envs(tmp_path):
     levels = iter([5, 1, 1])
-    with canter.Trainer(Ledger, IDLE, best_by="profit", checkpoint_every=6, out=tmp_path, workers=0) as trainer:
-        trainer.train(18, lambda trainer, _: trainer.set_attr("level", next(levels)))
-        assert trainer.call("level") == (1,)
-    with canter.load(tmp_path / "best.safetensors", Ledger, workers=0) as best:
+    env = toys.toy(level=1, info=lambda self: {"profit": type(self).profit[0]}, profit=(profit := [1]))
+    with canter.Trainer(env, IDLE, best_by="profit", eval_every=6, out=tmp_path, workers=0) as trainer:
+        trainer.train(18, lambda *_: profit.__setitem__(0, next(levels)))
+        trainer.set_attr("level", 2)
+        assert trainer.call("level") == (2,)
+    with canter.load(tmp_path / "best.safetensors", env, workers=0) as best:
         assert best.steps == 12  # The returns are all equal, and by them it would be the last.
 
 

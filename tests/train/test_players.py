@@ -29,7 +29,7 @@ def test_a_script_plays_in_the_workers_is_not_learnt_from_and_is_passed_again(tm
         trainer.add_policy("first", script=first_free)
         seen = []
         trainer.train(80, lambda _, progress: seen.append(progress))
-        assert 36 < trainer.policies.state("default").transitions < 50
+        assert 36 < trainer._policies.state("default").transitions < 50
     episodes = [episode for progress in seen for episode in progress.episodes]
     assert {tuple(episode.policies.values()) for episode in episodes} == {("default", "first")}
     assert seen[-1].mean_return == pytest.approx(-seen[-1].by_policy["first"]["mean_return"])

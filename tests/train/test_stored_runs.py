@@ -14,6 +14,8 @@ import attention
 import numpy as np
 import pytest
 import safetensors.numpy
+import toy_games
+import toys
 from helpers import assert_same, script
 
 import canter
@@ -74,6 +76,30 @@ def test_runs_stored_in_each_format_open_whole_and_carry_on(run, tmp_path):
         "32",
         "48",
     ]
+
+
+@pytest.mark.parametrize(
+    ("feature", "again"),
+    [
+        ("constraints", {"env": toys.Ledger}),
+        ("imitation", {"demonstrations": lambda obs, mask: int(obs[2] + obs[3] > 0)}),
+        ("league", {"env": toy_games.Nim}),
+    ],
+)
+def test_the_state_that_format_5_kept_among_its_counters_reaches_its_extension(feature, again, tmp_path):
+    shutil.copytree((stored := STORED.parent / "features-of-format-5") / feature, tmp_path, dirs_exist_ok=True)
+    expected = json.loads((stored / "expected.json").read_text())[feature]
+    with canter.load(tmp_path, workers=0, **again) as trainer:
+        found = {"steps": trainer.steps, "best_steps": trainer.best_steps, "policies": list(trainer.policies)}
+        found["best_bias"] = trainer.best_policy.params["actor/out/b"].tolist()
+        [own] = [one for one in trainer._runner.extensions if one.name == feature]
+        value = own.penalties[0] if feature == "constraints" else own.weight if feature == "imitation" else own.rating
+        assert [value] == pytest.approx(list(expected.pop("metrics").values()))
+        assert found == expected
+        trainer.train(1)
+    with canter.load(tmp_path, workers=0, **again) as loaded:
+        assert (loaded.steps, loaded.best_steps) == (trainer.steps, trainer.best_steps)
+        assert Checkpoint(tmp_path).header["extensions"][feature]
 
 
 def test_resuming_drops_the_rows_that_came_after_the_checkpoint(tmp_path):

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 import toys
-from helpers import assert_same, script
+from helpers import assert_same, planned, script
 
 import canter
 
@@ -31,7 +31,7 @@ def test_runs_with_neighbouring_seeds_share_no_env():
     seeds = set()
     for seed in (0, 1):
         with canter.Trainer(toys.Counter, num_envs=8, workers=0, seed=seed) as trainer:
-            seeds.update(env.np_random_seed for env in trainer._parts.envs.pool.backend.worker.env_batch.envs)
+            seeds.update(env.np_random_seed for env in trainer._resources.envs.pool.backend.worker.env_batch.envs)
     assert len(seeds) == 16
 
 
@@ -189,6 +189,7 @@ def test_a_heavy_network_acts_in_the_caller_and_says_so(caplog):
     with make() as heavy, make(act_in="workers") as overridden, canter.Trainer("CartPole-v1", workers=0) as light:
         assert (heavy.act_in, overridden.act_in, light.act_in) == ("caller", "workers", "workers")
         assert heavy.policy.model.obs.space.shape == (4, 84, 84)
+        planned(heavy)
     assert "Acting in the caller" in caplog.text
     assert "is an image" not in caplog.text
 

@@ -17,13 +17,14 @@ from canter.errors import UsageError, require_count
 from canter.machine import usable_cores
 from canter.score.evaluation import Evaluation, is_far_below
 from canter.score.evaluator import MAX_STEPS, Evaluator
+from canter.score.objective import objective_for
 from canter.score.players import Players
 from canter.store.checkpoint import BEST, Checkpoint
 from canter.store.env_record import describe_env, same_source
 from canter.store.folder import info_title
 from canter.store.policies import checkpoint_with
 from canter.store.recall import recall_run
-from canter.store.run import History, Run
+from canter.store.run import Run
 
 _MOST_POLICIES_SHOWN, _MOST_WORKERS = 10, 20
 
@@ -85,7 +86,7 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
             assert baseline is not None
             players, baseline = evaluator.alone(baseline), None
         is_likeliest = players.deterministic if command.deterministic is None else command.deterministic
-        play = partial(evaluator.score, players, command.episodes, **rules)
+        play = partial(objective_for(stored).evaluate, evaluator, players, command.episodes, **rules)
         result = report(evaluation := play(trace=command.trace, baseline=baseline))
         evaluator.key_watch.warn()
         explain_gap(stored, evaluation, training, play if is_likeliest else None)
@@ -138,18 +139,17 @@ def _to_play(command: Command, checkpoint: Checkpoint) -> Run:
         stored,
         eval_env=stored.eval_env if held_out else None,
         eval_env_kwargs={**(stored.eval_env_kwargs if held_out else {}), **command.env_kwargs},
-        _history=History(),
     )
 
 
 def introduce(checkpoint: Checkpoint, which: str) -> None:
     """Says which weights are about to be used."""
     with checkpoint.reading():
-        header, counters = checkpoint.header, checkpoint.header["counters"]
+        header, rating = checkpoint.header, checkpoint.header["extensions"].get("league", {}).get("rating")
         cause = "a fixed choice could be exploited" if header["settings"]["self_play"] else "the likeliest get stuck"
-        rated = "" if counters["rating"] is None else f" It is rated {counters['rating']:,.0f}, where random play is 0."
+        rated = "" if rating is None else f" It is rated {rating:,.0f}, where random play is 0."
         samples = "" if header["deterministic"] else f" It samples its actions: {cause}."
-        print(f"The {which} policy is that of step {counters['steps']:,}.{rated}{samples}")
+        print(f"The {which} policy is that of step {checkpoint.steps:,}.{rated}{samples}")
 
 
 def training_returns(checkpoint: Checkpoint) -> list[float]:

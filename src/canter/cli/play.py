@@ -105,8 +105,8 @@ def _play(env: Any, players: Players, seat: str, seed: int) -> dict[str, float] 
             if action is None:
                 return None
         else:
-            policy: Any = players.named(players.default_lineup[str(agent)])
-            policy._rng = rng
+            stored: Any = players.named(players.default_lineup[str(agent)])
+            policy = stored.with_options(rng=rng)
             action, memories[agent] = policy.act(obs, memories.get(agent), mask=mask if policy.needs_mask else None)
             # In a game that hides things, the move may be one of them.
             print(f"{agent} plays {action}." if policy.deterministic else f"{agent} has moved.")

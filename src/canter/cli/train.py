@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import math
 import os
 import statistics
 import time
@@ -21,7 +20,9 @@ import psutil
 from canter.cli import evaluate, video
 from canter.cli.display import Display, describe_shares
 from canter.cli.flags import typed
+from canter.cli.seeds import best_seed
 from canter.cli.train_flags import SharedFlags, among, folder_name, given_algorithm, given_settings, run_settings
+from canter.collect.fixed_players import as_player
 from canter.collect.reuse import reusing
 from canter.envs.lookup import resolve
 from canter.errors import UsageError, as_seconds, require_count
@@ -29,19 +30,19 @@ from canter.learn.catalogue import algorithm_name, find_algorithm, recall_algori
 from canter.learn.interface.algorithm import replaced
 from canter.learn.interface.offline import OfflineAlgorithm
 from canter.nets.network import Network
-from canter.score.infos import mean_of_all
 from canter.score.players import Players
 from canter.store.checkpoint import LATEST, Checkpoint, checkpoint_file, handed_over
 from canter.store.env_record import describe_env, same_source
-from canter.store.folder import read_header, read_run
+from canter.store.folder import read_header
 from canter.store.policies import read_network
+from canter.store.recall import StoredRun
 from canter.store.run import Run
 from canter.train.loading import resumed
 from canter.train.trainer import Trainer
 
 _RUNS = Path("runs")
 _STEPS, _UPDATES = 1_000_000, 50_000
-_MOST_TO_START, _NEAR_ENOUGH = 0.1, 0.03  # Shares of a budget of time.
+_MOST_TO_START, _NEAR_ENOUGH = 0.2, 0.03  # Shares of a budget of time.
 _STOPS = {"stop_at": "an evaluation reached --stop-at", "patience": "--patience evaluations brought no new best"}
 _NOT_STORED = (
     "algo",
@@ -93,13 +94,14 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
         return 0, _train((_resumed if command.resume else _new)(command, given, out), given, out)
 
 
-def _train(planned: Run, given: Mapping[str, Any], whole: Path) -> dict[str, Any]:
+def _train(planned: Run | StoredRun, given: Mapping[str, Any], whole: Path) -> dict[str, Any]:
     """`whole` is the folder of the command that this run is part of."""
-    out, began = Path(str(planned.out)), time.time() if given.get("seeds") else psutil.Process().create_time()
-    if can_play := planned.has_env or bool(given.get("video")):
-        planned.eval_factories()  # The run ends with an evaluation, so an eval_env that is missing is refused now.
+    settings = planned.run if isinstance(planned, StoredRun) else planned
+    out, began = Path(str(settings.out)), time.time() if given.get("seeds") else psutil.Process().create_time()
+    if can_play := settings.has_env or bool(given.get("video")):
+        settings.eval_factories()  # The run ends with an evaluation, so an eval_env that is missing is refused now.
     if film := given.get("video"):
-        video.require_filmable(film, planned)
+        video.require_filmable(film, settings)
     with Display() as display, Trainer(planned) as trainer:
         del planned  # It holds the checkpoint open, which on Windows could then not be replaced.
         print(f"Training {_described_budget(trainer.settings)}, in {out}", flush=True)
@@ -133,12 +135,14 @@ def _train(planned: Run, given: Mapping[str, Any], whole: Path) -> dict[str, Any
             evaluate.explain_gap(trainer.settings, evaluation, evaluate.training_returns(best), play)
         except BaseException:
             display.close()
-            if read_header(out / LATEST).get("counters", {}).get("steps") == trainer.steps:
+            if (header := read_header(out / LATEST)) and header["counters"]["steps"] == trainer.steps:
                 print(f"Saved at {trainer.steps:,} steps. To carry on: {_resuming_command(given, whole)}")
             raise
     if film:
         players = Players.stored(best, trainer.settings.eval_lineup)
-        video.film(film, trainer.settings, players, baseline=trainer._parts.baseline)
+        video.film(
+            film, trainer.settings, players, baseline=settings.baseline and as_player("baseline", settings.baseline)
+        )
     return result
 
 
@@ -160,7 +164,7 @@ def _described_budget(run: Run) -> str:
 
 
 def _budget_left(trainer: Trainer, starting_seconds: float) -> dict[str, Any]:
-    """The keywords of `train`, or none if the run is done. The time that the command took to start counts, in part."""
+    """The keywords of `train`, or none if the run is done. The command's start and its pilot count, in part."""
     run, left = trainer.settings, dict[str, Any]()
     if run.total_steps:
         left["steps"] = run.total_steps - trainer.steps
@@ -178,6 +182,8 @@ def _train_seeds(command: Command, given: Mapping[str, Any], parent: Path) -> di
             with Trainer(_new(command, {**given, "seed": seed}, out)) as trainer:
                 trainer.save(out)
         results = [_train(_resumed(command, given, out), given, parent) for out in folders.values()]
+        run = _resumed(command, given, next(iter(folders.values()))).run
+        best = best_seed(run, dict(zip(folders.values(), results, strict=True))) if "mean" in results[0] else {}
     overall: dict[str, Any] = {"out": str(parent), "runs": results}
     if means := [result["mean"] for result in results if "mean" in result]:
         overall["mean"] = statistics.fmean(means)
@@ -186,35 +192,19 @@ def _train_seeds(command: Command, given: Mapping[str, Any], parent: Path) -> di
         print(
             "Against the baseline: " + ", ".join(f"{verdict} in {count}" for verdict, count in verdicts.most_common())
         )
-    if results[0].get("constraints"):
-        settings = read_run(next(iter(folders.values())))["settings"]
-        overall |= _within_limits(
-            dict(zip(folders.values(), results, strict=True)), settings["best_by"], settings["minimize"]
-        )
+    if "within_constraints" in best:
+        print(f"{len(best['within_constraints'])} of {len(results)} seeds are shown to keep the constraints.")
+    if best.get("best"):
+        print(f"The best is {best['best']}.")
     print(f"To compare them: {typed('canter', 'report', str(parent))}")
-    return overall
-
-
-def _within_limits(results: Mapping[Path, Mapping[str, Any]], best_by: str | None, minimize: bool) -> dict[str, Any]:
-    """Says which seeds keep the constraints, and which of those is best."""
-    kept = {
-        out: result["mean"]
-        for out, result in results.items()
-        if all(one["holds"] for one in result["constraints"].values())
-    }
-    scores = {out: mean_of_all(results[out]["info"][best_by]) for out in kept} if best_by else kept
-    scores = {out: score for out, score in scores.items() if not math.isnan(score)}
-    best = (min if minimize else max)(scores, key=scores.__getitem__, default=None)
-    which = f" Their mean return is {statistics.fmean(kept.values()):.5g}, and the best is {best}." if best else ""
-    print(f"{len(kept)} of {len(results)} seeds are shown to keep the constraints.{which}")
-    return {"within_constraints": list(map(str, kept)), "best": best and str(best)}
+    return overall | best
 
 
 def _new(command: Command, given: Mapping[str, Any], out: Path) -> Run:
     algorithm = given_algorithm(command.algo, given)
     network = algorithm.default_network
     if given.get("start_from"):
-        with (source := Checkpoint(given["start_from"])).reading():
+        with (source := Checkpoint(handed_over(given["start_from"]))).reading():
             network, stored = read_network(source, None), source.header["algorithm"]
             if stored["name"] == algorithm_name(type(algorithm)):
                 algorithm = replaced(algorithm, among(stored["settings"] | given, algorithm))
@@ -227,7 +217,7 @@ def _new(command: Command, given: Mapping[str, Any], out: Path) -> Run:
     )
 
 
-def _resumed(command: Command, given: Mapping[str, Any], out: Path) -> Run:
+def _resumed(command: Command, given: Mapping[str, Any], out: Path) -> StoredRun:
     checkpoint, kind = Checkpoint(out), find_algorithm(command.algo)
     with checkpoint.reading():
         header, stored = checkpoint.header, checkpoint.header["algorithm"]
@@ -281,7 +271,7 @@ def _latest(env: str | None, env_kwargs: Mapping[str, Any]) -> Checkpoint:
     for file in sorted(_RUNS.glob(f"*/{LATEST}"), key=lambda file: -file.stat().st_mtime):
         if not env:
             return Checkpoint(file)
-        stored = read_header(file).get("env")
+        stored = header["env"] if (header := read_header(file)) else None
         is_same = stored and stored["short_name"] and same_source(stored, wanted)
         if (
             stored

@@ -13,6 +13,7 @@ from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.files import replacing
 from canter.score.evaluator import Evaluator
+from canter.score.objective import objective_for
 from canter.score.players import Players
 from canter.store.run import Run
 
@@ -47,7 +48,7 @@ def film(path: str, run: Run, players: Players, **rules: Any) -> None:
         contextlib.closing(_Camera(staged)) as camera,
         contextlib.closing(Evaluator(_rendering(run), workers=0)) as evaluator,
     ):
-        evaluator.score(players, 1, watch=camera.shoot, **rules)
+        objective_for(run).evaluate(evaluator, players, 1, watch=camera.shoot, **rules)
     print(f"Wrote {path}")
 
 

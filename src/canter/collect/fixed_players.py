@@ -1,6 +1,5 @@
 """Players that a run does not train: scripts, and policies from other runs. Each acts for some columns."""
 
-import copy
 import inspect
 import os
 import pickle
@@ -18,6 +17,7 @@ from canter.envs.buffers import OPENING, StepBuffers
 from canter.envs.lookup import import_source
 from canter.errors import ContractError, UsageError, suggest
 from canter.policy import Policy
+from canter.store.checkpoint import SUFFIX, checkpoint_file
 from canter.store.policies import load_policy
 
 
@@ -52,6 +52,14 @@ def names_code(source: object) -> bool:
     return bool(where) and name.isidentifier() and not os.path.exists(str(source))
 
 
+def names_player(source: Any) -> bool:
+    """Whether it is a rule or a policy, or names one, and is not a log."""
+    if isinstance(source, str | os.PathLike):
+        file = checkpoint_file(source)
+        return names_code(source) or str(source).endswith(".py") or (file.suffix == SUFFIX and file.is_file())
+    return isinstance(source, Policy) or callable(source)
+
+
 def as_player(setting: str, source: Any) -> FixedPlayer:
     """What a user gives as a baseline or a teacher: a rule or its name, or a policy or its run."""
     if names_code(source):
@@ -77,9 +85,7 @@ def as_weights(name: str, player: FixedPlayer) -> Array:
 
 def sampling(player: FixedPlayer) -> FixedPlayer:
     """The same player, but a policy samples its actions."""
-    if isinstance(player, Policy):
-        (player := copy.copy(player)).deterministic = False
-    return player
+    return player.with_options(deterministic=False) if isinstance(player, Policy) else player
 
 
 def player_of(weights: Array, buffers: StepBuffers, entropy: list[int]) -> "Player":
@@ -153,7 +159,7 @@ class _ScriptPlayer(Player):
 
 class _PolicyPlayer(Player):
     def __init__(self, policy: Policy, buffers: StepBuffers, rng: np.random.Generator) -> None:
-        self._policy, self._buffers, policy._rng = policy, buffers, rng
+        self._policy, self._buffers = policy.with_options(rng=rng), buffers
         self._memory = np.zeros((len(buffers.reward), policy.model.memory_size), np.float32)
 
     def act(self, columns: Array, actions: dict[str, Array]) -> None:
@@ -163,7 +169,7 @@ class _PolicyPlayer(Player):
             return
         cells = {leaf.name: leaf.pack(buffers.inputs[leaf.name][columns]) for leaf in self._policy.model.obs.leaves}
         mask = buffers.inputs[MASK][columns] if MASK in buffers.inputs else None
-        chosen, memory = self._policy._act(cells, self._memory[columns], None, mask)
+        chosen, memory = self._policy.act_on_fields(cells, self._memory[columns], None, mask)
         self._memory[columns] = 0 if memory is None else memory
         for name, values in chosen.items():
             actions[name][columns] = values

@@ -1,7 +1,7 @@
 """What one run leaves for the next in a study: its worker processes, and whatever else is slow to make."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ _MOST_IDLE_POOLS, _MOST_KEPT = 2, 16
 
 
 class Reusable:
-    """Things are found by what they were made from, which is compared with `==`. Outside `reusing`, none is kept."""
+    """Things are found by what they were made from, which is compared with `==`. Only `reusing` keeps pools."""
 
     def __init__(self, keeps: bool = False) -> None:
         self._keeps = keeps
@@ -50,13 +50,13 @@ class Reusable:
         self._recipes.pop(pool, None)
         pool.close()
 
-    def shared(self, recipe: object, new: T) -> T:
-        """What was made from an equal recipe before, or else the new one."""
+    def shared(self, recipe: object, make: Callable[[], T]) -> T:
+        """What was made from an equal recipe before, or else what `make` makes now."""
         for earlier, found in self._kept:
             if earlier == recipe:
                 return found  # type: ignore[no-any-return]
-        if self._keeps:
-            self._kept = [(recipe, new), *self._kept[: _MOST_KEPT - 1]]
+        new = make()
+        self._kept = [(recipe, new), *self._kept[: _MOST_KEPT - 1]]
         return new
 
     def close(self) -> None:

@@ -24,7 +24,7 @@ MASK, MEMORY, INFO, STATUS, STATE = "mask", "memory", "info", "status", "env_sta
 RESETTING, IS_STAND_IN = "resetting", "is_stand_in"
 # What a step leaves behind, beside the leaves of its action.
 REWARD, TERMINATED, TRUNCATED, POLICY = "reward", "terminated", "truncated", "policy"
-COSTS = "costs"  # With constraints: what a step adds towards passing each limit.
+TERM = "terms/"  # The start of the name of each term that an extension adds to the reward.
 TURN = "turn"  # With two agents: a count of env steps, which skips one between episodes.
 SIGN = "sign"  # In self-play by turns: -1 where the next observation is the other player's.
 EXTRA = "extras/"
@@ -50,15 +50,16 @@ class Group:
         agents: Sequence[Agent] = (SOLE_AGENT,),
         *,
         multi_agent: bool = False,
+        mask_source: MaskSource | None = None,
+        flag: str | None = None,
+        state_space: Space | None = None,
+        has_own_state: bool = False,
     ) -> None:
         self.obs = Layout(observation_space, "obs")
         self.action = Layout(action_space, "action")
         self.agents = tuple(agents)
-        self.mask_source: MaskSource | None = None
-        self.multi_agent = multi_agent
-        self.flag: str | None = None
-        self.state_space: Space | None = None
-        self.has_own_state = False
+        self.multi_agent, self.mask_source, self.flag = multi_agent, mask_source, flag
+        self.state_space, self.has_own_state = state_space, has_own_state
 
     @property
     def row_bytes(self) -> int:
@@ -69,6 +70,16 @@ class Group:
     def has_choices(self) -> bool:
         """Whether some part of the action is discrete."""
         return any(choice_counts(leaf) is not None for leaf in self.action.leaves)
+
+    def replace(self, **changes: Any) -> "Group":
+        """The same agents, with other values for some of the constructor's keywords."""
+        names = ("multi_agent", "mask_source", "flag", "state_space", "has_own_state")
+        keywords = {name: getattr(self, name) for name in names} | changes
+        return Group(self.obs.space, self.action.space, self.agents, **keywords)
+
+    def without_state(self) -> "Group":
+        """The same agents, with no state of the whole env."""
+        return self.replace(state_space=None, has_own_state=False)
 
     def columns(self, envs: range) -> slice:
         return slice(envs.start * len(self.agents), envs.stop * len(self.agents))

@@ -41,21 +41,21 @@ class Ragged:
         stacked: Whether one observation is stacked arrays, as `Sequence(stack=True)` says, or a tuple of elements.
     """
 
-    __slots__ = ("_room", "offsets", "shape", "stacked", "values")
+    __slots__ = ("offsets", "room", "shape", "stacked", "values")
 
-    def __init__(self, values: Tree, offsets: Any, shape: tuple[int, ...] | None = None, stacked: bool = True) -> None:
+    def __init__(
+        self, values: Tree, offsets: Any, shape: tuple[int, ...] | None = None, stacked: bool = True, room: Any = None
+    ) -> None:
         self.values = values
         self.offsets = offsets
         self.shape = (len(offsets) - 1,) if shape is None else shape
         self.stacked = stacked
         # For attention in a compiled update, which can read shapes but not values: an array as long as any row.
-        self._room: Any = None
+        self.room = room
 
     def with_values(self, values: Tree, offsets: Any = None) -> "Ragged":
         """Sets of the same kind, with other values `[E, ...]` and perhaps other offsets."""
-        other = Ragged(values, self.offsets if offsets is None else offsets, stacked=self.stacked)
-        other._room = self._room
-        return other
+        return Ragged(values, self.offsets if offsets is None else offsets, stacked=self.stacked, room=self.room)
 
     @property
     def lengths(self) -> Any:

@@ -7,6 +7,7 @@ from time import perf_counter
 PHASES = (
     *("env_step", "env_reset", "acting", "waiting", "learning", "compiling", "callbacks", "evaluating", "logging"),
     "recording",  # A teacher's demonstrations.
+    "pilot",
 )
 
 

@@ -58,7 +58,7 @@ def read_stats(worker: Worker) -> WorkerStats:
     growth.look(env_batch.envs[0], timer.steps - timer.began[0], timer.steps)
     profiler = timer.tracer
     if not (awaits_stall := isinstance(profiler, StallProfiler) and not profiler.is_done()):
-        timer.tracer = None
+        timer.set_tracer(None)
     memory, times = me.memory_info(), me.cpu_times()
     step_seconds, reset_seconds = env_batch.env_seconds()
     return WorkerStats(
@@ -91,10 +91,10 @@ def start_profile(worker: Worker, call: str, measure: Measure) -> None:
     """Has the next few calls of the envs' `step` or `reset` profiled."""
     timer = worker.env_batch.timer
     if measure == "stall":  # Stalls are timed by the env batch, and all of its envs may have a part in each.
-        timer.tracer = StallProfiler(timer.stall_seconds / timer.stalls / len(worker.env_batch.envs) / 2)
+        timer.set_tracer(StallProfiler(timer.stall_seconds / timer.stalls / len(worker.env_batch.envs) / 2))
     else:
-        timer.tracer = Profiler(call, measure)
-    timer.due = 0.0
+        timer.set_tracer(Profiler(call, measure))
+    timer.fall_due()
 
 
 def thread_pools(worker: Worker) -> list[str]:

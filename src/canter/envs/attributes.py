@@ -27,6 +27,11 @@ def call(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return found(*args, **kwargs) if callable(found) else found
 
 
+def call_again(env: Any, key: str, value: tuple[str, tuple[Any, ...], dict[str, Any]]) -> None:
+    """Has the signature of `put`. `value` is a method's name and its arguments."""
+    call(env, *value)
+
+
 def put(env: Any, name: str, value: Any) -> None:
     if isinstance(env, gymnasium.Env):
         env.set_wrapper_attr(name, value)

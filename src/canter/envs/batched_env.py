@@ -63,8 +63,8 @@ class BatchedEnv(EnvBatch):
                     self._require_bare_reset(just_reset)
                 buffers.reward[just_reset] = buffers.terminated[just_reset] = buffers.truncated[just_reset] = 0
             ended = (buffers.terminated | buffers.truncated).nonzero()[0]
-            buffers.ended, buffers.just_reset = ended.tolist(), just_reset
-            self.timer.resets += len(ended)
+            buffers.note_ends(ended.tolist(), just_reset)
+            self.timer.count_resets(len(ended))
             self._take_in(obs, info, ended)
         except Exception as error:
             name_env_in(error, self.indices[0], "step")
@@ -192,7 +192,8 @@ class BatchedEnv(EnvBatch):
             self._take_in = self._take_in_first_end
 
     def _open(self, at: int, result: Any) -> None:
-        self._resetting = self._buffers.just_reset = _NOBODY
+        self._resetting = _NOBODY
+        self._buffers.note_ends([], _NOBODY)
         self._write(self._buffers.inputs, result[0], result[1], _ALL)
         if RESETTING in self._buffers.inputs:
             self._buffers.inputs[RESETTING].fill(False)
@@ -201,9 +202,8 @@ class BatchedEnv(EnvBatch):
         return self._buffers.group.action.join(actions[0])
 
     def _groups(self, env: Any) -> list[Group]:
-        group = Group(env.single_observation_space, env.single_action_space)
-        group.flag = {AutoresetMode.NEXT_STEP: RESETTING, AutoresetMode.SAME_STEP: IS_STAND_IN}.get(self._mode)
-        return [group]
+        flag = {AutoresetMode.NEXT_STEP: RESETTING, AutoresetMode.SAME_STEP: IS_STAND_IN}.get(self._mode)
+        return [Group(env.single_observation_space, env.single_action_space, flag=flag)]
 
     def _find_mask(self, group: Group, env: Any, result: Any) -> Any:
         # Gymnasium's own vector envs pass on their envs' methods only through `call`.

@@ -99,6 +99,15 @@ class StepBuffers:
             return ~self.inputs[RESETTING]
         return self.inputs[STATUS] & READY > 0 if self.group.multi_agent else np.ones(len(self.reward), bool)
 
+    def clear(self) -> None:
+        """No episode has ended."""
+        self.ended = []
+        self.terminated.fill(False)
+        self.truncated.fill(False)
+
+    def note_ends(self, ended: list[int], just_reset: Array) -> None:
+        self.ended, self.just_reset = ended, just_reset
+
     def count_episodes_ended(self) -> int:
         """On the last step. An episode of a PettingZoo env ends with its last agent."""
         if not self.group.multi_agent:

@@ -69,8 +69,9 @@ class EnvBatch(ABC):
                     groups = self._groups(env)
                     if seeds:
                         self._first_resets.append(self._reset(env, seeds[at], None))
-                    for group in groups if seeds and self.config.masks else ():
-                        group.mask_source = self._find_mask(group, env, self._first_resets[at])
+                    if seeds and self.config.masks:
+                        result = self._first_resets[at]
+                        groups = [group.replace(mask_source=self._find_mask(group, env, result)) for group in groups]
                 metadata = dict(getattr(env, "metadata", {}))
                 descriptions.append(EnvDescription(groups, metadata, getattr(env, "render_mode", None)))
         return descriptions
@@ -83,6 +84,16 @@ class EnvBatch(ABC):
             with self.visiting(at, "reset"):
                 self._open(at, result)
         self._first_resets.clear()
+
+    def first_alone(self, seed: int) -> "EnvBatch":
+        """The first env as an env batch with buffers of its own, reset with that seed. Reset it here afterwards."""
+        indices = self.indices[: self.config.batch_size or 1]
+        alone = type(self)(self.envs[:1], indices, self.config, own_process=self._own_process)
+        alone.describe([seed])
+        size = len(indices)
+        buffers = [StepBuffers(one.group, self.config, size, range(size)) for one in self.group_buffers]
+        alone.attach(buffers, np.asarray(self._counters))  # With the same counters, a hang is still noticed.
+        return alone
 
     def reset(self, requests: Mapping[int, tuple[int | None, Any]], *, seed_globals: bool = True) -> None:
         """Resets the envs that `requests` names by their place in the env batch, each with a seed and options."""
@@ -100,7 +111,7 @@ class EnvBatch(ABC):
         """
         each = actions if are_split else self._split(actions)
         timer = self.timer
-        timer.steps += 1
+        timer.count_step()
         self._began = start = perf_counter()
         if start < timer.due:
             self._step(self.steps, each)
@@ -177,7 +188,7 @@ class EnvBatch(ABC):
         tracer = timer.tracer if timer.tracer and timer.tracer.wants("reset") else None
         self._open(at, tracer.run(env, self._reset, env, None, None) if tracer else self._reset(env, None, None))
         timer.began[at] = timer.steps
-        timer.resets += 1
+        timer.count_resets(1)
         seconds = perf_counter() - start
         self._counters[RESET_SECONDS] += seconds
         self._began += seconds  # So that it does not count as stepping too.
@@ -188,14 +199,13 @@ class EnvBatch(ABC):
 
     def _clear(self) -> None:
         for buffers in self.group_buffers:
-            buffers.ended = []
-            buffers.terminated.fill(False)
-            buffers.truncated.fill(False)
+            buffers.clear()
 
     def _seeding(self, seed: int | None) -> Any:
         # In the user's process, an env may first touch the global generators in `step`: offer it the seed again there.
         if seed is not None and not self._own_process:
-            self._unused_seed, self.timer.due = seed + 1, 0.0
+            self._unused_seed = seed + 1
+            self.timer.fall_due()
         return seeded_globals(seed, borrowed=not self._own_process)
 
     def _count_call(self, at: int) -> None:

@@ -33,11 +33,9 @@ class _MultiAgentBatch(EnvBatch):
         if self.config.state:
             with self.visiting(0, "state"):
                 state_space, groups = own_state_space(self.envs[0]), descriptions[0].groups
-            for group in groups:
-                group.state_space, group.has_own_state = (
-                    joint_space(groups) if state_space is None else state_space,
-                    state_space is not None,
-                )
+            space, is_own = joint_space(groups) if state_space is None else state_space, state_space is not None
+            groups = [group.replace(state_space=space, has_own_state=is_own) for group in groups]
+            descriptions[0] = descriptions[0]._replace(groups=groups)
         return descriptions
 
     def _step(self, steps: list[Step], actions: Any) -> None:

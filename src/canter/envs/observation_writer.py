@@ -78,16 +78,16 @@ def observation_writer(
 
 
 class _IncompleteInfo(dict[str, Any]):
-    all_keys: list[Any]
+    def __init__(self, kept: Mapping[str, Any], all_keys: list[str]) -> None:
+        super().__init__(kept)
+        self.all_keys = all_keys
 
 
 def with_all_keys(kept: dict[str, Any], keys: Sequence[str], all_keys: Iterable[Any]) -> dict[str, Any]:
     """An episode's last info. If it lacks one of `keys`, it also has the attribute `all_keys`, for a warning."""
     if len(kept) == len(keys):
         return kept
-    incomplete = _IncompleteInfo(kept)
-    incomplete.all_keys = [key for key in all_keys if isinstance(key, str)]
-    return incomplete
+    return _IncompleteInfo(kept, [key for key in all_keys if isinstance(key, str)])
 
 
 def info_writer(cells: Any, keys: tuple[str, ...], final: bool) -> ObservationWriter:

@@ -100,7 +100,7 @@ class GymnasiumBatch(EnvBatch):
 
     def _reset_in_step(self, at: int) -> None:
         if self._spares_reset:
-            self.timer.resets += 1
+            self.timer.count_resets(1)
             return
         self._resetting = at
         self._autoreset(at)

@@ -78,6 +78,19 @@ class StepTimer:
         self._warming, self._usual = 0, 0.0
         self._idleness = Idleness.so_far()
 
+    def count_step(self) -> None:
+        self.steps += 1
+
+    def count_resets(self, count: int) -> None:
+        self.resets += count
+
+    def fall_due(self) -> None:
+        """Has the next step timed."""
+        self.due = 0.0
+
+    def set_tracer(self, tracer: Tracer | None) -> None:
+        self.tracer = tracer
+
     def is_warm(self) -> bool:
         """A step that falls due is often the first after a pause, and runs on cold caches. So a few are let pass."""
         self._warming += 1

@@ -51,9 +51,12 @@ def algorithm_name(kind: type[Algorithm]) -> str:
 def traced_settings(algorithm: Algorithm) -> list[str]:
     """The settings that are arguments of the compiled update, so that new values for them compile nothing.
 
-    In canter's own algorithms that is every float. One of the user's may branch on a float in Python.
+    In canter's own algorithms that is every float. Code of the user's may branch on a float in Python.
     """
-    fields = dataclasses.fields(algorithm) if type(algorithm) in ALGORITHMS.values() else ()
+    ours = {base for kind in ALGORITHMS.values() for base in kind.__mro__}
+    users = [(name, one) for kind in type(algorithm).__mro__ if kind not in ours for name, one in vars(kind).items()]
+    has_own_code = any(hasattr(one, "__get__") and name[:2] != "__" and name != "defaults" for name, one in users)
+    fields = () if has_own_code else dataclasses.fields(algorithm)
     floats = [field.name for field in fields if field.type in (float, float | None, Schedule, OpenSchedule)]
     return sorted(
         {name for name in floats if getattr(algorithm, name) is not None} | settings_at(algorithm, 0.0).keys()

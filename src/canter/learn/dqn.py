@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from canter.data.choice import Choice
 from canter.errors import require_between, require_choice, require_counts, require_positive
 from canter.learn.backend.deferred import jnp, optax
+from canter.learn.interface.facts import Facts
 from canter.learn.interface.off_policy import OffPolicyAlgorithm, Transitions
 from canter.learn.interface.schedules import OpenInt
 from canter.learn.interface.trainable import Loss, Trainable
@@ -20,8 +22,8 @@ class DQN(OffPolicyAlgorithm):
     """Transitions in each gradient step."""
     buffer_size: OpenInt = None
     """Transitions that each policy's replay holds. By default a million, or 100,000 if they are large."""
-    warmup_steps: int | None = 1_000
-    """Transitions that a policy takes at random before it learns."""
+    warmup_steps: int | None = None
+    """Transitions that a policy takes at random before it learns. By default 1,000."""
     n_steps: OpenInt = None
     """Real rewards in each target before it bootstraps. By default 5, or with constraints 1: plain Q-learning."""
     double: bool = True
@@ -36,7 +38,6 @@ class DQN(OffPolicyAlgorithm):
     """Longer gradients are scaled down to this."""
 
     policy_kind: ClassVar[Kind] = "greedy"
-    _open = (*OffPolicyAlgorithm._open, "buffer_size", "n_steps")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +46,21 @@ class DQN(OffPolicyAlgorithm):
         require_between("exploration_fraction", self.exploration_fraction, 0, 1)
         require_positive("max_grad_norm", self.max_grad_norm)
         require_choice("double", self.double, (False, True))
+
+    def defaults(self, facts: Facts) -> dict[str, Choice]:
+        n_steps = Choice(5, "longer returns carry a reward back sooner")
+        if facts.has_constraints:
+            n_steps = Choice(1, "near a limit, actions differ by less than the bias of longer returns")
+        buffer_size = Choice(1_000_000, "a replay that keeps early failures does not forget how to avoid them")
+        if facts.observation_bytes > 256 or facts.is_multi_agent:
+            buffer_size = Choice(100_000, "observations are large, or there may be many policies")
+        return super().defaults(facts) | {
+            "rollout_steps": Choice(256, "the usual round for this algorithm"),
+            "warmup_steps": Choice(1_000, "the usual warm-up for this algorithm"),
+            "learning_rate": self.falling_rate(1e-3),
+            "n_steps": n_steps,
+            "buffer_size": buffer_size,
+        }
 
     def networks(self) -> dict[str, Trainable]:
         q = Trainable("actor", self.loss, max_grad_norm=self.max_grad_norm, target_interval=self.target_interval)

@@ -1,9 +1,12 @@
 """Proximal policy optimisation (Schulman et al., 2017). The equations' numbers are the paper's."""
 
+import math
 from dataclasses import dataclass
 
+from canter.data.choice import Choice
 from canter.errors import require_between, require_choice, require_positive
 from canter.learn.backend.deferred import jnp
+from canter.learn.interface.facts import Facts
 from canter.learn.interface.on_policy import Minibatch, OnPolicyAlgorithm, Rollout
 from canter.learn.interface.schedules import OpenFloat, OpenInt, OpenSchedule, Schedule, require_schedule
 from canter.learn.interface.trainable import Loss
@@ -34,8 +37,6 @@ class PPO(OnPolicyAlgorithm):
     """A round's learning stops once a minibatch's KL divergence passes 1.5 times this. A default rate may set it."""
     anneal: bool | None = None
     """Lower learning_rate and clip_range linearly to zero over the run. False also keeps a default rate constant."""
-
-    _open = (*OnPolicyAlgorithm._open, "minibatch_size", "epochs", "gae_lambda", "entropy_coef")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,6 +89,51 @@ class PPO(OnPolicyAlgorithm):
 
     def should_stop(self, metrics: dict[str, Tensor]) -> Tensor:
         return self.target_kl is not None and metrics["kl"] > 1.5 * self.target_kl
+
+    def can_alternate(self) -> bool:
+        return type(self).targets is PPO.targets  # Other code may take a rollout for one player's own moves.
+
+    def defaults(self, facts: Facts) -> dict[str, Choice]:
+        choices = super().defaults(facts) | {"epochs": Choice(8, "more passes would cost more than new steps do")}
+        if facts.continuous_actions > 2:
+            rate, many = 5e-4, f"the action has {facts.continuous_actions} continuous numbers"
+            choices["minibatch_size"] = Choice(256, f"{many}, so gradients are noisy")
+            choices["gae_lambda"] = Choice(0.95, f"{many}, so long sums of rewards are noisy")
+            choices["entropy_coef"] = Choice(0.0, f"{many}, and a bonus would keep them from becoming precise")
+            if self.learning_rate is None:  # It guards a rate that canter has chosen, and never limits the user's.
+                choices["target_kl"] = Choice(0.05, f"{many}, whose small changes can add up to too large an update")
+        else:  # A module's inputs are not standardised, which makes for a slow start.
+            rate = 2e-3 if facts.has_module and not facts.continuous_actions else 1e-3
+            choices["minibatch_size"] = Choice(128, "few or discrete actions learn sooner from small steps")
+            choices["gae_lambda"] = Choice(0.98, "few or discrete actions can be judged by long sums of rewards")
+            choices["entropy_coef"] = Choice([(0, 0.01), (0.8, 0)], "it explores at first, and settles before the end")
+        is_falling = self.anneal is None
+        choices["learning_rate"] = self.falling_rate(rate) if is_falling else Choice(rate, "it suits these actions")
+        return choices | (_for_game(facts) if facts.game else {})
+
+
+def _for_game(facts: Facts) -> dict[str, Choice]:
+    steps, noisy = math.ceil(4096 / facts.num_envs), "a game's outcome is noisy"
+    choices = {"rollout_steps": Choice(steps, f"{noisy}, and a round then has {steps * facts.num_envs:,} moves")}
+    if facts.game == "imperfect":
+        circles = "a policy that moves far in one round circles the equilibrium"
+        entropy = [(0, 0.6), (0.25, 0.2), (0.6, 0.07), (1, 0.04)]
+        return choices | {
+            "epochs": Choice(2, circles),
+            "minibatch_size": Choice(1024, circles),
+            "learning_rate": Choice([(0, 2e-3), (0.2, 2e-4), (0.5, 4e-5), (1, 4e-6), (1, 4e-5)], circles),
+            "entropy_coef": Choice(entropy, "it draws the two players towards the equilibrium"),
+        }
+    tries = "self-play sees only the positions that it tries"
+    choices["minibatch_size"] = Choice(256, noisy)
+    choices["gae_lambda"] = Choice(0.5, "the value of a position says more of a move than the rest of the game does")
+    if not facts.has_board:
+        return choices | {"entropy_coef": Choice([(0, 0.4), (1, 0.15)], tries)}
+    return choices | {
+        "epochs": Choice(2, "a board's network costs more than new games do"),
+        "learning_rate": PPO.falling_rate(2.5e-3),
+        "entropy_coef": Choice([(0, 0.25), (1, 0.07)], tries),
+    }
 
 
 def _kl(batch: Minibatch, earlier_log_prob: Tensor) -> Tensor:

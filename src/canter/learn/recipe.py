@@ -10,6 +10,8 @@ from canter.learn.interface.algorithm import Algorithm
 from canter.nets.model import Model
 from canter.nets.network import Network
 
+_OF_THE_HOST = "warmup_steps", "buffer_size"  # The update never sees these.
+
 
 class Recipe(NamedTuple):
     """Populations with equal ones have the same update.
@@ -32,7 +34,7 @@ class Recipe(NamedTuple):
         cls, algorithm: Algorithm, model: Model, group: Group, critic_fields: Space | None, columns: int, devices: Any
     ) -> Self:
         traced = traced_settings(algorithm)
-        fixed = {name: value for name, value in vars(algorithm).items() if name not in traced}
+        fixed = {name: value for name, value in vars(algorithm).items() if name not in (*traced, *_OF_THE_HOST)}
         spaces = model.observation_space, model.action.space, critic_fields, group.state_space
         options = model.options | {"mask_source": group.mask_source}
         return cls(type(algorithm), fixed, traced, model.network, options, spaces, columns, devices)

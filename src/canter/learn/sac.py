@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from canter.data.choice import Choice
 from canter.errors import require_between
 from canter.learn.backend.deferred import jnp
+from canter.learn.interface.facts import Facts
 from canter.learn.interface.off_policy import OffPolicyAlgorithm, Transitions
 from canter.learn.interface.schedules import OpenInt
 from canter.learn.interface.trainable import Loss, Trainable
@@ -22,11 +24,17 @@ class SAC(OffPolicyAlgorithm):
     """How far the target critics move towards the critics after each gradient step."""
 
     policy_kind: ClassVar[Kind] = "squashed"
-    _open = (*OffPolicyAlgorithm._open, "n_steps")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_between("tau", self.tau, 0, 1)
+
+    def defaults(self, facts: Facts) -> dict[str, Choice]:
+        n_steps = Choice(1, "no episode was seen to end before a time limit, and one step costs least")
+        if facts.episodes and facts.episodes.ending == "terminated":
+            n_steps = Choice(3, "episodes can terminate, and longer returns show the cause sooner")
+        rate = self.falling_rate(2e-3 if facts.continuous_actions <= 2 else 1e-3)
+        return super().defaults(facts) | {"learning_rate": rate, "n_steps": n_steps}
 
     def networks(self) -> dict[str, Trainable]:
         return {

@@ -36,6 +36,9 @@ class TD3(OffPolicyAlgorithm):
         if not (isinstance(self.policy_delay, int) and self.policy_delay >= 1):
             raise UsageError(f"policy_delay must be a whole number of at least 1, not {self.policy_delay!r}.")
 
+    def defaults(self, facts: Any) -> dict[str, Any]:
+        return super().defaults(facts) | {"learning_rate": self.falling_rate(1e-3)}
+
     def networks(self) -> dict[str, Trainable]:
         return {
             "critics": Trainable("critics", self.critic_loss, count=2, tau=self.tau),

@@ -10,9 +10,9 @@ from canter.learn.update.normalizer import Moments
 from canter.nets.ops import Params
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainState:
-    """One policy as it learns. This is the one owner of its weights: all else has copies.
+    """One policy as it learns. Its population replaces it at each change, and all else has copies of its weights.
 
     Attributes:
         arrays: What the compiled update replaces: parameters, optimisers and targets. They never change in place,

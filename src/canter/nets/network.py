@@ -50,7 +50,7 @@ class Network:
     graph_layers: int = 3
     """Rounds of message passing in a Graph field. Each carries news one edge further."""
     pointer: str | None = None
-    """The Sequence or Graph field of which a Discrete action picks one entity: its key, or "obs" for the whole."""
+    """The Sequence or Graph field whose entity a Discrete action picks: its key, "obs" for all, or "" for none."""
     one_hot_up_to: int = 128
     """A Discrete field with more values than this is read through a learnt embedding, which costs far less."""
     flatten_up_to: int = 128
@@ -87,8 +87,8 @@ class Network:
             raise UsageError("attention and pointer belong to the default encoder, so they cannot go with encoder.")
 
     def settled(self) -> Self:
-        """The same, with no memory and one frame where those are open."""
-        return dataclasses.replace(self, memory=self.memory or 0, frames=self.frames or 1)
+        """The same, with no memory, one frame and no pointer where those are unset."""
+        return dataclasses.replace(self, memory=self.memory or 0, frames=self.frames or 1, pointer=self.pointer or None)
 
     def for_critic(self) -> Self:
         """The same, with the critics' widths as `hidden`."""

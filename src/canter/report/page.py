@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from canter.data.choice import Choice
 from canter.data.constraints import Constraint
 from canter.data.ragged import Array
 from canter.errors import UsageError
@@ -26,7 +27,6 @@ from canter.store.folder import (
     read_table,
     read_verdicts,
 )
-from canter.store.run import Choice
 from canter.store.sharing import file_name, shareable
 
 _MOST_POLICIES = 8

@@ -32,7 +32,7 @@ class Rules(NamedTuple):
     names: Names
     max_steps: int
     traced: bool
-    constraints: Sequence[Constraint]
+    measures: Sequence[Constraint]
     watch: Callable[[Any], None] | None
 
 
@@ -73,8 +73,8 @@ def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wa
     loop = RolloutLoop(envs, rules.spec._replace(entropy=tuple(wave.values())))
     loop.set_weights(updates)
     tracker, waiting, steps = EpisodeTracker(groups, len(places), rules.names), dict(wave), 0
-    builder = BatchBuilder(groups, [places], rules.names) if rules.traced or rules.constraints else None
-    tallies = [Tally(rules.constraints, len(places) * len(group.agents)) for group in groups]
+    builder = BatchBuilder(groups, [places], rules.names) if rules.traced or rules.measures else None
+    tallies = [Tally(rules.measures, len(places) * len(group.agents)) for group in groups]
     infos: list[dict[Agent, Any]] = [{} for _ in places]
     rows: list[list[Row]] = [[] for _ in places]
     while waiting and steps < rules.max_steps:
@@ -84,7 +84,7 @@ def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wa
         resets, most = envs.timer.resets, 1 if rules.watch else min(_STEPS_AT_ONCE, rules.max_steps - steps)
         trajectories = loop.run(most, stop=lambda resets=resets: envs.timer.resets > resets)  # type: ignore[misc]
         for batch, tally in zip(builder.build(trajectories) if builder else (), tallies, strict=False):
-            if rules.constraints:
+            if rules.measures:
                 tally.add(batch)
             for env, row in rows_of(batch, waiting, envs.config.info_keys) if rules.traced else ():
                 rows[env].append(row)
@@ -95,7 +95,7 @@ def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wa
                     f"An env gave a NaN or infinite {bad[2]} at step {steps + bad[0]:,} of an evaluation."
                 )
             for env, agent, info in _final_infos(group, trajectory):
-                infos[env] = infos[env] | {agent: with_totals(info, rules.constraints)}
+                infos[env] = infos[env] | {agent: with_totals(info, rules.measures)}
         steps += trajectories[0].steps
         for episode in tracker.add(trajectories, places):
             if (env := episode.env) in waiting:

@@ -63,6 +63,7 @@ class Evaluation:
         versus_baseline: The difference from the baseline in the return, or in `best_by` if that is set: its `mean`, the
             `low` and `high` of its 95% interval, and a `verdict`.
         rating: In a league's own evaluations, the policy's `value` on Elo's scale, and its standard `error`.
+        is_unfinished: For each episode, whether it was stopped at `max_steps`.
     """
 
     episodes: list[Episode]
@@ -73,6 +74,7 @@ class Evaluation:
     baseline: "Evaluation | None" = None
     versus_baseline: Difference | None = None
     rating: Rating | None = None
+    is_unfinished: Sequence[bool] = ()
 
     def verdicts(self) -> dict[str, str]:
         """In words, how it stands to the baseline and to each constraint."""

@@ -15,14 +15,12 @@ from canter.collect.reuse import Reusable
 from canter.collect.rollout_loop import ActorSpec
 from canter.collect.sampler import prepare_for
 from canter.collect.weights import Lineup, PolicySet
-from canter.data.outcomes import Outcome
 from canter.envs.global_random import restoring_globals
 from canter.errors import ContractError, UsageError, require_count, whole
 from canter.score.episodes import Played, Rules, play
 from canter.score.evaluation import Evaluation, counted_agents
 from canter.score.infos import KeyWatch, as_number, mean_of_all
 from canter.score.players import Players, fitted, seated, stand_in
-from canter.score.settling import Settling
 from canter.score.trace import trace_file, write_trace
 from canter.score.verdicts import Difference
 from canter.store.checkpoint import PathLike
@@ -30,8 +28,6 @@ from canter.store.run import Purpose, Run
 from canter.workers.pool import WorkerPool
 
 MAX_STEPS = 100_000
-_BASELINE = "the baseline"
-_EPISODES, _EPISODES_FOR_VERDICT, _SECONDS_TO_SETTLE = 20, 50, 5.0
 
 
 class _Cast(NamedTuple):
@@ -49,54 +45,63 @@ class Evaluator:
 
     Args:
         make_room: Closes the training envs, for a simulator that turns out to open only once.
+        configure: Is given the pool before each evaluation, to set attributes of its envs.
+
+    Attributes:
+        steps_played: In all its evaluations so far.
+        episodes_played: The same for episodes.
     """
 
     def __init__(
-        self, run: Run, workers: int, reusable: Reusable | None = None, make_room: Callable[[], None] = lambda: None
+        self,
+        run: Run,
+        workers: int,
+        reusable: Reusable | None = None,
+        make_room: Callable[[], None] | None = None,
+        configure: Callable[[WorkerPool], None] | None = None,
     ) -> None:
-        self.run, self._workers, self._reusable, self._make_room = run, workers, reusable or Reusable(), make_room
+        self.run, self._workers, self._reusable = run, workers, reusable or Reusable()
+        self._make_room, self._configure = make_room, configure
         self._pool: WorkerPool | None = None
         self._takes_turns, self._different_envs = False, 1
         self.key_watch = KeyWatch(run.info_keys)
+        self.steps_played = self.episodes_played = 0
 
     def score(
         self,
         players: Players,
-        episodes: int | None,
+        episodes: int,
         *,
+        lineups: Sequence[Lineup] = ({},),
         deterministic: bool | None = None,
         max_steps: int = MAX_STEPS,
-        lineup: Lineup | None = None,
         trace: PathLike | None = None,
         watch: Callable[[Any], None] | None = None,
         purpose: Purpose = Purpose.EVALUATION,
         baseline: FixedPlayer | None = None,
-        rival: Lineup | None = None,
+        versus: str | None = None,
         extend: Callable[[Evaluation, float], int] | None = None,
+        is_optional: bool = False,
     ) -> Evaluation:
-        """As `Trainer.evaluate`. `watch` is given the first env before each step, and `purpose` picks the episodes.
+        """Plays episodes, as `Trainer.evaluate` describes.
 
-        A `rival` has a player for each of two agents, and takes their seats in turn. In a league with no lineup, that
-        is by default the baseline, or else random play. `extend` is as a `Settling`.
+        Args:
+            lineups: They take the episodes in turn.
+            watch: Is given the first env before each step.
+            purpose: Picks the seeds.
+            baseline: Plays the same episodes, in the seats of the players that learn.
+            versus: The name of a player in the lineups, to compare with in place of a baseline.
+            extend: Is given the evaluation so far and the seconds of an episode, and returns the episodes wanted.
+            is_optional: Whether to fail, and not close the training envs, if the env cannot be opened beside them.
         """
-        lineup = self.run.eval_lineup if lineup is None else lineup
-        if self.run.self_play and not (lineup or rival):
-            rival, named = dict.fromkeys(players.default_lineup, _BASELINE if baseline else None), players.named
-            players = players._replace(
-                named=lambda name: baseline if baseline and name == _BASELINE else named(name), baselines=[_BASELINE]
-            )
-        lineups = [{agent: name} for agent, name in reversed(list(rival.items()))] if rival else [lineup]
-        if episodes is None:
-            episodes = _EPISODES_FOR_VERDICT if baseline or self.run.constraints else _EPISODES
-            extend = None if trace else Settling(seconds=_SECONDS_TO_SETTLE)
         require_count("episodes", count := whole(episodes))
         require_count("max_steps", max_steps := whole(max_steps))
         players = players if deterministic is None else players._replace(deterministic=deterministic)
-        with self._open() as pool:
+        with self._open(is_optional) as pool:
             file = None if trace is None else trace_file(trace)
             cast = partial(self._cast, pool, max_steps=max_steps)
             casts = [cast(players, lineup, is_traced=file is not None, watch=watch) for lineup in lineups]
-            casts += [cast(players.replaced_by(baseline), lineup)] if baseline and not rival else []
+            casts += [cast(players.replaced_by(baseline), lineups[0])] if baseline else []
             names = {name for one in casts for name in one.lineup.values() if name}
             ours, theirs = list[Played](), list[Played]()
             while count > len(ours):
@@ -109,12 +114,10 @@ class Evaluator:
             is_paired = not theirs or self._seeds_repeat(pool, casts[0], ours, theirs)
         if file:
             write_trace(file, [one.rows for one in ours])
-        if baseline is None:
+        if baseline is None and versus is None:
             return evaluation
-        other = (
-            self._evaluation(theirs, evaluation.opponents) if theirs else self._evaluation(ours, names - {_BASELINE})
-        )
-        key = None if rival else self.run.best_by  # In a league, it is the games between the two that count.
+        other = self._evaluation(theirs, evaluation.opponents) if theirs else self._evaluation(ours, names - {versus})
+        key = None if versus else self.run.best_by  # Where the two meet, it is their games that count.
         minimize = self.run.minimize and key is not None
         scores = evaluation.scores(key), other.scores(key)
         difference = Difference.between(*scores, key or "return", minimize=minimize, is_paired=is_paired)
@@ -134,7 +137,9 @@ class Evaluator:
         acting, weights = fitted(pool, players, chosen)
         prepare_for(pool, acting)
         spec = ActorSpec(acting, (), players.deterministic)
-        return _Cast(chosen, Rules(spec, weights.names, max_steps, is_traced, self.run.limits, watch), weights)
+        return _Cast(
+            chosen, Rules(spec, weights.names, max_steps, is_traced, self.run.required_measures, watch), weights
+        )
 
     def _play(
         self,
@@ -157,6 +162,8 @@ class Evaluator:
                 sides = rng.permutation([lineup, *range(lineups, len(casts))]).tolist()
                 turns += [(cast, numbers[at : at + pool.num_envs]) for cast in sides]
         played = _play_all(pool, casts, [(cast, [seeds[number] for number in wave]) for cast, wave in turns])
+        self.steps_played += sum(one.episode.length for one in played)
+        self.episodes_played += len(played)
         found: tuple[dict[int, Played], dict[int, Played]] = {}, {}
         for (cast, number), one in zip(
             ((cast, number) for cast, wave in turns for number in wave), played, strict=True
@@ -183,15 +190,13 @@ class Evaluator:
             [(agent, one.infos.get(agent) or {}) for agent in counted_agents(one.episode, opponents)] for one in played
         ]
         info = {key: [_over_agents(self.key_watch.values(key, pairs)) for pairs in infos] for key in run.measures}
-        outcomes = {
-            limit.text: Outcome.of(limit, list(map(as_number, info[limit.measure])), is_unfinished)
-            for limit in run.limits
-        }
         if run.best_by and all(as_number(value) in (0, 1) for value in info[run.best_by]):
             # An episode that never finished is no success.
             pairs = zip(info[run.best_by], is_unfinished, strict=True)
             info[run.best_by] = [float(run.minimize) if is_cut else value for value, is_cut in pairs]
-        return Evaluation([one.episode for one in played], sum(is_unfinished), info, opponents, outcomes)
+        return Evaluation(
+            [one.episode for one in played], sum(is_unfinished), info, opponents, is_unfinished=is_unfinished
+        )
 
     def alone(self, baseline: FixedPlayer) -> Players:
         """Players for which no run is needed: the baseline in every seat."""
@@ -212,21 +217,23 @@ class Evaluator:
             self._reusable.release(pool)
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[WorkerPool]:
+    def _open(self, is_optional: bool = False) -> Iterator[WorkerPool]:
         # In this process, the training envs and the user's own code draw on the same global generators.
         with restoring_globals() if self._workers == 0 else contextlib.nullcontext():
             if self._pool is None or self._pool.closed:
-                self._pool = self._new_pool()
+                self._pool = self._new_pool(is_optional)
             try:
+                if self._configure:
+                    self._configure(self._pool)
                 yield self._pool
             finally:
                 if self._takes_turns:
                     self.close()
 
-    def _new_pool(self) -> WorkerPool:
+    def _new_pool(self, is_optional: bool = False) -> WorkerPool:
         """If the envs will not open beside the training envs or one another, they get one try by themselves."""
         run, made = self.run, self.run.eval_factories()
-        if self._takes_turns:
+        if self._takes_turns and self._make_room:
             self._make_room()
         if all(factory is made[0] for factory in made):  # One to a worker, so no env waits for another's episode.
             made = made[:1] if self._takes_turns else made[:1] * max(self._workers, 1)
@@ -238,7 +245,7 @@ class Evaluator:
         try:
             return self._reusable.pool(made, partial(run.seeds, Purpose.EVALUATION, steps=1), **options)
         except Exception as error:
-            if self._takes_turns or isinstance(error, UsageError | ContractError):
+            if self._takes_turns or is_optional or isinstance(error, UsageError | ContractError):
                 raise
         self._takes_turns = True
         try:

@@ -13,8 +13,8 @@ from canter.data.cells import pack_cell
 from canter.data.group import MASK, bounds, is_outside
 from canter.data.layout import Dense, Leaf
 from canter.data.ragged import Field
+from canter.datasets.columns import OUTSIDE_SPACE
 from canter.errors import UsageError
-from canter.logs.columns import OUTSIDE_SPACE
 from canter.store.checkpoint import RUN, PathLike
 from canter.store.folder import METRICS, POLICY_METRICS, as_text, write_table
 

@@ -15,6 +15,7 @@ import filelock
 from canter.errors import UsageError, suggest, warn
 from canter.files import replacing, write_text
 from canter.store.checkpoint import BEST, LATEST, RUN, Checkpoint, PathLike, require_known_format, to_plain
+from canter.store.header import Header
 from canter.store.migrate import FORMAT_VERSION, migrate_record
 
 METRICS, POLICY_METRICS, FINDINGS = "metrics.csv", "policies.csv", "findings.json"
@@ -89,12 +90,17 @@ def from_text(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and as_text(cell[1:]) == cell else cell
 
 
-def read_header(checkpoint: Path) -> dict[str, Any]:
-    """Empty if the file is missing or cannot be read."""
+def read_header(checkpoint: Path) -> Header | None:
+    """None if the file is missing or cannot be read."""
     try:
         return Checkpoint(checkpoint).header
     except UsageError:
-        return {}
+        return None
+
+
+def run_id_in(folder: Path) -> str | None:
+    """That of the folder's latest checkpoint, if it has one."""
+    return header["run_id"] if (header := read_header(folder / LATEST)) else None
 
 
 class RunFolder:
@@ -113,14 +119,14 @@ class RunFolder:
         self.require_folder()
         path, latest = self.path, read_header(self.path / LATEST)
         theirs, found = (
-            latest.get("lineage", {}),
+            latest["lineage"] if latest else {},
             [name for name in (BEST, METRICS, POLICY_METRICS) if (path / name).exists()],
         )
         if theirs or (not latest and (path / LATEST).exists()):
             found.insert(0, LATEST)
         if not found:  # Any run that was here ended in its first round.
             return
-        their_id = latest.get("run_id") or ((path / RUN).exists() and read_run(path)["run_id"])
+        their_id = run_id_in(path) or ((path / RUN).exists() and read_run(path)["run_id"])
         if their_id != run_id and not theirs.keys() & lineage.keys():
             if not (path / RUN).exists():
                 raise UsageError(
@@ -161,9 +167,15 @@ class RunFolder:
         for table in (self.path / METRICS, self.path / POLICY_METRICS):
             _drop_rows_after(table, steps)
 
+    def add_finding(self, finding: Any, steps: int) -> None:
+        write_json(self.path / FINDINGS, [*self._findings(), {"steps": steps, **dataclasses.asdict(finding)}])
+
+    def _findings(self) -> list[dict[str, Any]]:
+        return read_json(self.path / FINDINGS) if (self.path / FINDINGS).exists() else []
+
     def conclude(self, finding: Any, steps: int) -> None:
         """Puts what the end of a call of `train` has shown among the findings, in place of what the last one did."""
-        found = read_json(self.path / FINDINGS) if (self.path / FINDINGS).exists() else []
+        found = self._findings()
         new = [{"steps": steps, "is_conclusion": True, **dataclasses.asdict(finding)}] if finding else []
         write_json(self.path / FINDINGS, [*(one for one in found if not one.get("is_conclusion")), *new])
 

@@ -37,7 +37,7 @@ _FORMAT_1_SETTINGS = {
     "sac": {"tau", *_OFF_POLICY_SETTINGS},
 }
 _ONE_HOT_UP_TO, _ALWAYS_ONE_HOT = 128, 1_000_000
-_SEQUENCE_LENGTH = 8
+_SEQUENCE_LENGTH, _COSTS = 8, "terms/constraints/costs"
 _NETWORK_BEFORE_5 = {"frames": 1, "flatten_up_to": 0, "board_filter": 0}
 
 
@@ -51,6 +51,8 @@ def migrate_record(record: Header) -> Header:
         _record_from_3(record)
     if record["format_version"] < 5:
         _record_from_4(record)
+    if record["format_version"] < 6:
+        _record_from_5(record)
     return record | {"format_version": FORMAT_VERSION}
 
 
@@ -65,6 +67,7 @@ def migrate_checkpoint(header: Header, read: Reader) -> tuple[Header, Reader]:
         _checkpoint_from_4(header)
     if version < 6:
         _checkpoint_from_5(header)
+        read = partial(_read_from_5, read)
     return header, read
 
 
@@ -112,14 +115,30 @@ def _record_from_4(record: Header) -> None:
     record["settings"] |= {"minimize": False, "constraints": [], "self_play": False}
 
 
+def _record_from_5(record: Header) -> None:
+    choices, settings = record["choices"], record["settings"]
+    if "game" in choices:
+        choices["game"]["value"] = {"open": "perfect", "hidden": "imperfect"}[choices["game"]["value"]]
+    settings["game"] = choices["game"]["value"] if "game" in choices else None
+    settings["negamax"] = "negamax" in choices if settings["game"] else None
+    unset = {"network" if name == "layers" else name for name in record.pop("open") if name != "game"}
+    record["unset"] = sorted(unset | choices.keys())
+
+
 def _checkpoint_from_5(header: Header) -> None:
+    """Format 5 kept the state of every feature among the counters."""
+    counters, settings = header["counters"], header["settings"]
+    texts, span = settings["constraints"], {"is_implied": False, "first_steps": 0, "first_seconds": 0, "first_share": 0}
+    kept = "steps", "agent_steps", "rounds", "episodes", "seconds", "recent", "recent_info"
+    header["counters"] = {name: counters[name] for name in kept} | {"span": span}
+    header["unset"] = [] if counters["steps"] or counters["weaned"] else header["unset"]
+    header["attributes"] = {"literals": {}, "arrays": {}, "calls": []}
+    header["is_best"] = counters["best_return"] is not None
+    header["extensions"] = _sections_from_5(counters, settings)
     for player in header["fixed_players"]:
         player["deterministic"] = True
-    counters, texts = header["counters"], header["settings"]["constraints"]
-    counters["confirmed"] = None
-    for multiplier in counters["multipliers"].values():
-        multiplier |= {"shift_at": None, "first_climb": None, "is_engaged": multiplier["unit"] > 0}
-    counters["best_outcomes"] = {text: _outcome_from_5(*pair) for text, pair in counters["best_outcomes"].items()}
+    for policy in header["policies"]:
+        policy["reward_terms"] = {_COSTS: len(texts)} if texts and policy["has_replay"] else {}
     # Format 5 does not say whether a checkpoint is the best, so training's last episodes stand for its weights.
     recent = {text: counters["recent_info"].get(Constraint.parse(text).measure, []) for text in texts}
     header["outcomes"] = {
@@ -127,10 +146,35 @@ def _checkpoint_from_5(header: Header) -> None:
     }
 
 
-def _outcome_from_5(value: float | None, error: float | None) -> Header:
-    """Only a mean and its standard error were stored. They rank a policy as before, and show nothing to be kept."""
-    figures = math.nan if value is None else value, math.inf if error is None else error
-    return Outcome(figures[0], False, figures[1], "not shown", 0).stored()
+def _sections_from_5(counters: Header, settings: Header) -> Header:
+    sections: Header = {
+        "evaluation": {
+            "evaluated_at": counters["evaluated_at"],
+            "steps_spent": counters["eval_steps"],
+            "since_best": counters["evaluations_since_best"],
+            "stopped_by": counters["stopped_by"],
+            "stop_rule": [settings["stop_at"], settings["patience"]],
+        }
+    }
+    if counters["multipliers"]:
+        sections["constraints"] = {
+            "multipliers": [
+                one | {"shift_at": None, "first_climb": None, "is_engaged": one["unit"] > 0}
+                for one in map(counters["multipliers"].get, settings["constraints"])
+            ]
+        }
+    if counters["weaned"] is not None:
+        sections["imitation"] = {"decay": counters["weaned"]}
+    if settings["game"]:
+        highest = None if settings["best_by"] or counters["rating"] is None else counters["best_return"]
+        ratings = {"rating": counters["rating"], "highest": highest}
+        known = {name: value for name, value in ratings.items() if value is not None}
+        sections["league"] = {"pool": counters["past_selves"], **known}
+    return sections
+
+
+def _read_from_5(read: Reader, name: str) -> Array:
+    return read(name.replace(f"/replay/{_COSTS}", "/replay/costs"))
 
 
 def _checkpoint_from_4(header: Header) -> None:

@@ -53,10 +53,13 @@ def read_player(checkpoint: Checkpoint, name: str | None, model_of: Callable[[in
     number = names.index(choose_policy(name, names, learning))
     group, model = checkpoint.header["groups"][entries[number]["group"]], model_of(entries[number]["group"])
     policy = _policy(checkpoint, f"policies/{number}/acting", group["model"], model, group["masked"])
-    policy.deterministic = bool(checkpoint.header["deterministic"])
-    if entries[number]["frozen_at"] is None:
-        policy.constraints = {text: Outcome.from_stored(one) for text, one in checkpoint.header["outcomes"].items()}
-    return policy
+    outcomes = read_outcomes(checkpoint) if entries[number]["frozen_at"] is None else {}
+    return policy.with_options(deterministic=bool(checkpoint.header["deterministic"]), constraints=outcomes)
+
+
+def read_outcomes(checkpoint: Checkpoint) -> dict[str, Outcome]:
+    """What has been measured of how its policies keep each constraint."""
+    return {text: Outcome.from_stored(one) for text, one in checkpoint.header["outcomes"].items()}
 
 
 def choose_policy(name: str | None, names: list[str], learning: Iterable[str]) -> str:
@@ -135,8 +138,7 @@ def read_fixed_player(checkpoint: Checkpoint, name: str) -> Policy:
         raise UsageError(f"Player {name!r} is code, which is not stored. Pass it to canter.load, in scripts.")
     model = _model(checkpoint, entry["model"], read_network(checkpoint, None, entry["network"]))
     policy = _policy(checkpoint, f"fixed_players/{number}/acting", entry["model"], model, entry["masked"])
-    policy.deterministic = bool(entry["deterministic"])
-    return policy
+    return policy.with_options(deterministic=bool(entry["deterministic"]))
 
 
 def _policy(checkpoint: Checkpoint, tensor: str, stored: Any, model: Model, masked: bool) -> Policy:

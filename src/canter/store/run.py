@@ -2,11 +2,10 @@
 
 import dataclasses
 import math
-import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,8 +14,8 @@ from canter.envs.build import Factory
 from canter.envs.lookup import EnvLike, as_kwargs, factories
 from canter.errors import UsageError, as_seconds, require_between, require_choice, require_counts
 from canter.nets.network import Network
-from canter.store.checkpoint import Checkpoint, PathLike, to_plain
-from canter.store.env_record import MissingEnv, describe_env, describe_kwargs, same_env, same_kwargs
+from canter.store.checkpoint import PathLike
+from canter.store.env_record import MissingEnv, describe_env, describe_kwargs
 from canter.store.policies import describe_network
 from canter.workers.placement import Workers
 
@@ -28,48 +27,10 @@ APART = {"apart": True}
 _EVAL_EVERY_TO_STOP, _EVAL_EPISODES, _EPISODES_TO_JUDGE, _GAMES = 20_000, 10, 50, 200
 
 
-class Choice(NamedTuple):
-    """A setting that canter has chosen, and why."""
-
-    value: Any
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{_shown(self.value)}: {self.reason}"
-
-
-def _shown(value: Any) -> str:
-    """As a flag would give it."""
-    if isinstance(value, list | tuple) and isinstance(value[0], list | tuple):
-        return ",".join(f"{share:g}:{number:g}" for share, number in value)
-    return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-
-
-@dataclass(frozen=True, kw_only=True)
-class History:
-    """Where a run has come from.
-
-    Attributes:
-        run_id: By which trackers know it. A branch gets a new one.
-        lineage: For each trainer that has led up to it, by a random name, the step count that it reached.
-        changes: To its settings, each with the step count at which it was made.
-        choices: The settings that canter has chosen, by name.
-        open: Those that it has yet to measure. They have a first guess meanwhile.
-        checkpoint: The one to carry on from, until a trainer has read it.
-    """
-
-    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    lineage: Mapping[str, int] = field(default_factory=dict)
-    changes: Sequence[Mapping[str, Any]] = ()
-    choices: Mapping[str, Choice] = field(default_factory=dict)
-    open: Sequence[str] = ()
-    checkpoint: Checkpoint | None = None
-
-
 class Purpose(IntEnum):
     """What a seed is for. Seeds for different purposes, or of different runs, have nothing to do with one another."""
 
-    ENVS, ACTING, MATCHMAKING, EVALUATION, CHOOSING, TEACHING, CONFIRMING = range(7)
+    ENVS, ACTING, MATCHMAKING, EVALUATION, CHOOSING, TEACHING, CONFIRMING, PILOT = range(8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +46,7 @@ class Run:
     env_kwargs: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
     """Keywords for the env."""
     total_steps: int | None = field(default=None, metadata=APART)
-    """What schedules run over. By default the steps of the first `train` call."""
+    """What schedules run over. By default each call of `train` runs them to its own end."""
     total_time: float | None = field(default=None, metadata=APART)
     """The same in seconds, or as text such as "5m". With both, schedules end at whichever comes first."""
     out: PathLike | None = field(default=None, metadata=APART)
@@ -115,7 +76,7 @@ class Run:
     eval_lineup: Mapping[str, str | None] = field(default_factory=dict, metadata=APART)
     """Policies for some agents in evaluations. "random" plays at random."""
     eval_every: int | None = None
-    """Steps between the evaluations that find the best policy, or 0. By default they fit in a tenth of the run."""
+    """Steps between the evaluations that find the best policy, or 0. By default they take about 5% of the run."""
     eval_episodes: int | None = None
     """Episodes in each of them. By default what fits or, with eval_every, 10: 50 with constraints, 200 in a league."""
     info_keys: Sequence[str] = ()
@@ -152,11 +113,16 @@ class Run:
     """How many times in all a dead or hung worker is rebuilt."""
     self_play: bool | None = None
     """Play a league against past selves. By default on, in a game of two in which one's gain is the other's loss."""
+    game: Literal["perfect", "imperfect"] | None = None
+    """In self-play, whether the game is one of perfect information. By default the pilot tests that."""
+    negamax: bool | None = None
+    """In such a game, value a move by the opponent's value, negated. By default for PPO if only the outcome pays."""
     policy_for: Callable[[Any], str] | None = field(default=None, metadata=APART | FIXED)
     """Gives the name of an agent's policy. By default agents with the same spaces share one."""
     matchmaker: Callable[..., Any] | None = field(default=None, metadata=APART)
     """`matchmaker(agents, rng)` gives `{agent: policy name}`, for each env before each round."""
-    _history: History = field(default_factory=History, metadata=APART, repr=False)
+    extensions: Sequence[Any] | None = field(default=None, metadata=APART)
+    """Instances of subclasses of `Extension`, which add behaviour such as a curriculum or an exploration bonus."""
 
     def __post_init__(self) -> None:
         require_counts(self, "seed", "restarts", least=0)
@@ -165,8 +131,9 @@ class Run:
         require_counts(self, "eval_every", least=0, optional=True)
         for name in ("masks", "atari", "minimize"):
             require_choice(name, getattr(self, name), (False, True))
-        for name in ("normalize", "overlap", "self_play"):
+        for name in ("normalize", "overlap", "self_play", "negamax"):
             require_choice(name, getattr(self, name), (None, False, True))
+        require_choice("game", self.game, (None, "perfect", "imperfect"))
         require_choice("act_in", self.act_in, (None, "workers", "caller"))
         if self.overlap and self.act_in == "caller":
             raise UsageError("overlap needs acting in the workers, so it cannot go with act_in='caller'.")
@@ -222,14 +189,13 @@ class Run:
         return self.env is not None or self.eval_env is not None
 
     @property
-    def game(self) -> Literal["open", "hidden"] | None:
-        """In a league, once canter has seen which it is: whether each player sees all that the other has done."""
-        choice = self._history.choices.get("game")
-        return choice.value if choice and self.self_play else None
-
-    @property
     def limits(self) -> list[Constraint]:
         return list(map(Constraint.parse, self.constraints))
+
+    @property
+    def required_measures(self) -> list[Constraint]:
+        """The info keys that every episode must give, each with how an episode's steps make one number of it."""
+        return self.limits
 
     @property
     def measures(self) -> list[str]:
@@ -260,7 +226,6 @@ class Run:
         """All that is stored of it but the algorithm, so that the run means the same after defaults have changed."""
         plain = [one.name for one in dataclasses.fields(self) if not one.metadata.get("apart")]
         return {
-            "run_id": self._history.run_id,
             "total_steps": self.total_steps,
             "total_time": self.total_time,
             "env": describe_env(self.env, self.env_kwargs),
@@ -268,35 +233,9 @@ class Run:
             "eval_env_kwargs": describe_kwargs(self.eval_env_kwargs),
             "eval_lineup": self.eval_lineup or None,
             "start_from": self.start_from and str(self.start_from),
-            "changes": self._history.changes,
-            "choices": {name: choice._asdict() for name, choice in self._history.choices.items()},
-            "open": list(self._history.open),
             "network": self.network and describe_network(self.network),
             "settings": {name: getattr(self, name) for name in plain},
         }
 
 
-def same_scoring(stored: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """Whether a checkpoint's best score counts in a run: it is of the same episodes, measured in the same way."""
-    is_evaluated = stored["counters"]["best_is_evaluated"]
-
-    def rules(header: Mapping[str, Any]) -> list[Any]:
-        settings = header["settings"]
-        measure = [settings["best_by"], settings["minimize"], list(settings["constraints"])]
-        if not is_evaluated:
-            return [header["env"], *measure]
-        episodes = [
-            bool(settings["self_play"]),
-            header["eval_lineup"],
-            settings["eval_episodes"],
-            settings["seed"],
-        ]
-        return [header["eval_env"] or header["env"], *measure, *to_plain(episodes)]
-
-    (env, *rest), (other_env, *other_rest) = rules(stored), rules(now)
-    has_same_kind = now["settings"]["eval_every"] != 0 if is_evaluated else not now["settings"]["eval_every"]
-    has_same_kwargs = not is_evaluated or same_kwargs(stored["eval_env_kwargs"], now["eval_env_kwargs"])
-    return has_same_kind and has_same_kwargs and same_env(env, other_env) and rest == other_rest
-
-
-SETTINGS = {one.name: one for one in dataclasses.fields(Run) if not one.name.startswith("_")}
+SETTINGS = {one.name: one for one in dataclasses.fields(Run)}

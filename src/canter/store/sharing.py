@@ -24,7 +24,7 @@ def without_secrets(
     return {key: mark if could_be_secret(key, text) and key not in shown else text for key, text in kwargs.items()}
 
 
-def for_sharing(record: Mapping[str, Any], mark: str | None = None, shown: Collection[str] = ()) -> dict[str, Any]:
+def for_sharing(record: Mapping[str, Any], mark: str | None = None, shown: Collection[str] = ()) -> Any:
     """The record with no local paths, and with `mark` in place of each of the envs' arguments that could be secret.
 
     With None for a mark, it is still a header that `load` can read, once those arguments are passed again.
@@ -41,12 +41,14 @@ def for_sharing(record: Mapping[str, Any], mark: str | None = None, shown: Colle
         part: _without_paths(value) if isinstance(value, dict) else value for part, value in record["algorithm"].items()
     }
     shared["changes"] = [change | {"settings": _without_paths(change["settings"])} for change in record["changes"]]
+    if attributes := record.get("attributes"):
+        shared["attributes"] = attributes | {"literals": hidden(attributes["literals"])}
     return shared
 
 
 def shareable(record: Mapping[str, Any], shown: Collection[str] = ()) -> dict[str, Any]:
     """A run's record for a tracker or a report. `shown` names arguments that the user knows to be safe."""
-    shared = for_sharing(record, HIDDEN, shown)
+    shared: dict[str, Any] = for_sharing(record, HIDDEN, shown)
     del shared["folder"]
     for name in ("env", "eval_env"):
         shared[name] = shared[name] and {key: shared[name][key] for key in ("name", "short_name", "module", "kwargs")}

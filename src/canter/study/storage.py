@@ -5,6 +5,7 @@ lock is free, has been killed.
 """
 
 import contextlib
+import dataclasses
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -23,7 +24,8 @@ from canter.store.migrate import migrate_study
 
 DATABASE = "study.db"
 _KILLED = "killed"
-_OPEN = {"memory", "frames", "anneal", *(name for kind in ALGORITHMS.values() for name in kind._open)}
+_OPEN = {"memory", "frames", "anneal", "pointer"}
+_OPEN |= {one.name for kind in ALGORITHMS.values() for one in dataclasses.fields(kind) if one.default is None}
 
 
 class SharedStudy:
@@ -142,7 +144,7 @@ class SharedStudy:
                 continue
             # It may have ended just now.
             if self.study.get_trials(deepcopy=False)[trial.number].state == self._state.RUNNING:
-                self._optuna.Trial(self.study, trial._trial_id).set_user_attr(_KILLED, True)
+                self._optuna.Trial(self.study, trial._trial_id).set_user_attr(_KILLED, True)  # noqa: SLF001
                 self.study.tell(trial.number, state=self._state.FAIL)
                 if "retry" not in trial.user_attrs:  # Once only: its settings may be what kills the process.
                     self.study.enqueue_trial(trial.params, {"retry": True})

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import copy
 import itertools
 import json
 import logging
@@ -14,18 +15,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from canter.collect.reuse import reusing
+from canter.datasets.dataset import Dataset
 from canter.envs.lookup import EnvLike, as_kwargs
 from canter.errors import ContractError, UsageError, WorkerError, import_extra, require_count, suggest, warn, whole
 from canter.files import write_text
 from canter.learn.catalogue import describe_algorithm, require_algorithm
 from canter.learn.interface.algorithm import Algorithm
 from canter.learn.ppo import PPO
-from canter.logs.dataset import Dataset
 from canter.nets.network import Network
+from canter.score.objective import objective_for
 from canter.store.checkpoint import PathLike, to_plain
 from canter.store.env_record import describe_env, describe_kwargs
 from canter.store.policies import describe_network
-from canter.store.run import SETTINGS
+from canter.store.run import SETTINGS, Run
 from canter.store.settings_file import LACKS, to_toml
 from canter.study.space import applied, default_space, finite_choices, present_values, read_space, suggested
 from canter.study.storage import SharedStudy
@@ -125,8 +127,8 @@ def tune(
     with reusing(), _without_findings():
         runs.trainer({}, runs.seed).close()  # So that a mistake shows before anything is written.
         first = present_values(space, algorithm, runs.network)
-        shared = SharedStudy(folder, runs.identity() | {"space": space}, first, runs.seed, runs.minimize)
-        runs.algorithm, runs.network, _ = applied(shared.inherited, algorithm, runs.network)
+        shared = SharedStudy(folder, runs.identity() | {"space": space}, first, runs.seed, runs.objective.sign < 0)
+        runs.inherit(shared.inherited)
         with contextlib.closing(shared.trials(trials, finite_choices(space))) as own_trials:  # type: ignore[type-var]
             for trial in own_trials:
                 _run_trial(shared, trial, suggested(trial, space, algorithm), runs)
@@ -162,16 +164,21 @@ class _Runs:
     def __init__(self, env: EnvLike, algorithm: Algorithm, steps: int, options: Mapping[str, Any]) -> None:
         self._env, self.algorithm, self._steps, self._options = env, algorithm, steps, dict(options)
         self.network = self._options.pop("network", None) or algorithm.default_network
-        self.seed, self.minimize = self._options.pop("seed", 0), bool(options.get("minimize"))
+        self.seed = self._options.pop("seed", 0)
+        self.objective = objective_for(Run(env=env, **self._options))
+
+    def inherit(self, settings: Mapping[str, Any]) -> None:
+        """Takes the values that the study began with."""
+        self.algorithm, self.network, _ = applied(settings, self.algorithm, self.network)
 
     def trainer(self, settings: Mapping[str, Any], seed: int) -> Trainer:
         algorithm, network, of_run = applied(settings, self.algorithm, self.network)
         # A trial scores itself. But a run aims at its constraints by its own evaluations.
-        needs_own = any(self._options.get(name) is not None for name in ("stop_at", "patience")) or self._options.get(
-            "constraints"
-        )
-        options = {} if needs_own else {"eval_every": 0}
-        return Trainer(self._env, algorithm, network=network, seed=seed, **options | self._options | of_run)
+        may_stop = any(self._options.get(name) is not None for name in ("stop_at", "patience"))
+        options = {} if may_stop or self._options.get("constraints") else {"eval_every": 0}
+        # Each trial starts from the state that the user's extensions had at first.
+        own = {"extensions": copy.deepcopy(self._options.get("extensions"))}
+        return Trainer(self._env, algorithm, network=network, seed=seed, **options | self._options | of_run | own)
 
     def score(
         self, settings: Mapping[str, Any], seed: int, goes_on: Callable[[int, float], bool] | None = None
@@ -193,7 +200,9 @@ class _Runs:
 
         with self.trainer(settings, seed) as trainer:
             summary = trainer.train(self._steps, evaluate)
-            others = sum(summary.time_shares[phase] for phase in ("callbacks", "compiling", "evaluating", "recording"))
+            others = sum(
+                summary.time_shares[phase] for phase in ("callbacks", "compiling", "evaluating", "recording", "pilot")
+            )
             seconds = summary.seconds * (1 - others)
             is_stopped = summary.stopped_by == "callback"
             return scores[max(scores)] if is_stopped else _score(trainer, trainer.settings.episodes_to_judge), seconds
@@ -306,9 +315,10 @@ def _run_trial(shared: SharedStudy, trial: Any, settings: dict[str, Any], runs: 
 
 def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Finalist]:
     """The best trial is partly the luckiest, so the choice is made on seeds that had no part in the search."""
-    worst = math.inf if runs.minimize else -math.inf
+    worst = -runs.objective.sign * math.inf
     complete = [one for one in shared.ended() if one.state.name == "COMPLETE"]
-    complete.sort(key=lambda one: ("constraints_not_shown" in one.user_attrs, one.value * (1 if runs.minimize else -1)))
+    rank = runs.objective.standing
+    complete.sort(key=lambda one: rank(one.value, 0, "constraints_not_shown" in one.user_attrs), reverse=True)
     if not complete and any(one.user_attrs.get("error") == _NO_SCORE for one in shared.ended()):
         raise UsageError(f"No trial has a score. {_NO_SCORE} Give it at the end of every episode.")
     if not complete and any("score_outside_constraints" in one.user_attrs for one in shared.ended()):
@@ -339,7 +349,7 @@ def _finals(shared: SharedStudy, runs: _Runs, count: int, seeds: int) -> list[Fi
             f", and did not show the constraints to be kept on {finalists[-1].missed}" if finalists[-1].missed else ""
         )
         log.info("%s scored %s on fresh seeds%s", who, ", ".join(f"{score:.5g}" for score in scores[:seeds]), outside)
-    return sorted(finalists, key=lambda one: (one.outside, one.missed, one.mean if runs.minimize else -one.mean))
+    return sorted(finalists, key=lambda one: rank(one.mean, one.outside, one.missed), reverse=True)
 
 
 def described(settings: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""From a `Run` to its parts: what it leaves open is filled in, and its policies are built."""
+"""Builds a run's networks and policies from its plan, and describes the run for its folder."""
 
 import dataclasses
 import importlib.metadata
@@ -8,14 +8,11 @@ import platform
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from gymnasium import spaces
 
-from canter.collect.reuse import Reusable
 from canter.data.group import MASK_KEY, Group
-from canter.data.timings import Timings
-from canter.envs.lookup import asked_for
 from canter.errors import UsageError
 from canter.learn.backend.device import find_devices
 from canter.learn.catalogue import describe_algorithm, recall_algorithm, require_algorithm
@@ -23,23 +20,27 @@ from canter.learn.interface.algorithm import require_schedulable, warn_of_undecl
 from canter.learn.interface.offline import OfflineAlgorithm
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.population import Population
-from canter.learn.ppo import PPO
 from canter.learn.sources.hindsight import Hindsight
 from canter.nets.model import Model
 from canter.nets.network import Network
 from canter.nets.readers.features import select
 from canter.nets.readers.images import image_axes
 from canter.nets.readers.module_encoder import ModuleEncoder
-from canter.store.checkpoint import Checkpoint, to_plain
+from canter.plan.plan import Plan
+from canter.store.checkpoint import Checkpoint, handed_over, to_plain
+from canter.store.header import Record
 from canter.store.policies import describe_network, read_network
-from canter.store.run import History, Run
+from canter.store.run import Run
 from canter.train import state
+from canter.train.clock import Clock
 from canter.train.offline import with_dataset
 from canter.train.policies import PolicyMap, default_lineup
+from canter.train.resources import Resources
 
 log = logging.getLogger("canter")
 
 _MASK_PLACES = {"observation": "observation", "info": "info", "method": "action_masks() method"}
+_SCALING = "normalize", "standardize", "action_units"
 _MANY_PIXELS = 128 * 128
 _LARGE_IMAGE = (
     "%s is an image of %d×%d. Every pixel costs time, and 84×84 is usually enough: "
@@ -47,22 +48,16 @@ _LARGE_IMAGE = (
 )
 
 
-def resolve(run: Run) -> tuple[Run, Checkpoint | None]:
-    """The run with an algorithm, and the checkpoint that it carries on or starts from."""
-    source = run._history.checkpoint
-    if source is None:  # It may be the record of another trainer, but is a new run.
-        run = dataclasses.replace(run, _history=History())
-    if source is None and run.start_from is not None:
-        with (source := Checkpoint(run.start_from)).reading():
+def resolve(run: Run, stored: Checkpoint | None) -> tuple[Run, Checkpoint | None]:
+    """The checked run, and the checkpoint that it resumes or starts from. A folder to start from means its best."""
+    source = stored
+    if stored is None and run.start_from is not None:
+        with (source := Checkpoint(handed_over(run.start_from))).reading():
             run = _inherit(run, source)
-    if run.algorithm is None:
-        # Which suits it best depends on the budget.
-        to_measure = ["algorithm", *(["num_envs"] if asked_for(run.env, run.num_envs) is None else [])]
-        to_measure += ["network"] if run.network is None else []
-        run = dataclasses.replace(run, algorithm=PPO(), _history=History(open=to_measure))
-    require_algorithm(run.algorithm)
-    warn_of_undeclared_settings(run.algorithm)
-    return with_dataset(run) if isinstance(run.algorithm, OfflineAlgorithm) else run, source
+    if run.algorithm is not None:
+        require_algorithm(run.algorithm)
+        warn_of_undeclared_settings(run.algorithm)
+    return with_dataset(run, stored) if isinstance(run.algorithm, OfflineAlgorithm) else run, source
 
 
 def _inherit(run: Run, source: Checkpoint) -> Run:
@@ -72,7 +67,7 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
         raise UsageError(f"{source.path} used its own encoder. Pass it again, in network=Network(encoder=...).")
     network = read_network(source, encoder)
     ours, theirs = (to_plain(describe_network(one)) for one in (run.network or network, network))
-    left_open = [name for name in ("memory", "frames") if ours[name] is None]
+    left_open = [name for name in ("memory", "frames", "pointer") if ours[name] is None]
     left_open += [name for name in ("flatten_up_to", "board_filter") if ours[name] == getattr(Network, name)]
     for name in [name for name in ours if ours[name] != theirs[name] and name not in left_open]:
         raise UsageError(f"{source.path} has {name}={theirs[name]!r}, so its weights do not fit {name}={ours[name]!r}.")
@@ -89,48 +84,60 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
     )
 
 
-def build_populations(
-    run: Run, groups: Sequence[Group], source: Checkpoint | None, goal_env: Any, timings: Timings, reusable: Reusable
-) -> list[Population]:
+def build_policies(run: Run, resources: Resources, clock: Clock, source: Checkpoint | PolicyMap | None) -> PolicyMap:
+    """New policies, stored ones, new ones with the weights of another run, or those of an earlier plan."""
+    groups = resources.groups
+    if isinstance(source, PolicyMap):
+        scaling = [{name: model.options[name] for name in _SCALING} for model in source.models]
+        kinds = [(type(one.algorithm), one.model.network) for one in source.populations]
+        is_same = kinds[0] == (type(run.algorithm), run.network)
+        policies = PolicyMap(
+            groups, _populations(run, resources, scaling if is_same else []), source.default_lineup, clock
+        )
+        policies.take_over(source, with_weights=is_same)
+        return policies
+    populations, lineup = _populations(run, resources, _stored_scaling(source)), default_lineup(groups, run.policy_for)
+    for group, population in zip(groups, populations, strict=True):
+        _say_what_is_read(group, population.model)
+    if source is None:
+        (policies := PolicyMap(groups, populations, lineup, clock)).add_defaults()
+        return policies
+    with source.reading():
+        lineup = state.stored_lineup(groups, source) if resources.is_resumed else lineup
+        policies = PolicyMap(groups, populations, lineup, clock)
+        (state.restore if resources.is_resumed else state.start_from)(policies, source)
+    return policies
+
+
+def _populations(run: Run, resources: Resources, scaling: Sequence[Mapping[str, Any]]) -> list[Population]:
     """One for each group, with no policies yet."""
+    groups, goal_env = resources.groups, resources.envs and resources.envs.goal_env
     require_schedulable(run.algorithm)
     if getattr(run.algorithm, "central_critic", False) and not (groups[0].multi_agent or run.critic_keys):
         raise UsageError(
             "central_critic is for PettingZoo envs. In any other, name the critic's own fields in critic_keys."
         )
-    populations, stored = [], _stored_scaling(source)
-    for number, group in enumerate(groups):
-        population = Population(
+    if (alternates := bool(run.self_play and run.negamax)) and not (
+        run.game != "imperfect" and run.algorithm.can_alternate()
+    ):
+        raise UsageError("negamax needs PPO, and a game of perfect information. Set negamax=False.")
+    return [
+        Population(
             run.algorithm,
-            _model(run, group, stored[number] if number < len(stored) else None),
+            _model(run, group, scaling[number] if number < len(scaling) else None),
             group,
             run.num_envs or 1,
             seed=run.seed,
             clip_rewards=run.atari,
             devices=find_devices(run.device),
-            timings=timings,
+            timings=resources.timings,
             critic_fields=select(group.obs.space, run.critic_keys, "critic_keys") if run.critic_keys else None,
-            costs=len(run.constraints),
-            alternates=run.game == "open" and "negamax" in run._history.choices,
+            alternates=alternates,
             hindsight=None if goal_env is None else Hindsight(goal_env, group.obs, run.algorithm.her),
+            share=resources.reusable.shared,
         )
-        population.compiled = reusable.shared(population.recipe, population.compiled)
-        population.compiled.timings = timings
-        populations.append(population)
-    return populations
-
-
-def build_policies(
-    run: Run, groups: Sequence[Group], populations: Sequence[Population], source: Checkpoint | None
-) -> PolicyMap:
-    """New, stored, or new with the weights of another run."""
-    policies = PolicyMap(groups, populations, default_lineup(groups, run.policy_for))
-    if source is None:
-        policies.start_again(populations)
-    else:
-        with source.reading():
-            (state.restore if run._history.checkpoint else state.start_from)(policies, source)
-    return policies
+        for number, group in enumerate(groups)
+    ]
 
 
 def _stored_scaling(source: Checkpoint | None) -> list[dict[str, Any]]:
@@ -139,7 +146,7 @@ def _stored_scaling(source: Checkpoint | None) -> list[dict[str, Any]]:
         return []
     with source.reading():
         options = [group["model"]["options"] for group in source.header["groups"]]
-        return [{name: stored[name] for name in ("normalize", "standardize", "action_units")} for stored in options]
+        return [{name: stored[name] for name in _SCALING} for stored in options]
 
 
 def _model(run: Run, group: Group, scaling: Mapping[str, Any] | None) -> Model:
@@ -150,12 +157,15 @@ def _model(run: Run, group: Group, scaling: Mapping[str, Any] | None) -> Model:
     options["on_policy"] = isinstance(run.algorithm, OnPolicyAlgorithm)
     model = Model(group.obs.space, group.action.space, run.network, masks=run.masks, **scaling, **options)
     model.features.require_independent_rows()
+    return model
+
+
+def _say_what_is_read(group: Group, model: Model) -> None:
     if group.mask_source:
         log.info("Using the action mask in the env's %s. masks=False turns it off.", _MASK_PLACES[group.mask_source])
     for leaf in model.obs.leaves:
         if math.prod(sides := [leaf.shape[axis] for axis in image_axes(leaf) or ()]) > _MANY_PIXELS:
             log.info(_LARGE_IMAGE, leaf.name, *sides)
-    return model
 
 
 def _standardizes(run: Run, group: Group) -> bool:
@@ -179,12 +189,21 @@ def _actor_keys(run: Run, group: Group) -> Sequence[Any] | None:
     raise UsageError("critic_keys leaves the actor no field to read.")
 
 
-def describe(run: Run, workers: int) -> dict[str, Any]:
+def describe(plan: Plan, resources: Resources) -> Record:
     """The run's record, as `run.json` has it."""
-    machine = {"workers": workers, "device": find_devices(run.device)[0].platform}
-    folder = None if run.out is None else str(Path(run.out).expanduser().resolve())
-    more = {"algorithm": describe_algorithm(run.algorithm), "folder": folder, "machine": machine}
-    return run.header() | more | {"versions": _versions()}
+    run, origin = plan.run, resources.origin
+    record = {
+        "run_id": origin.run_id,
+        **run.header(),
+        "changes": origin.changes,
+        "choices": {name: choice._asdict() for name, choice in plan.choices.items()},
+        "unset": list(plan.unset),
+        "algorithm": describe_algorithm(run.algorithm),
+        "folder": None if run.out is None else str(Path(run.out).expanduser().resolve()),
+        "machine": {"workers": resources.workers, "device": find_devices(run.device)[0].platform},
+        "versions": _versions(),
+    }
+    return cast(Record, to_plain(record))
 
 
 @cache

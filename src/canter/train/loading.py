@@ -12,10 +12,10 @@ from canter.learn.interface.algorithm import OTHER_NAMES, Algorithm, replaced
 from canter.nets.network import Encoder, Network
 from canter.store.checkpoint import LATEST, RUN, Checkpoint, PathLike, to_plain
 from canter.store.env_record import same_env, same_kwargs
-from canter.store.folder import read_header, read_run
+from canter.store.folder import read_run, run_id_in
 from canter.store.policies import fixed_player_names
-from canter.store.recall import recall_run
-from canter.store.run import SETTINGS, History, Run
+from canter.store.recall import StoredRun, new_run_id, recall_origin, recall_run
+from canter.store.run import SETTINGS, Run
 from canter.store.sharing import without_secrets
 from canter.train.trainer import Trainer
 
@@ -39,7 +39,7 @@ def load(
     """A `Trainer` that carries on from a run's folder or a checkpoint file. Only open episodes start again.
 
     A checkpoint holds no code. So an env or an `eval_env` that is not a registered id, an encoder, a matchmaker,
-    loggers, a baseline, demonstrations and an algorithm of your own must be passed again.
+    loggers, extensions, a baseline, demonstrations and an algorithm of your own must be passed again.
 
     Args:
         path: A run's folder, which means its latest checkpoint, or a checkpoint file.
@@ -61,14 +61,16 @@ def load(
     trainer = Trainer(resumed(checkpoint, algorithm, encoder, env=env, matchmaker=matchmaker, **changes))
     try:
         for name, script in (scripts or {}).items():
-            trainer._policies.add_fixed_player(name, script)
+            trainer.add_policy(name, script=script)
     except BaseException:
         trainer.close()
         raise
     return trainer
 
 
-def resumed(checkpoint: Checkpoint, algorithm: Algorithm | None, encoder: Encoder | None = None, **changes: Any) -> Run:
+def resumed(
+    checkpoint: Checkpoint, algorithm: Algorithm | None, encoder: Encoder | None = None, **changes: Any
+) -> StoredRun:
     """The stored run with the user's changes laid over it."""
     header, folder = checkpoint.header, checkpoint.path.parent
     out = changes.pop("out", folder if checkpoint.path.name == LATEST and (folder / RUN).exists() else None)
@@ -78,7 +80,7 @@ def resumed(checkpoint: Checkpoint, algorithm: Algorithm | None, encoder: Encode
         of_algorithm = {field.name for field in dataclasses.fields(algorithm) if field.init} - _APART
         before = {name: getattr(algorithm, name) for name in of_algorithm} | header["network"] | header["settings"]
     _require_changeable(changes, before, type(algorithm).__name__)
-    given_as_fixed = ["frames"] if changes.keys() & {"frames", "memory"} else []
+    given = {*changes, *(["frames"] if "memory" in changes else [])}
     changes = {name: value for name, value in changes.items() if name not in FIXED}
     if "learning_rate" in changes and "target_kl" in header["choices"]:  # It guarded the rate that canter chose.
         changes = {"target_kl": None} | changes
@@ -92,24 +94,21 @@ def resumed(checkpoint: Checkpoint, algorithm: Algorithm | None, encoder: Encode
         if old != new:
             record[name] = {"from": old, "to": new}
     # What the user now sets is no longer canter's to choose.
-    choices = {name: choice for name, choice in run._history.choices.items() if name not in changes}
-    still_open = [name for name in run._history.open if name not in (*changes, *given_as_fixed)]
-    if changes.get("self_play") and "game" not in choices:
-        still_open.append("game")
-    if changes.get("self_play") is False:
-        still_open = [name for name in still_open if name not in ("game", "layers")]
-    if changes.keys() & of_algorithm:
-        still_open = [name for name in still_open if name not in ("algorithm", "network", "num_envs")]
-    history = dataclasses.replace(run._history, choices=choices, open=still_open)
+    origin = recall_origin(checkpoint)
+    given |= {"algorithm", "network"} if changes.keys() & of_algorithm else set()
+    choices = {name: choice for name, choice in origin.choices.items() if name not in changes}
+    origin = dataclasses.replace(origin, choices=choices, unset=[name for name in origin.unset if name not in given])
+    if "negamax" in choices and "game" in changes:  # It was chosen for the other kind of game.
+        run = dataclasses.replace(run, negamax=run.negamax and run.game == "perfect")
     with checkpoint.reading():
         if settings := record | _task_changes(header, run.header()):
-            change = {"steps": header["counters"]["steps"], "settings": settings}
-            history = dataclasses.replace(history, changes=[*history.changes, change])
+            change = {"steps": checkpoint.steps, "settings": settings}
+            origin = dataclasses.replace(origin, changes=[*origin.changes, change])
         if _is_branch(run, checkpoint, is_changed=bool(record)):
-            history = dataclasses.replace(history, run_id=History().run_id)
+            origin = dataclasses.replace(origin, run_id=new_run_id())
         elif out is not None and (folder / RUN).exists():
             _warn_of_edits(folder, header)
-    return dataclasses.replace(run, _history=history)
+    return StoredRun(run, origin, checkpoint)
 
 
 def _require_changeable(changes: Mapping[str, Any], stored: Mapping[str, Any], algorithm: str) -> None:
@@ -154,10 +153,10 @@ def _is_branch(run: Run, checkpoint: Checkpoint, is_changed: bool) -> bool:
     if run.out is None:
         return is_changed or (checkpoint.path.parent / RUN).exists() or not same_env(header["env"], run.header()["env"])
     out = Path(run.out).expanduser().resolve()
-    if read_header(out / LATEST).get("run_id") != header["run_id"]:
+    if run_id_in(out) != header["run_id"]:
         return True
     home = Path(header["folder"] or out)  # If it differs and is still there, `out` is a copy.
-    return home != out and read_header(home / LATEST).get("run_id") == header["run_id"]
+    return home != out and run_id_in(home) == header["run_id"]
 
 
 def _warn_of_edits(folder: Path, header: Mapping[str, Any]) -> None:

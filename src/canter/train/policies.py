@@ -1,5 +1,6 @@
 """A run's policies: which there are, which agents play them, and how each fares."""
 
+import contextlib
 import copy
 import string
 from collections import deque
@@ -10,17 +11,20 @@ from canter.collect.fixed_players import FixedPlayer, Script, as_weights, requir
 from canter.collect.weights import Lineup
 from canter.data.batch import Batch, Episode
 from canter.data.group import DEFAULT_POLICY, INFO, POLICY, RANDOM_POLICY, Agent, Group
-from canter.data.outcomes import Outcome
 from canter.data.ragged import Array
+from canter.datasets.steps import Steps
 from canter.errors import UsageError
-from canter.learn.population import Guidance, Metrics, Population
+from canter.learn.population import Population
+from canter.learn.terms import Terms
 from canter.learn.train_state import TrainState
+from canter.learn.update.job import Metrics
 from canter.policy import Policy
 from canter.score.evaluation import returns_by_policy
 from canter.score.infos import FinalInfo
 from canter.score.players import Players
 from canter.store.policies import choose_policy
-from canter.train.clock import mean
+from canter.train.clock import Clock
+from canter.train.history import mean
 
 
 def default_lineup(groups: Sequence[Group], policy_for: Callable[[Agent], str] | None) -> dict[Agent, str]:
@@ -45,29 +49,33 @@ class PolicyMap(Mapping[str, Policy]):
         fixed_players: Each script and each policy from another run, after its group. None for one that is code, and
             that `load` has not been given.
         default_lineup: Each agent's policy, where no matchmaker or lineup says otherwise.
-        progress: How far the schedules have run, from 0 to 1.
         deterministic: Whether the policies do best with their likeliest actions, by their last evaluation.
-        is_mixed: Whether they must sample whatever that showed, as in a game with something hidden.
-        matchmaker: A league's, for a run with none of the user's.
-        outcomes: Gives what is known of how the policies that learn keep the constraints.
-        is_as_built: Whether they are still the default ones, and so can be built afresh with another network.
+        must_sample: Whether they must sample whatever that showed, as in a game of imperfect information.
     """
 
     def __init__(
-        self, groups: Sequence[Group], populations: Sequence[Population], default_lineup: dict[Agent, str]
+        self, groups: Sequence[Group], populations: Sequence[Population], default_lineup: dict[Agent, str], clock: Clock
     ) -> None:
-        self.groups, self.populations, self.default_lineup = groups, populations, default_lineup
+        self.groups, self.populations, self.default_lineup, self._clock = groups, populations, default_lineup, clock
         self.models = [population.model for population in populations]
         self.group_of: dict[str, int] = {}
         self.fixed_players: dict[str, tuple[int, FixedPlayer | None]] = {}
         self.recent_returns: dict[str, deque[float]] = {}
-        self.progress, self.deterministic, self.is_as_built = 0.0, True, False
-        self.is_mixed = False
-        self.matchmaker: Callable[..., Any] | None = None
-        self.outcomes: Callable[[], dict[str, Outcome]] = dict
+        self.deterministic, self.must_sample = True, False
         self._group_of_agent = {agent: number for number, group in enumerate(groups) for agent in group.agents}
         self._changed: dict[str, None] = {}
         self._removed: list[tuple[int, str]] = []
+
+    def set_deterministic(self, deterministic: bool) -> None:
+        self.deterministic = deterministic
+
+    def always_sample(self) -> None:
+        self.deterministic, self.must_sample = False, True
+
+    @property
+    def are_default(self) -> bool:
+        """Whether the user has not added, frozen or removed a policy."""
+        return self.learners == set(self.group_of) == set(self.default_lineup.values())
 
     def add_defaults(self) -> None:
         for agent, name in self.default_lineup.items():
@@ -76,20 +84,39 @@ class PolicyMap(Mapping[str, Policy]):
             self._require_fit(agent, name)
         self.require_room()
 
-    def start_again(self, populations: Sequence[Population]) -> None:
-        """Replaces the default policies with new ones from these."""
-        self.populations, self.models, self.group_of = populations, [one.model for one in populations], {}
-        self.deterministic = True
-        self.add_defaults()
-        self.is_as_built = True
+    def take_over(self, earlier: "PolicyMap", *, with_weights: bool) -> None:
+        """Fills a new map with another's players. Their weights can be kept only if the networks are the same."""
+        for name, group in earlier.group_of.items() if with_weights else ():
+            self.populations[group].put(name, earlier.state(name))
+            self.group_of[name], self.recent_returns[name] = group, earlier.recent_returns[name]
+        if with_weights:
+            self.deterministic = earlier.deterministic
+        else:
+            self.add_defaults()
+        for name, player in earlier.fixed_players.items():
+            self.fixed_players[name], self.recent_returns[name] = player, earlier.recent_returns[name]
 
-    def move_to(self, populations: Sequence[Population]) -> None:
-        """Hands the policies to other populations of the same networks."""
-        for old, new in zip(self.populations, populations, strict=True):
-            new.states = old.states
-        self.populations, self.models = populations, [one.model for one in populations]
+    def warm_up_on(self, steps: Steps) -> None:
+        """Gives steps of random play to each learning policy that has had none."""
+        for name in self.learners:
+            if not self.state(name).transitions:
+                self.populations[self.group_of[name]].warm_up_on(name, steps)
 
-    def add_player(self, name: str, copy_of: Any, script: Any, frozen: bool, agent: Agent | None) -> None:
+    @contextlib.contextmanager
+    def all_or_nothing(self, names: Sequence[str]) -> Iterator[None]:
+        """For a block that changes those policies. If it is interrupted, they are as they were before it."""
+        before = {name: self.state(name) for name in names}
+        self._changed |= dict.fromkeys(names)
+        try:
+            yield
+        except BaseException:
+            for name, state in before.items():
+                self.populations[self.group_of[name]].put(name, state)
+            raise
+
+    def add_player(
+        self, name: str, copy_of: Any = None, script: Any = None, frozen: bool = False, agent: Agent | None = None
+    ) -> None:
         """As `Trainer.add_policy`."""
         if script is not None or isinstance(copy_of, Policy):
             if copy_of is not None and (script is not None or not frozen):
@@ -100,7 +127,6 @@ class PolicyMap(Mapping[str, Policy]):
             self.add_fixed_player(name, copy_of or script, agent)
             return
         self.add(name, copy_of, frozen, agent)
-        self.is_as_built = False
         try:
             self.require_room()
         except UsageError:
@@ -114,7 +140,7 @@ class PolicyMap(Mapping[str, Policy]):
         self.group_of[name], self.recent_returns[name], self._changed[name] = group, deque(maxlen=100), None
         if frozen:
             source = None if copy_of is None else self.state(copy_of).frozen_at
-            self.state(name).frozen_at = self.progress if source is None else source
+            self.populations[group].change(name, frozen_at=self._clock.progress if source is None else source)
 
     def add_fixed_player(self, name: str, player: Any, agent: Agent | None = None) -> None:
         """Adds a function or a `Policy`, or passes a stored one again. None stands for one that is still to come."""
@@ -127,7 +153,9 @@ class PolicyMap(Mapping[str, Policy]):
             player.require_fit(self.groups[group], f"The policy for {name!r}", "this env")
             # With a model of its own, it is never taken for one of the run's policies, which all act in the same way.
             model = copy.copy(player.model.for_actions(self.groups[group].action.space))
-            player = Policy.of(model, copy.deepcopy(player.params), player.needs_mask, player.deterministic)
+            player = Policy.of(
+                model, copy.deepcopy(player.params), player.needs_mask, deterministic=player.deterministic
+            )
         elif player is not None:
             require_script(name, player)
             player = Script(name, player)
@@ -159,17 +187,16 @@ class PolicyMap(Mapping[str, Policy]):
     def freeze(self, name: str, frozen: bool) -> None:
         state = self.state(name)
         if frozen != state.frozen:
-            state.frozen_at, self._changed[name] = self.progress if frozen else None, None
+            self.populations[self.group_of[name]].change(name, frozen_at=self._clock.progress if frozen else None)
+            self._changed[name] = None
             state.note_gap()
-            self.is_as_built = False
 
     def remove(self, name: str) -> None:
-        self.is_as_built = False
         if name in self.fixed_players:
             group = self.fixed_players.pop(name)[0]
         else:
             group = self.group_of.pop(self.known(name))
-            del self.populations[group].states[name]
+            self.populations[group].remove(name)
         del self.recent_returns[name]
         self._changed.pop(name, None)
         self._removed.append((group, name))
@@ -190,7 +217,7 @@ class PolicyMap(Mapping[str, Policy]):
             population.require_room()
 
     def weights(self, name: str) -> Array:
-        return self.populations[self.group_of[name]].weights(name, self.progress)
+        return self.populations[self.group_of[name]].weights(name, self._clock.progress)
 
     def take_changes(self, everything: bool) -> tuple[list[dict[str, Array]], list[tuple[int, str]]]:
         """Each group's weights that have changed since the last call, or all of them, and the policies removed."""
@@ -222,17 +249,20 @@ class PolicyMap(Mapping[str, Policy]):
             self._require_fit(agent, name)
         return lineup
 
-    def learn(
-        self, batches: Sequence[Batch], ids: Sequence[Mapping[str, int]], guidance: Guidance
-    ) -> dict[str, Metrics]:
-        """The metrics of each policy that had something to learn from. With no batches, they learn from logs."""
+    def lineup_to_evaluate(self, given: Lineup | None, of_run: Mapping[str, str | None]) -> Lineup:
+        """The lineup that is given, or else the run's, for every agent. It is empty if it changes nothing."""
+        whole = self.lineup(chosen := self.named(of_run) if given is None else given)
+        return whole if chosen else {}
+
+    def learn(self, batches: Sequence[Batch], ids: Sequence[Mapping[str, int]], terms: Terms) -> dict[str, Metrics]:
+        """The metrics of each policy that had something to learn from. With no batches, each uses its source."""
         metrics: dict[str, Metrics] = {}
         try:
             for at, population in enumerate(self.populations):
                 metrics |= (
-                    population.learn(batches[at], ids[at], self.progress, guidance)
+                    population.learn(batches[at], ids[at], self._clock.progress, terms)
                     if batches
-                    else population.learn_offline(self.progress)
+                    else population.rehearse(self._clock.progress)
                 )
         except BaseException:
             self._changed |= dict.fromkeys(self.group_of)  # Some may have learnt before the error.
@@ -240,8 +270,8 @@ class PolicyMap(Mapping[str, Policy]):
         self._changed |= dict.fromkeys(metrics)
         return metrics
 
-    def note_changed(self, names: Sequence[str]) -> None:
-        self._changed |= dict.fromkeys(names)
+    def has_learnt(self, name: str) -> bool:
+        return self.populations[self.group_of[name]].has_learnt(name)
 
     def with_returns(self, metrics: Mapping[str, Metrics], episodes: Sequence[Episode]) -> dict[str, Metrics]:
         """Takes in a round's episodes. Gives the metrics of each policy that played, with its mean return."""
@@ -294,9 +324,7 @@ class PolicyMap(Mapping[str, Policy]):
             return self._fixed_player(name)
         model, group = self.populations[self.group_of[name]].model, self.groups[self.group_of[name]]
         params = model.packing.unpack(self.weights(name))
-        policy = Policy.of(model, params, group.mask_source is not None, self.deterministic)
-        policy.constraints = {} if self.state(name).frozen else self.outcomes()
-        return policy
+        return Policy.of(model, params, group.mask_source is not None, deterministic=self.deterministic)
 
     def __contains__(self, name: object) -> bool:
         return name in self.group_of or name in self.fixed_players

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from canter.data.batch import Episode
+from canter.data.choice import Choice
 from canter.data.outcomes import Outcome
 from canter.diagnose.findings import Finding
 from canter.score.evaluation import Evaluation
-from canter.store.run import Choice
 
-Stop = Literal["callback", "stop_at", "patience"]
+Stop = Literal["callback", "extension", "stop_at", "patience"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ class Progress:
     constraints: dict[str, Outcome]
     """For each, its `value` in those episodes of training, and its `verdict` there."""
     metrics: dict[str, float]
-    """The algorithm's figures for this round. With several policies, their mean."""
+    """The algorithm's figures for this round, and those of any extensions. With several policies, their mean."""
     by_policy: dict[str, dict[str, float]]
     """The same for each policy that played, with its own `mean_return`."""
     time_shares: dict[str, float]

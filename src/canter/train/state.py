@@ -1,7 +1,7 @@
 """A run's policies as the header and tensors of a checkpoint, and back."""
 
+import contextlib
 import logging
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.learn.backend.deferred import jax
 from canter.learn.population import Population
-from canter.learn.train_state import TrainState
+from canter.learn.sources.replay import Replay
 from canter.nets.packing import Packing
 from canter.policy import Policy
-from canter.store.checkpoint import Checkpoint, write_checkpoint
+from canter.store.checkpoint import Checkpoint, Snapshot
 from canter.store.policies import (
     describe_model,
     describe_network,
@@ -29,7 +29,8 @@ from canter.train.policies import PolicyMap
 log = logging.getLogger("canter")
 
 
-def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
+def describe(policies: PolicyMap, with_replay: bool) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The players' entries in a header, and their tensors."""
     groups = [
         {
             "agents": [str(agent) for agent in group.agents],
@@ -43,7 +44,7 @@ def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
     entries, tensors = [], dict[str, Array]()
     for number, name in enumerate(policies.group_of):
         state = policies.state(name)
-        replay = {} if state.source is None else state.source.tensors()
+        replay = state.source.tensors() if with_replay and state.source is not None else {}
         entries.append(
             {
                 "name": name,
@@ -54,6 +55,7 @@ def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
                 "rng": state.rng.bit_generator.state,
                 "moments": list(state.moments),
                 "has_replay": bool(replay),
+                "reward_terms": state.source.term_widths if replay and isinstance(state.source, Replay) else {},
                 "recent_returns": list(policies.recent_returns[name]),
             }
         )
@@ -72,7 +74,22 @@ def save(file: Path, header: dict[str, Any], policies: PolicyMap) -> None:
             fixed[-1] |= {"masked": player.needs_mask, "deterministic": player.deterministic}
             tensors[f"fixed_players/{number}/acting"] = model.packing.pack(player.params)
     players = {"groups": groups, "policies": entries, "fixed_players": fixed, "deterministic": policies.deterministic}
-    write_checkpoint(file, header | players, tensors)
+    return players, tensors
+
+
+def copy_without_replay(checkpoint: Checkpoint, policies: PolicyMap) -> Snapshot:
+    """A checkpoint of the same run as `policies`, in memory and in today's format."""
+    header, tensors = checkpoint.header, dict[str, Array]()
+    names = [f"fixed_players/{number}/acting" for number in range(len(header["fixed_players"]))]
+    for number, entry in enumerate(header["policies"]):
+        arrays, statistics = policies.populations[entry["group"]].learner.init(np.random.default_rng(0))
+        parts = {"state": arrays, "statistics": statistics, "moments": entry["moments"]}
+        names += [f"policies/{number}/acting"]
+        names += [f"policies/{number}/{part}/{key}" for part, keys in parts.items() for key in keys]
+    for name in [*checkpoint.section_tensors, *names]:
+        with contextlib.suppress(KeyError):  # A script has no weights.
+            tensors[name] = checkpoint.tensor(name)
+    return Snapshot({**header, "policies": [one | {"has_replay": False} for one in header["policies"]]}, tensors)
 
 
 def _require_same_actor(population: Population, group: Group, checkpoint: Checkpoint, number: int) -> None:
@@ -108,24 +125,32 @@ def _require_same_networks(population: Population, checkpoint: Checkpoint, numbe
         require_packing(stored["trained"][optimizer.name], optimizer.packing)
 
 
-def _read_actor(state: TrainState, population: Population, checkpoint: Checkpoint, number: int) -> None:
+def _read_actor(population: Population, name: str, checkpoint: Checkpoint, number: int) -> None:
     """Gives a policy the actor of the stored one with that number, and its statistics of observations."""
-    stored, encoder = checkpoint.header["policies"][number], population.model.network.encoder
+    state, stored = population.states[name], checkpoint.header["policies"][number]
+    encoder = population.model.network.encoder
     theirs = read_player(checkpoint, stored["name"], lambda group: read_model(checkpoint, group, encoder)).params
-    params = {name: theirs.get(name, array) for name, array in population.actor_params(state).items()}
-    state.arrays = population.learner.with_actor(state.arrays, params)
-    state.statistics = {name: theirs.get(name, array) for name, array in state.statistics.items()}
+    population.set_actor_params(
+        name, {key: theirs.get(key, own) for key, own in population.actor_params(state).items()}
+    )
     observed = [key for key in stored["moments"] if f"{key}/mean" in theirs]
-    state.moments = {key: np.asarray(checkpoint.tensor(f"policies/{number}/moments/{key}")) for key in observed}
+    population.change(
+        name,
+        statistics={key: theirs.get(key, own) for key, own in state.statistics.items()},
+        moments={key: np.asarray(checkpoint.tensor(f"policies/{number}/moments/{key}")) for key in observed},
+    )
 
 
-def _read_weights(state: TrainState, checkpoint: Checkpoint, number: int, arrays: dict[str, Any]) -> None:
+def _read_weights(population: Population, name: str, checkpoint: Checkpoint, number: int, arrays: Any) -> None:
     """Gives a policy the normaliser of the stored one with that number, and what that has in place of `arrays`."""
-    stored, prefix = checkpoint.header["policies"][number], f"policies/{number}/"
-    state.arrays = state.arrays | checkpoint.under(prefix + "state/").like(arrays)
-    state.statistics = checkpoint.under(prefix + "statistics/").like(state.statistics)
-    state.moments = {key: np.asarray(checkpoint.tensor(f"{prefix}moments/{key}")) for key in stored["moments"]}
-    state.explored = None if stored["explored"] is None else float(stored["explored"])
+    state, stored, prefix = population.states[name], checkpoint.header["policies"][number], f"policies/{number}/"
+    population.change(
+        name,
+        arrays=state.arrays | checkpoint.under(prefix + "state/").like(arrays),
+        statistics=checkpoint.under(prefix + "statistics/").like(state.statistics),
+        moments={key: np.asarray(checkpoint.tensor(f"{prefix}moments/{key}")) for key in stored["moments"]},
+        explored=None if stored["explored"] is None else float(stored["explored"]),
+    )
 
 
 def start_from(policies: PolicyMap, source: Checkpoint) -> None:
@@ -144,42 +169,50 @@ def start_from(policies: PolicyMap, source: Checkpoint) -> None:
         found = named or [at for at, entry in entries.items() if entry["frozen_at"] is None]
         if len(found) != 1:
             raise UsageError(f"{source.path} has no policy {name!r} to start from, and several others.")
-        state, population = policies.state(name), policies.populations[group]
+        population = policies.populations[group]
         if source.header["groups"][group]["trained"] == _trained(population):
-            _read_weights(state, source, found[0], population.learner.weights(state.arrays))
+            _read_weights(population, name, source, found[0], population.learner.weights(policies.state(name).arrays))
         else:
-            _read_actor(state, population, source, found[0])
+            _read_actor(population, name, source, found[0])
             log.info("%s has other networks than this algorithm, so only its actor is taken.", source.path)
+
+
+def stored_lineup(groups: Any, checkpoint: Checkpoint) -> dict[Any, str]:
+    """Each agent's own policy in a stored run."""
+    stored = checkpoint.header["groups"]
+    if [[str(agent) for agent in group.agents] for group in groups] != [one["agents"] for one in stored]:
+        raise UsageError(f"{checkpoint.path} is for other agents, or other groups of spaces, than this env has.")
+    pairs = (zip(group.agents, one["table"], strict=True) for group, one in zip(groups, stored, strict=True))
+    return {agent: str(name) for pair in pairs for agent, name in pair}
 
 
 def restore(policies: PolicyMap, checkpoint: Checkpoint) -> None:
     """Fills a map that has no policies yet."""
     header = checkpoint.header
-    policies.deterministic = bool(header["deterministic"])
-    ours = [[str(agent) for agent in group.agents] for group in policies.groups]
-    if ours != [stored["agents"] for stored in header["groups"]]:
-        raise UsageError(f"{checkpoint.path} is for other agents, or other groups of spaces, than this env has.")
+    policies.set_deterministic(bool(header["deterministic"]))
     for number, (group, stored) in enumerate(zip(policies.groups, header["groups"], strict=True)):
         _require_same_actor(policies.populations[number], group, checkpoint, number)
         _require_same_networks(policies.populations[number], checkpoint, number)
         if stored["masked"] != (group.mask_source is not None):
             raise UsageError(f"{checkpoint.path} and this env differ in whether there is an action mask.")
-        policies.default_lineup |= dict(zip(group.agents, map(str, stored["table"]), strict=True))
     for number, stored in enumerate(header["policies"]):
-        name, prefix = stored["name"], f"policies/{number}/"
+        name, population = stored["name"], policies.populations[stored["group"]]
         policies.add(name, agent=policies.groups[stored["group"]].agents[0])
         policies.recent_returns[name].extend(map(float, stored["recent_returns"]))
-        state = policies.state(name)
-        state.frozen_at = None if stored["frozen_at"] is None else float(stored["frozen_at"])
-        _read_weights(state, checkpoint, number, state.arrays)
-        state.transitions, state.rng.bit_generator.state = int(stored["transitions"]), stored["rng"]
+        _read_weights(population, name, checkpoint, number, policies.state(name).arrays)
+        bits = np.random.PCG64(0)
+        bits.state = stored["rng"]
+        frozen_at = None if stored["frozen_at"] is None else float(stored["frozen_at"])
+        population.change(
+            name, frozen_at=frozen_at, transitions=int(stored["transitions"]), rng=np.random.Generator(bits)
+        )
         if stored["has_replay"]:
-            (population := policies.populations[stored["group"]]).require_room()
-            state.source = population.new_source()
-            state.source.restore(checkpoint.under(prefix + "replay/"))
+            population.require_room()
+            source = population.new_source()
+            source.restore(checkpoint.under(f"policies/{number}/replay/"), stored["reward_terms"])
+            population.change(name, source=source)
     for stored in header["fixed_players"]:
         player = read_fixed_player(checkpoint, stored["name"]) if "model" in stored else None
         policies.add_fixed_player(stored["name"], player, policies.groups[stored["group"]].agents[0])
         policies.recent_returns[stored["name"]].extend(map(float, stored["recent_returns"]))
-    policies.is_as_built = policies.learners == set(policies.group_of) == set(policies.default_lineup.values())
     policies.require_room()

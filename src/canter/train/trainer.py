@@ -3,31 +3,43 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
-import numpy as np
-
+from canter.collect.fixed_players import as_player
 from canter.collect.weights import Lineup
 from canter.data.group import Agent
 from canter.envs.lookup import EnvLike
-from canter.errors import UsageError, as_seconds, require_count, suggest, whole
-from canter.learn.interface.algorithm import OTHER_NAMES, Algorithm
+from canter.errors import UsageError, as_seconds, require_count, suggest, warn, whole
+from canter.learn.interface.algorithm import OTHER_NAMES, Algorithm, settings_at
 from canter.learn.interface.offline import OfflineAlgorithm
+from canter.plan.pilot import Budget
 from canter.policy import Policy
 from canter.score.evaluation import Evaluation
 from canter.score.evaluator import MAX_STEPS
+from canter.score.objective import objective_for
 from canter.score.tournament import Tournament, play_tournament
-from canter.store.checkpoint import LATEST, PathLike, checkpoint_file
-from canter.store.folder import EVALUATION, read_header, saving, write_json
+from canter.store.checkpoint import PathLike
+from canter.store.env_record import MissingEnv
+from canter.store.folder import EVALUATION, run_id_in, write_json
+from canter.store.recall import Origin, StoredRun
 from canter.store.run import SETTINGS, Run
-from canter.train.loop import Loop
-from canter.train.parts import Parts
-from canter.train.progress import Progress, Stop, Summary
-
-Callback: TypeAlias = Callable[["Trainer", Progress], object]
+from canter.train import checkpoints, loop
+from canter.train.assembly import require_extensions
+from canter.train.budget import Countdown
+from canter.train.build import resolve
+from canter.train.call import Call
+from canter.train.callbacks import Callback, Callbacks
+from canter.train.clock import Span
+from canter.train.evaluating import Evaluating
+from canter.train.logging import Logging
+from canter.train.planning import Planner
+from canter.train.policies import PolicyMap
+from canter.train.progress import Stop, Summary
+from canter.train.resources import Resources
+from canter.train.runner import Runner
 
 
 class Trainer:
@@ -40,13 +52,42 @@ class Trainer:
         settings: Any others of `Run`, such as `network`, `out`, `seed` and `eval_every`.
     """
 
-    def __init__(self, env: EnvLike | Run | None, algorithm: Algorithm | None = None, **settings: Any) -> None:
+    def __init__(
+        self, env: EnvLike | Run | StoredRun | None, algorithm: Algorithm | None = None, **settings: Any
+    ) -> None:
         for name in settings.keys() - SETTINGS.keys():
             raise TypeError(f"Trainer has no setting {name}.{suggest(OTHER_NAMES.get(name, name), SETTINGS)}")
         if algorithm is not None:
             settings["algorithm"] = algorithm
-        self._parts = Parts(dataclasses.replace(env, **settings) if isinstance(env, Run) else Run(env=env, **settings))
-        self._policies = self._parts.policies
+        if isinstance(env, StoredRun):
+            run, origin, stored = env
+        else:
+            run = dataclasses.replace(env, **settings) if isinstance(env, Run) else Run(env=env, **settings)
+            origin, stored = Origin(), None
+        run, source = resolve(run, stored)
+        self._baseline = None if run.baseline is None else as_player("baseline", run.baseline)
+        self._resources = Resources(run, origin, stored)
+        try:
+            self._planner = Planner(run, self._resources)
+            self._runner = self._planner.first_runner(source)
+            self._require_players_fit(run)
+        except BaseException:
+            self._resources.close()
+            raise
+
+    def _require_players_fit(self, run: Run) -> None:
+        """Finds a mistake in what only evaluations use, before any time is spent on training."""
+        policies = self._policies
+        policies.named(run.eval_lineup)
+        if (run.eval_env is not None or run.eval_env_kwargs) and not isinstance(run.eval_env, MissingEnv):
+            gone = {agent: None for agent, name in policies.default_lineup.items() if name not in policies}
+            self._resources.evaluator.require_fit(policies.players(), gone)
+        if isinstance(self._baseline, Policy):
+            self._baseline.require_fit(policies.groups[0], "The baseline", "this env")
+
+    @property
+    def _policies(self) -> PolicyMap:
+        return self._runner.policies
 
     def train(
         self,
@@ -76,26 +117,45 @@ class Trainer:
             raise UsageError(f"steps must be a number. For a length of time, write train(time={steps!r}).")
         if (steps := whole(steps)) is not None:
             require_count("steps", steps)
-        callbacks = [callback] if callable(callback) else list(callback or ())
+        budget = Budget(steps, None if time is None else as_seconds("time", time))
+        countdown, timings, clock = Countdown(budget, self.steps), self._runner.all_timings(), self._runner.clock
+        self._resources.require_open(self.steps)
+        require_extensions(self._runner)
+        span = clock.span_for(budget)
+        runner = self._planner.final_runner(self._runner, Budget(span.total_steps, span.total_time or budget.seconds))
+        self._runner = runner
+        self._require_rate_left(span, steps)
+        clock.set_span(span)
+        if names := ", ".join(self._resources.changes.forgotten):
+            self._resources.changes.forget(())
+            warn(f"This run had used set_attr or call for {names}, which its checkpoint does not hold. Do that again.")
+        listed = [callback] if callable(callback) else callback or ()
+        callbacks = Callbacks(self, listed, runner.extension(Logging), runner.timings.measure)
+        return loop.train(runner, Call(runner, countdown, timings), [*runner.extensions, callbacks])
 
-        def goes_on(progress: Progress) -> bool:
-            with self._parts.timings.measure("callbacks"):
-                answers = [callback(self, progress) for callback in callbacks]
-            return not any(answer is False or answer is np.False_ for answer in answers)
+    def _require_rate_left(self, span: Span, steps: int | None) -> None:
+        runner = self._runner
+        if not runner.run.algorithm.learning_rate or settings_at(runner.run.algorithm, 1.0).get("learning_rate") != 0:
+            return
+        last_start = self.steps + ((steps or 1) - 1) // runner.round_steps * runner.round_steps
+        if runner.clock.at(last_start, span).progress == 1:
+            name, total = ("total_time", span.total_time) if span.total_time else ("total_steps", span.total_steps)
+            more = f"{steps:,} more" if steps else "any more"
+            raise UsageError(
+                f"The learning rate anneals to zero at {name}={total:,}, and this run is at {self.steps:,} steps, "
+                f"so it cannot take {more}. Set a higher {name}, in Trainer or in load."
+            )
 
-        return Loop(self._parts, steps, None if time is None else as_seconds("time", time), goes_on).train()
-
-    def save(self, path: PathLike) -> Path:
-        """Writes the present weights and all that `load` needs, to a `.safetensors` file or folder. Gives the file.
+    def save(self, path: PathLike, *, best: bool = False) -> Path:
+        """Writes all that `load` needs, with the best policy, to a `.safetensors` file or a folder. Returns the file.
 
         Outside the run's own folder, the file may be shared. So it holds no local path, and none of the env's
         arguments that could be secret. Those must be passed to `load` again.
+
+        Args:
+            best: Write only the run as it was at its best policy, without the replay buffer.
         """
-        parts = self._parts
-        with saving(file := checkpoint_file(path), parts.record["run_id"], parts.lineage, parts.folder):
-            is_at_home = parts.folder is not None and file.resolve().parent == parts.folder.path.resolve()
-            parts.write(file, is_shared=not is_at_home)
-        return file
+        return checkpoints.save(self._runner, path, best=best)
 
     def evaluate(
         self,
@@ -123,29 +183,31 @@ class Trainer:
                 By default `eval_lineup`. In a league with none, it meets the baseline or random play, from both seats.
             trace: A CSV file to write every step to.
         """
-        parts, policies, evaluator = self._parts, self._policies, self._parts.evaluator
-        with parts.timings.measure("evaluating"), contextlib.ExitStack() as stack:
+        runner, resources, evaluator = self._runner, self._resources, self._resources.evaluator
+        with runner.timings.measure("evaluating"), contextlib.ExitStack() as stack:
             is_own = (env, lineup, deterministic, max_steps) == (None, None, None, MAX_STEPS)
-            lineup = parts.checked(lineup)
-            if env is not None:
-                evaluator = parts.new_evaluator(dataclasses.replace(parts.run, eval_env=env, eval_env_kwargs={}))
-            if env is not None or parts.envs.is_closed:
-                stack.callback(evaluator.close)
             rules: dict[str, Any] = {"deterministic": deterministic, "max_steps": max_steps, "trace": trace}
-            players = parts.best_players() if best else policies.players()
-            evaluation = evaluator.score(players, episodes, lineup=lineup, baseline=parts.baseline, **rules)
-        if is_own and parts.folder and (verdicts := evaluation.verdicts()) and self._is_stored():
+            rules |= {"lineup": runner.policies.lineup_to_evaluate(lineup, runner.run.eval_lineup)}
+            if env is not None:
+                evaluator = resources.new_evaluator(dataclasses.replace(runner.run, eval_env=env, eval_env_kwargs={}))
+            if env is not None or resources.is_closed:
+                stack.callback(evaluator.close)
+            players = runner.best.players(runner.best.chosen if best else None)
+            evaluation = objective_for(runner.run).evaluate(
+                evaluator, players, episodes, baseline=self._baseline, **rules
+            )
+        folder = resources.folder
+        if (
+            is_own
+            and folder
+            and (verdicts := evaluation.verdicts())
+            and run_id_in(folder.path) == resources.origin.run_id
+        ):
             steps = self.best_steps if best else self.steps
             write_json(
-                parts.folder.path / EVALUATION,
-                {"steps": steps, "episodes": len(evaluation.episodes), "verdicts": verdicts},
+                folder.path / EVALUATION, {"steps": steps, "episodes": len(evaluation.episodes), "verdicts": verdicts}
             )
         return evaluation
-
-    def _is_stored(self) -> bool:
-        """Whether its folder holds this run."""
-        folder = self._parts.folder
-        return bool(folder and read_header(folder.path / LATEST).get("run_id") == self._parts.record["run_id"])
 
     def tournament(
         self, names: Sequence[str] | None = None, episodes: int = 100, *, deterministic: bool = False
@@ -168,42 +230,40 @@ class Trainer:
 
     def log(self, values: Mapping[str, float]) -> None:
         """Adds numbers of your own to the logs: from a callback, to that round's row, and otherwise to the next."""
-        self._parts.log.add(values)
+        self._runner.extension(Logging).add(values)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of every training env, or reads an attribute, looking through its wrappers."""
-        self._parts.envs.require_open(self.steps)
-        return self._parts.envs.call(name, args, kwargs)
+        return self._resources.open_envs(self.steps).call(name, args, kwargs)
 
     def set_attr(self, name: str, value: Any) -> None:
-        """Sets an attribute of every training env, and of any that replaces one. It is not stored with the run."""
-        self._parts.envs.require_open(self.steps)
-        self._parts.envs.set_attr(name, value)
+        """Sets an attribute of every training env, and of any that replaces one. Plain data is stored with the run."""
+        self._resources.open_envs(self.steps).set_attr(name, value)
 
     @property
     def steps(self) -> int:
         """Env steps of the whole run."""
-        return self._parts.clock.steps
+        return self._runner.clock.steps
 
     @property
     def seconds(self) -> float:
         """Of training, over the whole run."""
-        return self._parts.clock.seconds
+        return self._runner.clock.seconds
 
     @property
     def stopped_by(self) -> Stop | None:
         """`"stop_at"` or `"patience"`, if that ended the run's last round and has not been changed since."""
-        return self._parts.scores.stopped_by
+        return self._runner.extension(Evaluating).stopped_by
 
     @property
     def settings(self) -> Run:
-        """Every setting of the run, with those that it left open filled in."""
-        return self._parts.run
+        """Every setting of the run, with canter's choices filled in. Those are provisional until `train` is called."""
+        return self._runner.settings
 
     @property
     def act_in(self) -> Literal["workers", "caller"]:
         """Where the policy acts."""
-        return self._parts.envs.place
+        return self._runner.rollouts.place
 
     @property
     def policy(self) -> Policy:
@@ -213,20 +273,20 @@ class Trainer:
     @property
     def best_policy(self) -> Policy:
         """A copy of that policy as it was when it scored best."""
-        best: Any = self._parts.best_players().named(self._policies.known(None))
-        policy = Policy.of(best.model, copy.deepcopy(best.params), best.needs_mask, best.deterministic)
-        policy.constraints = self._parts.checkpoints.outcomes(self.settings, best=True)
-        return policy
+        best = self._runner.best
+        policy: Any = best.players(best.chosen).named(self._policies.known(None))
+        options = {"deterministic": policy.deterministic, "constraints": best.outcomes(best.steps)}
+        return Policy.of(policy.model, copy.deepcopy(policy.params), policy.needs_mask, **options)
 
     @property
     def best_steps(self) -> int:
         """The run's step count at its best policy."""
-        return self._parts.checkpoints.best_steps
+        return self._runner.best.steps
 
     @property
     def policies(self) -> Mapping[str, Policy]:
         """By name. Each look-up gives a copy of that policy as it now is."""
-        return self._policies
+        return _Policies(lambda: self._runner)
 
     def add_policy(
         self,
@@ -250,7 +310,7 @@ class Trainer:
 
     def remove_policy(self, name: str) -> None:
         """Removes a policy or a script. It finishes the episodes that it has open, and learns no more."""
-        if name in self._policies.default_lineup.values() and not self._parts.run.matchmaker:
+        if name in self._policies.default_lineup.values() and not self._runner.run.matchmaker:
             raise UsageError(f"Policy {name!r} cannot be removed: agents play it, and no matchmaker chooses others.")
         self._policies.remove(name)
 
@@ -260,12 +320,40 @@ class Trainer:
 
     def close(self) -> None:
         """Ends the workers and closes the loggers. Policies can still be read and saved."""
-        self._parts.close()
+        try:
+            self._runner.extension(Logging).close()
+        finally:
+            self._resources.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
-            self._parts.log.end(error)
+            self._runner.extension(Logging).end(error)
         self.close()
+
+
+class _Policies(Mapping[str, Policy]):
+    """The players of whichever runner a trainer now has. Those that learn come with their constraints' outcomes."""
+
+    def __init__(self, runner: Callable[[], Runner]) -> None:
+        self._runner = runner
+
+    def __getitem__(self, name: str) -> Any:
+        runner = self._runner()
+        player = runner.policies[name]
+        learns = name in runner.policies.group_of and not runner.policies.state(name).frozen
+        return player.with_options(constraints=runner.best.outcomes(runner.clock.steps)) if learns else player
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._runner().policies
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._runner().policies)
+
+    def __len__(self) -> int:
+        return len(self._runner().policies)
+
+    def __repr__(self) -> str:
+        return f"Policies({list(self)})"

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
 
-from canter.data.ragged import Tree
+from canter.data.ragged import Array, Tree
 from canter.envs.buffers import BatchConfig
 from canter.envs.build import Factory
 from canter.envs.env_batch import EnvDescription
@@ -85,11 +85,12 @@ class VectorCore:
         """One worker's envs, to be stepped by themselves. Whichever of the two has not stepped last is out of date."""
         part, place = VectorCore(Lockstep(self.pool, range(worker, worker + 1))), self._places[worker]
         rows = slice(place.start, place.stop)
-        part._last_seen, part._is_open = (
-            {name: cells[rows] for name, cells in self._last_seen.items()},
-            self._is_open[rows],
-        )
+        part.share_state({name: cells[rows] for name, cells in self._last_seen.items()}, self._is_open[rows])
         return part
+
+    def share_state(self, last_seen: dict[str, Array], is_open: Array) -> None:
+        """Keeps what it knows of its envs in those arrays, which are views of a larger core's."""
+        self._last_seen, self._is_open = last_seen, is_open
 
     def reset_async(self, requests: Mapping[int, tuple[int | None, Any]]) -> None:
         """`requests` has a seed and options for each env to reset. Only the whole pool can be reset."""

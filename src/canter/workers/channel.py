@@ -56,32 +56,32 @@ class Channel:
     """
 
     def __init__(self, link: Link, file: int, *, is_caller: bool) -> None:
-        self._link, self.wake, self._file, self._is_caller = link, link.wake, file, is_caller
+        self.link, self.wake, self._file, self._is_caller = link, link.wake, file, is_caller
         self._pickler = cloudpickle.Pickler if is_caller else ReplyPickler
         self._waits_without_spinning, self._penalty = 0, 0.0
         start = map_file(file, FIRST_FILE_BYTES)
         self.stack, lines = start[:STACK_BYTES], start[STACK_BYTES:_MESSAGE_START]
-        self._ours, self._theirs = (lines[:CACHE_LINE], lines[CACHE_LINE:])[:: 1 if is_caller else -1]
+        self.ours, self._theirs = (lines[:CACHE_LINE], lines[CACHE_LINE:])[:: 1 if is_caller else -1]
         self._memory = start[_MESSAGE_START:]
         self._attach()
 
     def _attach(self) -> None:
-        self._signals = kernel.Signals(self._ours, self._theirs, self._is_caller)
-        self.is_ready, self.receive = self._signals.is_ready, self._signals.receive
+        self.signals = kernel.Signals(self.ours, self._theirs, self._is_caller)
+        self.is_ready, self.receive = self.signals.is_ready, self.signals.receive
 
     def unmap(self) -> None:
         """Lets go of the file, which on Windows lasts as long as any mapping of it."""
-        self._ours, self._theirs = (memoryview(bytearray(line)) for line in (self._ours, self._theirs))
+        self.ours, self._theirs = (memoryview(bytearray(line)) for line in (self.ours, self._theirs))
         self._memory = self.stack = memoryview(b"")
         self._attach()
 
     def send(self, signal: int) -> None:
-        if self._signals.post(signal):
+        if self.signals.post(signal):
             self.wake()
 
     def note_closing(self) -> None:
         """The worker says that it has stopped its work, and is closing its envs."""
-        self._ours[_CLOSING] = 1
+        self.ours[_CLOSING] = 1
 
     @property
     def is_closing(self) -> bool:
@@ -95,13 +95,13 @@ class Channel:
         if self.is_ready():
             return True
         try:
-            self._ours[SLEEPS] = 1
-            self._signals.fence()
-            while not (self.is_ready() or self._link.has_ended):
-                if not self._link.sleep(seconds):
+            self.ours[SLEEPS] = 1
+            self.signals.fence()
+            while not (self.is_ready() or self.link.has_ended):
+                if not self.link.sleep(seconds):
                     return False
         finally:
-            self._ours[SLEEPS] = 0
+            self.ours[SLEEPS] = 0
         return True
 
     def spin(self) -> bool:
@@ -113,7 +113,7 @@ class Channel:
         if self._waits_without_spinning:
             self._waits_without_spinning -= 1
             return False
-        if self._signals.spin(_SPIN_SECONDS):
+        if self.signals.spin(_SPIN_SECONDS):
             self._penalty *= 0.98
             return True
         self._waits_without_spinning = int(self._penalty)
@@ -162,18 +162,18 @@ class Channel:
 
 def wait_for_any(channels: Sequence[Channel], seconds: float | None) -> list[int]:
     """The places of those channels that have something to receive, after sleeping for at most that long."""
-    links = [channel._link for channel in channels]
+    links = [channel.link for channel in channels]
     deadline = None if seconds is None else perf_counter() + seconds
     for channel in channels:
-        channel._ours[SLEEPS] = 1
-    channels[0]._signals.fence()
+        channel.ours[SLEEPS] = 1
+    channels[0].signals.fence()
     try:
-        while not (ready := [at for at, one in enumerate(channels) if one.is_ready() or one._link.has_ended]):
+        while not (ready := [at for at, one in enumerate(channels) if one.is_ready() or one.link.has_ended]):
             if not sleep_on_any(links, deadline and max(deadline - perf_counter(), 0.0)):
                 break
     finally:
         for channel in channels:
-            channel._ours[SLEEPS] = 0
+            channel.ours[SLEEPS] = 0
     return ready
 
 

@@ -250,8 +250,17 @@ class WorkerPool:
     def configure(self, setter: Callable[..., None], name: str, values: Mapping[int, Any]) -> None:
         """Runs `setter(env, name, values[index])` now, and again whenever that env is rebuilt."""
         self.visit(setter, {env: (name, value) for env, value in values.items()}, f"set_attr({name!r})")
+        self.remember(setter, name, values)
+
+    def remember(self, setter: Callable[..., None], name: str, values: Mapping[int, Any]) -> None:
+        """As `configure`, but only for an env that is rebuilt. It gets its settings in the order of their last use."""
         for env, value in values.items() if self.may_restart else ():
+            self._settings[env].pop(name, None)
             self._settings[env][name] = (setter, name, value)
+
+    @property
+    def restarts_made(self) -> int:
+        return sum(self._restarts)
 
     def prepare(self, function: Callable[[Worker], None]) -> None:
         """Runs `function` in each worker now, and again whenever that worker is rebuilt."""

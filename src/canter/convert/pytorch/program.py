@@ -1,6 +1,6 @@
 """A module's exported graph as plain data, and running it with `ops`."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -48,7 +48,7 @@ class Program:
     weights: Params
     sources: dict[str, str]
     constants: Params
-    frozen: Collection[str]
+    frozen: set[str]
     multiplications: int
 
     def init(self, rng: np.random.Generator, space: Any) -> Params:

@@ -158,7 +158,7 @@ def _add_inputs(program: Program, exported: Any, module: torch.nn.Module, is_fro
     names = {
         id(tensor): name for name, tensor in reversed(module.state_dict(keep_vars=True).items())
     }  # Ties share one.
-    state, frozen = module.state_dict(keep_vars=True), set()
+    state = module.state_dict(keep_vars=True)
     for spec in exported.graph_signature.input_specs:
         if spec.target is None:
             program.inputs.append(spec.arg.name)
@@ -168,10 +168,10 @@ def _add_inputs(program: Program, exported: Any, module: torch.nn.Module, is_fro
         if path in state and array.dtype.kind == "f" and np.isfinite(array).all():  # A mask may hold infinities.
             program.sources[spec.arg.name] = name = names[id(state[path])]
             program.weights[name] = array
-            frozen |= {name} if is_frozen or not state[path].requires_grad else set()
+            if is_frozen or not state[path].requires_grad:
+                program.frozen.add(name)
         else:
             program.constants[spec.arg.name] = array
-    program.frozen = frozen
 
 
 def _nodes(graph: Any, module: str, given: Mapping[str, Any] = {}, prefix: str = "") -> Iterator[Node]:

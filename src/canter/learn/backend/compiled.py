@@ -41,27 +41,26 @@ class Compiled:
 
     Attributes:
         compiles: How often it has compiled.
-        timings: Where the time that takes is counted.
     """
 
-    def __init__(
-        self, update: Update, devices: Sequence[Any], timings: Timings, work: Work, *, chunk: int | None = None
-    ) -> None:
+    def __init__(self, update: Update, devices: Sequence[Any], work: Work, *, chunk: int | None = None) -> None:
         enable_compilation_cache()
-        self._update, self.devices, self.timings = update, devices, timings
+        self._update, self.devices = update, devices
         self._is_on_cpu = devices[0].platform == "cpu"
         self._chunk = chunk or (1 if self._is_on_cpu or work.multiplications >= SMALL_WORK else _MOST_STACKED)
         self._options = cpu_options(work) if self._is_on_cpu else {}
         self._mesh = jax.sharding.Mesh(np.array(devices), ("rows",))
         self._whole = jax.sharding.NamedSharding(self._mesh, jax.sharding.PartitionSpec())  # type: ignore[no-untyped-call]
         self._sizes: list[Sizes] = []
-        self._programs: dict[tuple[Sizes, int], Any] = {}
+        self._programs: dict[tuple[Sizes, int, Any], Any] = {}
 
     @property
     def compiles(self) -> int:
         return len(self._programs)
 
-    def __call__(self, states: Sequence[State], jobs: Sequence[Any]) -> list[tuple[State, Any]]:
+    def __call__(self, states: Sequence[State], jobs: Sequence[Any], timings: Timings) -> list[tuple[State, Any]]:
+        """The jobs all have one structure. Any compiling is counted in `timings`."""
+        structure = jax.tree.structure(jobs[:1])
         needs = [tuple(len(array) for array in jax.tree.leaves(job) if array.ndim) for job in jobs]
         by_sizes: dict[Sizes, list[int]] = {}
         largest = tuple(map(max, zip(*needs, strict=True)))
@@ -83,12 +82,13 @@ class Compiled:
             return [states[at] for at in places], job
 
         def run(call: tuple[Sizes, list[int]]) -> list[Any]:
-            results = self._programs[call[0], chunk](*arguments(*call))[: len(call[1])]
+            results = self._programs[call[0], chunk, structure](*arguments(*call))[: len(call[1])]
             return [(state, jax.tree.map(np.asarray, rest)) for state, rest in results]
 
         for sizes, places in calls:
-            if (sizes, chunk) not in self._programs:
-                self._programs[sizes, chunk] = self._compile(arguments(sizes, places))
+            if (sizes, chunk, structure) not in self._programs:
+                with timings.measure("compiling"):
+                    self._programs[sizes, chunk, structure] = self._compile(arguments(sizes, places))
         if len(calls) > 1 and self._is_on_cpu and len(self.devices) == 1:
             with ThreadPoolExecutor(usable_cores()) as threads:
                 outcomes = list(threads.map(run, calls))
@@ -102,7 +102,7 @@ class Compiled:
         return [results[at] for at in range(len(jobs))]
 
     def _compile(self, arguments: Any) -> Any:
-        with self.timings.measure("compiling"), without_garbage_collection():
+        with without_garbage_collection():
             function = jax.jit(self._update_each, in_shardings=self._whole, out_shardings=self._whole)
             return function.lower(*arguments).compile(self._options)
 

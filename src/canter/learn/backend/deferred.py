@@ -18,7 +18,7 @@ def import_jax() -> dict[str, ModuleType]:
         import optax
 
     jax.tree_util.register_pytree_node(
-        Ragged, lambda sets: ((sets.values, sets.offsets, sets._room), sets.stacked), _rebuilt_sets
+        Ragged, lambda sets: ((sets.values, sets.offsets, sets.room), sets.stacked), _rebuilt_sets
     )
     return {"jax": jax, "jnp": jax.numpy, "optax": optax}
 
@@ -26,9 +26,7 @@ def import_jax() -> dict[str, ModuleType]:
 def _rebuilt_sets(stacked: bool, parts: Any) -> Ragged:
     values, offsets, room = parts
     rows = getattr(offsets, "shape", (1,))[-1] - 1  # JAX also rebuilds trees around things that are not arrays.
-    sets = Ragged(values, offsets, (rows,), stacked)
-    sets._room = room
-    return sets
+    return Ragged(values, offsets, (rows,), stacked, room)
 
 
 class _Deferred:

@@ -71,7 +71,7 @@ class JaxOps(Ops):
         return _owners(sets.offsets, len(jax.tree.leaves(sets.values)[0]))
 
     def longest(self, sets: Ragged) -> Tensor:
-        return len(jax.tree.leaves(sets.values)[0] if sets._room is None else sets._room)
+        return len(jax.tree.leaves(sets.values)[0] if sets.room is None else sets.room)
 
 
 JAX = JaxOps()

@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+from canter.data.choice import Choice
 from canter.data.layout import Space
 from canter.errors import UsageError, require_between, require_counts, warn
 from canter.learn.interface.batches import Rows, Windows
+from canter.learn.interface.facts import Facts
 from canter.learn.interface.schedules import OpenFloat, OpenInt, OpenSchedule, Points, require_schedule
 from canter.learn.interface.trainable import Trainable
 from canter.nets.actions.head import Kind
@@ -48,12 +50,11 @@ class Algorithm:
     learning_rate: OpenSchedule = None
     """Adam's step size: a number, or a schedule of (share of the run, value) pairs. By default canter chooses."""
     gamma: OpenFloat = None
-    """The discount. By default canter chooses it, from the first episodes."""
+    """The discount. By default canter chooses it, from the episodes of a pilot."""
 
     policy_kind: ClassVar[Kind]
     default_network: ClassVar[Network]
     default_num_envs: ClassVar[int]
-    _open: ClassVar[tuple[str, ...]] = ("rollout_steps", "learning_rate", "gamma")  # Chosen by canter if None.
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         for name in settings.keys() & OTHER_NAMES.keys():
@@ -70,7 +71,22 @@ class Algorithm:
 
     def _given(self, *names: str) -> list[str]:
         """Those of the settings that are not left for canter to choose."""
-        return [name for name in names if getattr(self, name) is not None or name not in self._open]
+        may_be_unset = {name for kind in type(self).__mro__ for name, default in vars(kind).items() if default is None}
+        return [name for name in names if getattr(self, name) is not None or name not in may_be_unset]
+
+    def defaults(self, facts: Facts) -> dict[str, Choice]:
+        """A value, with its reason, for each setting that may be None. canter takes those that the user has not set."""
+        return {"learning_rate": Choice(1e-3, "the usual rate for Adam")}
+
+    @staticmethod
+    def falling_rate(rate: float) -> Choice:
+        """A learning rate that falls fiftyfold over the budget. A run that goes on past its budget gets half of it."""
+        points = [(0, rate), (1, rate / 50), (1, rate / 2)]
+        return Choice(points, "a rate that falls over the budget steadies the policy")
+
+    def can_alternate(self) -> bool:
+        """Whether it can value a move in a game by the other player's value of the position that the move leaves."""
+        return False
 
     def networks(self) -> dict[str, Trainable]:
         """The networks by name, in the order in which they learn in each gradient step. Just one is the actor."""
@@ -84,13 +100,11 @@ class Algorithm:
         """A greedy or squashed policy's chance of a random action, or the deviation of a deterministic one's noise."""
         return 0.0
 
-    def _read(self, nets: Any, windows: Windows, shared: Rows) -> tuple[Callable[[Tensor], Rows], dict[str, Tensor]]:
+    def read_minibatches(
+        self, nets: Any, windows: Windows, shared: Rows
+    ) -> tuple[Callable[[Tensor], Rows], dict[str, Tensor]]:
         """Runs in the update before its loop. Gives a function from a minibatch's number to itself, and any metrics."""
         raise NotImplementedError
-
-    def _warm_up(self, progress: float) -> int:
-        """The transitions that a policy must have before it learns."""
-        return 0
 
     def schedule(self, progress: float) -> dict[str, float]:
         """The settings that change over a run, by name, as `progress` runs from 0 to 1. Losses find them on `self`."""

@@ -60,11 +60,11 @@ class Rows:
     """Whether rewards have been brought to a standard scale, as they are by default."""
     metrics: dict[str, Tensor] = field(default_factory=dict)
     """What the earlier losses of this gradient step have logged."""
-    _keys: Iterator[Tensor] = field(default_factory=lambda: iter(()))
+    random_keys: Iterator[Tensor] = field(default_factory=lambda: iter(()))
 
     def key(self) -> Tensor:
         """A new key for `jax.random`, from the run's seed."""
-        return next(self._keys)
+        return next(self.random_keys)
 
     def normal(self, shape: tuple[int, ...]) -> Tensor:
         """New standard normal numbers."""

@@ -7,10 +7,12 @@ from typing import Any, ClassVar
 
 from gymnasium import spaces
 
+from canter.data.choice import Choice
 from canter.data.layout import Space
 from canter.errors import UsageError, require_counts
 from canter.learn.interface.algorithm import Algorithm
 from canter.learn.interface.batches import HISTORY, History, Rows, Windows
+from canter.learn.interface.facts import Facts
 from canter.nets.network import Network
 from canter.nets.ops import Tensor
 from canter.nets.readers.features import Inputs
@@ -105,14 +107,21 @@ class OffPolicyAlgorithm(Algorithm):
         require_counts(self, "warmup_steps", least=0, optional=True)
         require_counts(self, "updates", optional=True)
 
-    def _read(self, nets: Any, windows: Windows, shared: Rows) -> tuple[Callable[[Tensor], Rows], dict[str, Tensor]]:
+    def read_minibatches(
+        self, nets: Any, windows: Windows, shared: Rows
+    ) -> tuple[Callable[[Tensor], Rows], dict[str, Tensor]]:
         return partial(transitions, windows, shared.normalized), {}
 
-    def _warm_up(self, progress: float) -> int:
-        """Without a long warm-up, a robot often settles on the first gait that it finds."""
-        if self.warmup_steps is not None:
-            return self.warmup_steps
-        return 1_000 if progress >= 0.05 else 10_000
+    def defaults(self, facts: Facts) -> dict[str, Choice]:
+        warm_up = min(max((facts.steps or 0) // 20, 1_000), 10_000)
+        return super().defaults(facts) | {
+            "rollout_steps": Choice(64, "the usual round for this algorithm"),
+            "warmup_steps": Choice(
+                warm_up, "after a short warm-up, a policy often settles on the first thing it finds"
+            ),
+            # Q-learning's errors add up over the horizon, so it looks less far ahead than a policy gradient may.
+            "gamma": facts.gamma(longest_horizon=100),
+        }
 
     def check(self, action_space: Space, network: Network) -> None:
         name, kind = type(self).__name__, getattr(self, "policy_kind", None)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from canter.data.choice import Choice
+from canter.learn.interface.facts import Facts
 from canter.learn.interface.off_policy import OffPolicyAlgorithm
 from canter.nets.actions.head import Kind
 
@@ -24,4 +26,6 @@ class OfflineAlgorithm(OffPolicyAlgorithm):
 
     policy_kind: ClassVar[Kind] = "stochastic"
     needs_rewards: ClassVar[bool] = True
-    _open = ("learning_rate",)
+
+    def defaults(self, facts: Facts) -> dict[str, Choice]:
+        return super().defaults(facts) | {"learning_rate": self.falling_rate(1e-3)}

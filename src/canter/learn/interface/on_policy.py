@@ -5,20 +5,24 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from canter.data.choice import Choice
 from canter.data.group import LOG_PROB, REWARD, SAMPLE, SIGN, TERMINATED
 from canter.data.ragged import Field
 from canter.errors import UsageError, require_choice, require_counts, require_positive
 from canter.learn.backend.deferred import jax, jnp
 from canter.learn.interface.algorithm import Algorithm
 from canter.learn.interface.batches import Rows, Windows
+from canter.learn.interface.facts import Facts
 from canter.learn.interface.trainable import Loss, Trainable
 from canter.nets.actions.head import Kind
 from canter.nets.network import Network
 from canter.nets.ops import Params, Tensor
+
+_SHORTEST_ROLLOUT, _LONGEST_ROLLOUT, _MOST_IN_ROUND = 32, 128, 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,10 @@ class _PaddedRows(Rows):
     def mean(self, x: Tensor) -> Tensor:
         """The mean of `[rows]`. Unlike `x.mean()`, it leaves out any rows that canter has added as padding."""
         return x @ self._weight
+
+    def evenly_weighted(self) -> Self:
+        """The same rows, with any padding counted as real."""
+        return dataclasses.replace(self, _weight=jnp.full_like(self._weight, 1 / len(self._weight)))
 
     def variance(self, x: Tensor) -> Tensor:
         return self.mean((x - self.mean(x)) ** 2)
@@ -103,7 +111,7 @@ class Minibatch(_PaddedRows):
     """Each of the actor-critic's `heads`, as a function of any further arguments that its `apply` takes."""
     params: Params = field(default_factory=dict)
     """The weights of actor and critic by name, for a penalty on them."""
-    _starts: Tensor = None  # [L, S]: where memory takes the state that acting recorded.
+    memory_starts: Tensor = None  # [L, S]: where memory takes the state that acting recorded.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +141,13 @@ class OnPolicyAlgorithm(Algorithm):
         require_counts(self, "sequence_length", optional=True)
         require_positive("max_grad_norm", self.max_grad_norm)
 
+    def defaults(self, facts: Facts) -> dict[str, Choice]:
+        steps = max(min(_LONGEST_ROLLOUT, _MOST_IN_ROUND // facts.num_envs), _SHORTEST_ROLLOUT)
+        return super().defaults(facts) | {
+            "rollout_steps": Choice(steps, f"a round then has {steps * facts.num_envs:,} steps"),
+            "gamma": facts.gamma(longest_horizon=1000),
+        }
+
     def targets(self, rollout: Rollout) -> dict[str, Tensor]:
         """Arrays `[R, ...]` for the loss to use, worked out before the first gradient step. Scalars are logged."""
         return {}
@@ -146,12 +161,14 @@ class OnPolicyAlgorithm(Algorithm):
         return {"policy": Trainable("actor_critic", self._actor_critic_loss, max_grad_norm=self.max_grad_norm)}
 
     def _actor_critic_loss(self, nets: Any, batch: Minibatch) -> Loss:
-        outputs = nets.policy(batch.obs, batch._starts)
+        outputs = nets.policy(batch.obs, batch.memory_starts)
         log_prob, entropy = outputs.distribution.log_prob(batch.action), outputs.distribution.entropy()
         found = {"value": outputs.value, "heads": outputs.heads, "params": outputs.params}
         return self.loss(dataclasses.replace(batch, log_prob=log_prob, entropy=entropy, **found))
 
-    def _read(self, nets: Any, windows: Windows, shared: Rows) -> tuple[Callable[[Tensor], Rows], dict[str, Tensor]]:
+    def read_minibatches(
+        self, nets: Any, windows: Windows, shared: Rows
+    ) -> tuple[Callable[[Tensor], Rows], dict[str, Tensor]]:
         columns, lines = windows.columns, windows.lines["minibatches"]
         targets, summary = self._checked_targets(_rollout(nets, windows, shared))
         starts = jnp.concatenate([jnp.ones(1), ~columns["linked"][:-1]])
@@ -171,7 +188,7 @@ class OnPolicyAlgorithm(Algorithm):
                 old_log_prob=old_log_prob,
                 targets=dict(zip(targets, rest, strict=True)),
                 normalized=shared.normalized,
-                _starts=(start.reshape(is_real.shape) > 0) | ~is_real,
+                memory_starts=(start.reshape(is_real.shape) > 0) | ~is_real,
                 _weight=is_real.ravel() / is_real.sum(),
             )
 
@@ -203,7 +220,7 @@ def _rollout(nets: Any, windows: Windows, shared: Rows) -> Rollout:
         next_value=next_value,
         old_log_prob=columns[LOG_PROB],
         normalized=shared.normalized,
-        _keys=shared._keys,
+        random_keys=shared.random_keys,
         _sign=columns.get(SIGN, 1),
         _sweep=sweep,
         _weight=is_real / is_real.sum(),

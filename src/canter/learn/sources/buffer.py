@@ -74,6 +74,10 @@ class ReplayBuffer:
         self._on_device: dict[str, DeviceTable] = {}
         self.added = 0
 
+    def add_column(self, name: str, dtype: np.dtype[Any]) -> None:
+        """Keeps one more output of each step. It is 0 in the transitions that are already here."""
+        self._rows[name] = np.zeros(self.capacity, dtype)
+
     def keep_on(self, device: Any, names: Sequence[str]) -> None:
         """Keeps these dense fields on `device` too. The buffer must still be empty."""
         self._on_device = {name: DeviceTable(self._inputs[name], device) for name in names}

@@ -1,12 +1,12 @@
 """The source of an off-policy algorithm: windows from a replay buffer, each reduced to an n-step transition."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from canter.data.group import COSTS, MASK, REWARD, SAMPLE
+from canter.data.group import MASK, REWARD, SAMPLE, TERM
 from canter.data.layout import Leaf
 from canter.data.ragged import Array
 from canter.learn.backend.device import free_device_memory
@@ -16,7 +16,7 @@ from canter.learn.sources.buffer import Drawn, ReplayBuffer
 from canter.learn.sources.experience import Experience
 from canter.learn.sources.hindsight import DESIRED, Hindsight
 from canter.learn.sources.histories import Stretches, draw_stretches, stretch_shape
-from canter.learn.sources.source import Pay, Source
+from canter.learn.sources.source import RewardShaping, Source
 from canter.machine import require_memory
 from canter.nets.model import Model
 
@@ -48,7 +48,6 @@ class Replay(Source):
         leaves: Sequence[Leaf],
         device: Any,
         hindsight: Hindsight | None = None,
-        costs: int = 0,
     ) -> None:
         require_memory(
             32 * algorithm.minibatch_size * algorithm.n_steps, "The rewards of a minibatch", "Lower n_steps."
@@ -59,8 +58,7 @@ class Replay(Source):
             leaf.dtype == object for leaf in leaves
         )
         columns = {SAMPLE: np.dtype((np.float32, (model.head.width,))), REWARD: np.dtype(np.float32)}
-        if costs:
-            columns[COSTS] = np.dtype((np.float32, (costs,)))
+        self.term_widths: dict[str, int] = {}
         self.buffer = ReplayBuffer(leaves, columns, algorithm.buffer_size)
         if algorithm.buffer_size * transition_bytes(leaves, model) < free_device_memory(device) / 2:
             # The host must shift a field that is wider than JAX's floats, and pack sets.
@@ -68,10 +66,22 @@ class Replay(Source):
             self.buffer.keep_on(device, [name for name in plain if not (hindsight and name == DESIRED)])
 
     def add(self, experience: Experience) -> None:
-        self.buffer.add(experience)
+        """A reward term counts as 0 in the steps that lack it."""
+        outputs = experience.outputs
+        self._add_terms({name: array.shape[1] for name, array in outputs.items() if name.startswith(TERM)})
+        zeros = {name: np.zeros((experience.rows, width)) for name, width in self.term_widths.items()}
+        self.buffer.add(experience._replace(outputs=zeros | outputs))
         self._new_rows = experience.rows
 
-    def draw(self, rng: np.random.Generator, now: Any, pay: Pay, reads: Collection[str]) -> Iterator[Windows]:
+    def _add_terms(self, widths: Mapping[str, int]) -> None:
+        for name, width in widths.items():
+            if self.term_widths.get(name) != width:
+                self.term_widths[name] = width
+                self.buffer.add_column(name, np.dtype((np.float32, (width,))))
+
+    def draw(
+        self, rng: np.random.Generator, now: Any, shaping: RewardShaping, reads: Collection[str]
+    ) -> Iterator[Windows]:
         """The columns are `[M, B, ...]`. The lines are `obs`, `next_obs` and, on the way between them, `between`.
 
         With memory there is the line `HISTORY` too, and for each of the others a column of its rows' places in that.
@@ -89,7 +99,7 @@ class Replay(Source):
                 drawn = self._hindsight.relabelled(drawn, self.buffer, rng)
             if MASK in drawn.inputs:  # At a time limit an env may offer no action, though the episode has a future.
                 drawn.inputs[MASK][~self._head.has_legal(drawn.inputs[MASK])] = True
-            reduced = self._reduced(drawn, now.gamma, pay, passed)
+            reduced = self._reduced(drawn, now.gamma, shaping, passed)
             columns = {name: column.reshape(count, size, *column.shape[1:]) for name, column in reduced.items()}
             *edges, end = count * np.cumsum(list(rows.values()))
             parts = zip(rows, np.split(np.arange(end, dtype=np.int32), edges), strict=True)
@@ -104,9 +114,9 @@ class Replay(Source):
         drawn = self.buffer.windows(stretches.slots, now.n_steps, passed > 0, stretches.places.ravel())
         return drawn, _history_columns(stretches, drawn.steps, passed)
 
-    def _reduced(self, drawn: Drawn, gamma: float, pay: Pay, passed: int) -> dict[str, Array]:
+    def _reduced(self, drawn: Drawn, gamma: float, shaping: RewardShaping, passed: int) -> dict[str, Array]:
         """Each window as one transition."""
-        rewards = pay.of(drawn.columns) * drawn.valid
+        rewards = shaping.of(drawn.columns) * drawn.valid
         reward, discount = n_step_return(rewards, drawn.steps, drawn.terminated, gamma)
         between = gamma ** np.arange(1, 1 + passed) * drawn.valid[:, 1 : 1 + passed]
         action = self._head.for_losses(drawn.columns[SAMPLE][:, 0])
@@ -118,7 +128,8 @@ class Replay(Source):
     def tensors(self) -> dict[str, Array]:
         return self.buffer.tensors()
 
-    def restore(self, tensors: Any) -> None:
+    def restore(self, tensors: Any, term_widths: Mapping[str, int]) -> None:
+        self._add_terms(term_widths)
         self.buffer.restore(tensors)
 
 

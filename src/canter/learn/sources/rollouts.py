@@ -10,7 +10,7 @@ from canter.data.ragged import Array
 from canter.learn.interface.batches import Windows
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.sources.experience import Experience
-from canter.learn.sources.source import Pay, Source
+from canter.learn.sources.source import RewardShaping, Source
 from canter.machine import require_memory
 from canter.nets.model import Model
 
@@ -35,12 +35,14 @@ class Rollouts(Source):
     def add(self, experience: Experience) -> None:
         self._waiting = [experience]
 
-    def draw(self, rng: np.random.Generator, now: Any, pay: Pay, reads: Collection[str]) -> Iterator[Windows]:
+    def draw(
+        self, rng: np.random.Generator, now: Any, shaping: RewardShaping, reads: Collection[str]
+    ) -> Iterator[Windows]:
         """The columns are `[R, ...]`. `sweeps` has every observation in order, and `minibatches` is `[M, L, S]`."""
         experience = self._waiting.pop()
         outputs = experience.outputs
         columns = {name: outputs[name] for name in (TERMINATED, LOG_PROB, SIGN) if name in outputs}
-        columns |= {SAMPLE: self._head.for_losses(outputs[SAMPLE]), REWARD: pay.of(outputs)}
+        columns |= {SAMPLE: self._head.for_losses(outputs[SAMPLE]), REWARD: shaping.of(outputs)}
         columns |= {"next": experience.next, "linked": experience.linked}
         sweeps = _in_order(int(experience.next.max()) + 1, _ROWS_PER_SWEEP)
         minibatches = shuffled(rng, experience.rows, self._length, self._width, now.epochs)

@@ -5,20 +5,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canter.data.group import COSTS, REWARD
+from canter.data.group import REWARD
 from canter.data.ragged import Array
 from canter.learn.interface.batches import Windows
 from canter.learn.sources.experience import Experience
 
 
-class Pay(NamedTuple):
-    """What an algorithm is shown as a step's reward: the env's, less a penalty on each constraint's cost, scaled."""
+class RewardShaping(NamedTuple):
+    """What an algorithm is shown as a step's reward: the env's, plus each weighted term, times `scale`."""
 
     scale: float = 1.0
-    penalties: tuple[float, ...] = ()
+    weights: Mapping[str, Array] = {}
 
     def of(self, columns: Mapping[str, Array]) -> Array:
-        reward = columns[REWARD] - columns[COSTS] @ self.penalties if self.penalties else columns[REWARD]
+        reward = columns[REWARD]
+        for name, weight in self.weights.items():
+            reward = reward + columns[name] @ weight
         return reward * self.scale
 
 
@@ -29,13 +31,19 @@ class Source:
         """Takes in a round's."""
         raise NotImplementedError
 
-    def draw(self, rng: np.random.Generator, now: Any, pay: Pay, reads: Collection[str]) -> Iterator[Windows]:
+    def draw(
+        self, rng: np.random.Generator, now: Any, shaping: RewardShaping, reads: Collection[str]
+    ) -> Iterator[Windows]:
         """The round's minibatches, in pieces that fit in memory.
 
         Args:
             now: The algorithm, with its schedules where they now are.
             reads: The lines of observations that it reads. Any others may be left out.
         """
+        raise NotImplementedError
+
+    def minibatches(self, rng: np.random.Generator, count: int) -> Windows:
+        """Up to that many minibatches for a further loss, which repeats them if there are fewer."""
         raise NotImplementedError
 
     def note_gap(self) -> None:
@@ -45,5 +53,5 @@ class Source:
         """What a checkpoint must keep of it."""
         return {}
 
-    def restore(self, tensors: Any) -> None:
-        """Fills a new one from those."""
+    def restore(self, tensors: Any, term_widths: Mapping[str, int]) -> None:
+        """Fills a new one from those. `term_widths` names the reward terms among them."""

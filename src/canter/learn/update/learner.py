@@ -23,7 +23,7 @@ from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.interface.trainable import Trainable
 from canter.learn.update.checks import checked_actor, checked_loss
 from canter.learn.update.critic_inputs import CriticInputs
-from canter.learn.update.job import Job, Lessons, Report
+from canter.learn.update.job import ExtraLoss, Job, Report
 from canter.learn.update.networks import BoundActor, build_network
 from canter.learn.update.optimizer import SOUND, Optimizer, Step, all_finite
 from canter.learn.update.padding import reduces_over_rows, require_rows, with_marked_rows, without_padding
@@ -36,7 +36,6 @@ from canter.nets.readers.dense import split_statistics
 TARGET, STEPS = "target", "gradient steps"
 """In a state, beside each optimiser's arrays: all the target networks end to end, and the count of gradient steps."""
 
-_SLOWING = 10
 _MOST_KEYS = 1 << 8  # For one loss in one step.
 
 
@@ -87,11 +86,11 @@ class Learner:
         targeted = {name: np.empty(self.optimizers[name].packing.size) for name in specs if specs[name].has_target}
         self._targets, self._statistics = Packing(targeted), Packing(statistics)
         self._draws_numbers, self._exact_rows = False, 0
-        found, state = None, self._state(params)
+        found, state, now = None, self._state(params), algorithm_at(algorithm, 0.0)
         if is_on_policy:
             with contextlib.suppress(Exception):  # The trace below raises the error again, with the run's real shapes.
-                found = self._trace(state, self.job(with_marked_rows(example), statistics, 0.0, {}, None))
-        found = found or self._trace(state, self.job(example, statistics, 0.0, {}, None))
+                found = self._trace(state, self.job(with_marked_rows(example), statistics, now, {}, None))
+        found = found or self._trace(state, self.job(example, statistics, now, {}, None))
         self._metrics_of, self.metrics, self.reads, self._draws_numbers, jaxpr = found
         self._exact_rows = rows if is_on_policy and reduces_over_rows(jaxpr) else 0
 
@@ -117,9 +116,12 @@ class Learner:
                 with_settings(self.algorithm, job.settings),
                 self._statistics.unpack(job.statistics[0]),
             )
-            shared, windows = Rows(normalized=self._model.normalize, _keys=keys()), job.windows._replace(lines=read)
-            minibatch, summary = algorithm._read(self._nets(arrays, statistics), windows, shared)
-            batch = dataclasses.replace(minibatch(0), _keys=shared._keys)
+            shared, windows = (
+                Rows(normalized=self._model.normalize, random_keys=keys()),
+                job.windows._replace(lines=read),
+            )
+            minibatch, summary = algorithm.read_minibatches(self._nets(arrays, statistics), windows, shared)
+            batch = dataclasses.replace(minibatch(0), random_keys=shared.random_keys)
             for name, spec in algorithm.networks().items():
                 _, metrics = self._loss(name, spec, arrays, statistics, batch, self.optimizers[name].params(arrays))
                 metrics_of[name] = list(metrics)
@@ -167,13 +169,12 @@ class Learner:
         self,
         windows: Windows,
         statistics: Params,
-        progress: float,
+        algorithm: Algorithm,
         copies: Mapping[str, bool],
         rng: np.random.Generator | None,
-        lessons: Lessons | None = None,
+        extra_losses: Sequence[ExtraLoss] = (),
     ) -> Job:
-        """Readies a source's windows for `update`, on the host."""
-        algorithm = algorithm_at(self.algorithm, progress)
+        """Readies a source's windows for `update`, on the host. `algorithm` has its schedules where they now are."""
         if self._exact_rows:
             require_rows(windows, self._exact_rows, type(algorithm).__name__)
         return Job(
@@ -182,11 +183,14 @@ class Learner:
             {name: np.float32(getattr(algorithm, name)) for name in self._traced},
             {name: np.bool_(is_due) for name, is_due in copies.items()},
             tuple(rng.integers(1 << 32, size=2, dtype=np.uint32)) if rng and self._draws_numbers else (),
-            lessons
-            and Lessons(
-                self._readied(lessons.windows, statistics, CriticInputs(self._model)), np.float32(lessons.weight)
-            ),
+            [self._readied_loss(one, statistics) for one in extra_losses],
         )
+
+    def _readied_loss(self, extra: ExtraLoss, statistics: Params) -> ExtraLoss:
+        """As a `Partial`, the function is part of the job's structure, and so of what is compiled."""
+        windows = self._readied(extra.windows, statistics, CriticInputs(self._model))
+        loss = jax.tree_util.Partial(extra.loss)  # type: ignore[no-untyped-call]
+        return ExtraLoss(loss, windows, np.float32(extra.weight), np.float32(extra.rate))
 
     def _readied(self, windows: Windows, statistics: Params, critic: CriticInputs) -> Windows:
         inputs = critic.shifted(statistics, self._model.features.shifted(statistics, windows.inputs))
@@ -199,8 +203,9 @@ class Learner:
         algorithm, statistics = with_settings(self.algorithm, job.settings), self._statistics.unpack(job.statistics[0])
         specs = algorithm.networks()
         arrays = self._with_targets(arrays, job.copies, lambda is_due, new, old: jnp.where(is_due, new, old))
-        shared = Rows(normalized=self._model.normalize, _keys=_keys(job.seed, 0))
-        read = without_padding(algorithm._read, self._exact_rows) if self._exact_rows else algorithm._read
+        shared = Rows(normalized=self._model.normalize, random_keys=_keys(job.seed, 0))
+        read = algorithm.read_minibatches
+        read = without_padding(read, self._exact_rows) if self._exact_rows else read
         minibatch, summary = read(self._nets(arrays, statistics), job.windows, shared)
         taus = {name: spec.tau for name, spec in specs.items() if spec.tau is not None}
         every = math.lcm(*(spec.every for spec in specs.values()))
@@ -211,11 +216,11 @@ class Learner:
             for at, (name, spec) in enumerate(specs.items()):
                 is_due = spec.every == 1 or arrays[STEPS] % spec.every == 0
                 keys = partial(_keys, job.seed, 1 + number * len(specs) + at)
-                lessons = job.lessons if name == self.actor else None
-                more = partial(self._imitation, lessons, number, statistics)
-                if lessons and len(specs) > 1:  # A clone moves slowly while its critics know nothing.
+                extras = job.extra_losses if name == self.actor else ()
+                more = partial(self._extra_loss, extras, number, statistics)
+                if extras:
                     rate = algorithm.learning_rate if spec.learning_rate is None else spec.learning_rate
-                    spec = dataclasses.replace(spec, learning_rate=rate / (1 + _SLOWING * lessons.weight))
+                    spec = dataclasses.replace(spec, learning_rate=rate * math.prod(one.rate for one in extras))
                 arrays, metrics, fault = self._step(
                     algorithm, name, spec, is_due, arrays, statistics, batch, keys, more
                 )
@@ -255,7 +260,9 @@ class Learner:
         rate = algorithm.learning_rate if spec.learning_rate is None else spec.learning_rate
 
         def loss(params: Params) -> tuple[Tensor, dict[str, Tensor]]:
-            own, metrics = self._loss(name, spec, arrays, statistics, dataclasses.replace(batch, _keys=keys()), params)
+            own, metrics = self._loss(
+                name, spec, arrays, statistics, dataclasses.replace(batch, random_keys=keys()), params
+            )
             return own + more_loss(params), metrics
 
         skipped = Step(arrays, dict.fromkeys(self._metrics_of[name], np.float32(0)), SOUND)
@@ -264,23 +271,22 @@ class Learner:
         batch.metrics.update(step.metrics if is_due is True else loss(optimizer.params(arrays))[1])
         return step
 
-    def _imitation(self, lessons: Lessons | None, number: Tensor, statistics: Params, params: Params) -> Tensor:
-        if lessons is None:
-            return 0.0
-        batch = transitions(lessons.windows, self._model.normalize, number % lessons.windows.number)
-        actor = BoundActor(self._model, params | statistics)
-        return lessons.weight * actor.imitation_loss(batch.obs, batch.action).mean()
+    def _extra_loss(self, extras: Sequence[ExtraLoss], number: Tensor, statistics: Params, params: Params) -> Tensor:
+        total, actor = 0.0, BoundActor(self._model, params | statistics)
+        for loss, windows, weight, _ in extras:
+            total += weight * loss(actor, transitions(windows, self._model.normalize, number % windows.number))
+        return total
 
     def _nets(self, arrays: State, statistics: Params, changed: Mapping[str, Params] = {}) -> Any:
         """The networks by name, as a loss is given them."""
         online = {name: optimizer.params(arrays) for name, optimizer in self.optimizers.items()} | dict(changed)
         flat = self._targets.unpack(arrays[TARGET]) if TARGET in arrays else {}
         targets = {name: self.optimizers[name].packing.unpack(vector) for name, vector in flat.items()}
-        nets, nets.target = (
-            SimpleNamespace(**{name: self._networks[name].bind(params | statistics) for name, params in each.items()})
+        own, target = (
+            {name: self._networks[name].bind(params | statistics) for name, params in each.items()}
             for each in (online, targets)
         )
-        return nets
+        return SimpleNamespace(**own | {"target": SimpleNamespace(**target)})
 
     def _loss(
         self, name: str, spec: Trainable, arrays: State, statistics: Params, batch: Rows, params: Params

@@ -30,9 +30,13 @@ class Normalizer:
     """
 
     def __init__(self, model: Model, gamma: float, columns: int, *, by_return: bool, clip_rewards: bool) -> None:
-        self._model, self.gamma, self._clip_rewards = model, gamma, clip_rewards
+        self._model, self._gamma, self._clip_rewards = model, gamma, clip_rewards
         self._by_return = by_return
         self._discounted = np.zeros(columns)
+
+    @property
+    def scales_rewards(self) -> bool:
+        return self._model.normalize and not self._clip_rewards
 
     def more_outputs(self, batch: Batch) -> dict[str, Array]:
         """What `updated` needs beside the batch's own outputs, or in place of them."""
@@ -40,7 +44,7 @@ class Normalizer:
             return {REWARD: np.clip(batch.reward, -1, 1)}
         if not self._model.normalize:
             return {}
-        return {RETURNS: discounted_sums(batch, self.gamma, self._discounted) if self._by_return else batch.reward}
+        return {RETURNS: discounted_sums(batch, self._gamma, self._discounted) if self._by_return else batch.reward}
 
     def clipped(self, experience: Experience) -> Experience:
         """For experience that has not come through `more_outputs`."""

@@ -4,7 +4,6 @@ The arrays of an update are padded to a size that has been compiled for. `batch.
 plain reduction does not. So an algorithm that has a plain reduction over rows is given its rollout with no padding.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +41,7 @@ def reduces_over_rows(jaxpr: Any) -> bool:
 
 
 def without_padding(read: Read, rows: int) -> Read:
-    """An algorithm's `_read` for rollouts of exactly that many rows. Rows that a minibatch repeats count as real."""
+    """An algorithm's `read_minibatches` for rollouts of exactly that many rows. A repeated row counts as real."""
 
     def read_exactly(nets: Any, windows: Windows, shared: Rows) -> tuple[Callable[[Tensor], Rows], dict[str, Tensor]]:
         columns = {name: column[:rows] for name, column in windows.columns.items()}
@@ -50,7 +49,7 @@ def without_padding(read: Read, rows: int) -> Read:
 
         def evenly_weighted(number: Tensor) -> Rows:
             batch: Any = minibatch(number)
-            return dataclasses.replace(batch, _weight=jnp.full_like(batch._weight, 1 / len(batch._weight)))  # type: ignore[no-any-return]
+            return batch.evenly_weighted()  # type: ignore[no-any-return]
 
         return evenly_weighted, summary
 

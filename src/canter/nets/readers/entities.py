@@ -121,9 +121,9 @@ class SetReader(Numbers):
 
     def shifted(self, statistics: Params, field: Field) -> Field:
         sets = self._elements.changed(lambda part, values: part.shifted(statistics, values), field)
-        if self._attention:
-            sets._room = np.zeros(sets.lengths.max(initial=1), bool)
-        return sets
+        if not self._attention:
+            return sets
+        return Ragged(sets.values, sets.offsets, sets.shape, sets.stacked, np.zeros(sets.lengths.max(initial=1), bool))
 
     def prepare(self, ops: Ops, params: Params, field: Field) -> Field:
         return self._elements.changed(lambda part, values: part.prepare(ops, params, values), field)

@@ -25,7 +25,9 @@ class TracedModule(Encoder, Protocol):
         multiplications: For one observation.
     """
 
-    frozen: Collection[str]
+    @property
+    def frozen(self) -> Collection[str]: ...
+
     multiplications: int
 
 

@@ -80,7 +80,7 @@ class RayWorker:
         while True:
             time.sleep(_CHECK_SECONDS)
             heartbeat = self._worker.env_batch.heartbeat() if hasattr(self._worker, "env_batch") else (0.0, 0)
-            stack = traceback.format_stack(sys._current_frames()[main_thread], 8)
+            stack = traceback.format_stack(sys._current_frames()[main_thread], 8)  # noqa: SLF001
             heartbeats.put.remote(worker, (heartbeat, "".join(stack).rstrip()))
 
 

@@ -131,7 +131,7 @@ class Launcher:
 
     def __init__(self, children: int, disown: Callable[[], None]) -> None:
         _make_room_for_files(children)
-        self._lifeline, self._disown = list(os.pipe()), weakref.WeakMethod(disown)
+        self._lifeline, self.disown = list(os.pipe()), weakref.WeakMethod(disown)
         _launchers.add(self)
 
     def start(self, arguments: Sequence[str], environment: Mapping[str, str], files: Sequence[int]) -> Child:
@@ -163,7 +163,7 @@ _launchers: weakref.WeakSet[Launcher] = weakref.WeakSet()
 def _disown_after_fork() -> None:
     """A forked copy of the caller, such as a data loader, must not hold a lifeline open."""
     for launcher in _launchers:
-        if disown := launcher._disown():
+        if disown := launcher.disown():
             disown()
 
 

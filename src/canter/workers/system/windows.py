@@ -189,7 +189,7 @@ def _serve_signals(signals: Any, stack_file: int) -> None:
             if signals.recv_bytes() == _INTERRUPT:
                 signal.raise_signal(signal.SIGINT)
                 continue
-            frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+            frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])  # noqa: SLF001
             # As `faulthandler` writes them.
             lines = (
                 f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n'

@@ -1,1 +1,0 @@
-"""The settings that canter chooses where the user has not, and what it measures to do so."""

@@ -1,0 +1,137 @@
+"""The pilot: a little random play, which measures what the plan needs to know about an env. It needs no JAX."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from canter.data.group import Group
+from canter.datasets.steps import Steps, joined
+from canter.learn.interface.facts import Episodes
+from canter.plan import games, memory, sets
+from canter.plan.flight import Flight, Orders, fly
+from canter.store.run import Purpose, Run
+from canter.workers.pool import WorkerPool
+
+_SHARE_OF_STEPS, _SHARE_OF_TIME = 0.05, 0.1
+_USUAL_STEPS, _MOST_STEPS, _LEAST_IN_GAME = 2048, 16_384, 4096
+_MOST_FLIGHTS, _EPISODES, _GAMES = 4, 8, 48
+
+
+class Budget(NamedTuple):
+    """The env steps and the seconds that a run has. Either or both may be unknown."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvFacts:
+    """What is known of a run's env. The fields that have defaults come from the pilot."""
+
+    groups: Sequence[Group]
+    fixed_num_envs: int | None
+    """The number of envs, if the user or a batched env has settled it."""
+    parallel: int
+    """How many envs can step at the same time."""
+    step_seconds: float | None = None
+    """The time of one env's step, with its share of resets. Only a budget of time may be steered by it."""
+    episodes: Episodes | None = None
+    need_of_past: memory.Need | None = None
+    is_past_measured: bool = False
+    indexed_set: str | None = None
+    """The field of which the action picks one item."""
+    game: games.Game | None = None
+    steps: Steps | None = None
+    """The pilot's first steps, for a replay buffer."""
+
+
+class Questions(NamedTuple):
+    """What the pilot must find out, because the user has not settled it."""
+
+    episodes: bool
+    pace: bool
+    past: bool
+    pointer: bool
+    game: bool
+
+    @classmethod
+    def of(cls, run: Run, facts: EnvFacts, budget: Budget) -> "Questions":
+        algorithm, network, group = run.algorithm, run.network, facts.groups[0]
+
+        def is_unset(*names: str) -> bool:
+            return algorithm is None or any(getattr(algorithm, name, 0) is None for name in names)
+
+        return cls(
+            episodes=is_unset("gamma", "n_steps"),
+            pace=bool(budget.seconds) and (facts.fixed_num_envs is None or is_unset("rollout_steps", "warmup_steps")),
+            past=memory.is_unset(network) and not memory.obstacle(run, group),
+            pointer=sets.candidate(run, group) is not None,
+            game=games.is_undecided(run, facts.groups),
+        )
+
+
+def pilot(pool: WorkerPool, run: Run, facts: EnvFacts, budget: Budget, first_seeds: Sequence[int]) -> EnvFacts:
+    """Has the first env of a few workers play, and resets each with its entry of `first_seeds`.
+
+    Without a budget of time no clock steers it, so a run repeats.
+    """
+    questions, group = Questions.of(run, facts, budget), facts.groups[0]
+    count = min(len(pool.spans), _MOST_FLIGHTS)
+    most = min(max(_SHARE_OF_STEPS * (budget.steps or math.inf), memory.LEAST_STEPS), _MOST_STEPS)
+    least = min(_USUAL_STEPS, most) if questions.past or questions.pointer else 0
+    indexed = sets.candidate(run, group)
+    seeds = run.seeds(Purpose.PILOT, 2 * count)
+    orders = [
+        Orders(
+            seeds=(seeds[2 * worker], seeds[2 * worker + 1], first_seeds[pool.spans[worker].start]),
+            least_steps=math.ceil(least / count),
+            most_steps=math.ceil(max(most, _LEAST_IN_GAME * questions.game) / count),
+            episodes=math.ceil((_GAMES if questions.game else _EPISODES) / count),
+            seconds=_SHARE_OF_TIME * (budget.seconds or math.inf),
+            is_game=questions.game,
+            indexed=indexed.name if indexed and not group.mask_source else None,
+        )
+        for worker in range(count)
+    ]
+    pool.send_all(requests := {worker: (fly, one) for worker, one in enumerate(orders)})
+    flights: list[Flight] = list(pool.receive_all(requests).values())
+    return _measured(facts, run, questions, flights)
+
+
+def _measured(facts: EnvFacts, run: Run, questions: Questions, flights: Sequence[Flight]) -> EnvFacts:
+    group, episodes = facts.groups[0], _episodes(flights)
+    kept = [flight.steps for flight in flights if flight.steps is not None]
+    steps = joined(kept) if kept else None
+    steps = steps if steps is not None and steps.is_finite() else None  # Training reports a NaN, with its place.
+    length = episodes.length if episodes else max(flight.steps_taken for flight in flights)
+    step_seconds = statistics.fmean(one.step_seconds + one.reset_seconds / length for one in flights)
+    facts = dataclasses.replace(facts, step_seconds=step_seconds, episodes=episodes, steps=steps)
+    if questions.past and steps is not None and len(steps.is_last) >= memory.LEAST_STEPS * 3 // 4:
+        need = memory.need_of_past(steps, memory.leaves_read(run, group), group.action.leaves)
+        facts = dataclasses.replace(facts, need_of_past=need, is_past_measured=True)
+    if steps is not None and (leaf := sets.candidate(run, group)):
+        is_indexed = sets.is_indexed(steps, leaf, group, any(flight.fails_past_set for flight in flights))
+        facts = dataclasses.replace(facts, indexed_set=leaf.field_name if is_indexed else None)
+    return dataclasses.replace(facts, game=games.game_in(flights)) if questions.game else facts
+
+
+def _episodes(flights: Sequence[Flight]) -> Episodes | None:
+    """Long episodes may not have ended, and the env's time limit then stands for their length."""
+    ended = [episode for flight in flights for episode in flight.episodes]
+    rewards = np.concatenate([flight.rewards for flight in flights])
+    rewarded = float((rewards != np.median(rewards)).mean()) if len(rewards) else 0.0
+    if not ended:
+        return Episodes(limit, "truncated", rewarded, False) if (limit := flights[0].time_limit) else None
+    lengths = [episode.length for episode in ended]
+    returns_differ = len({value for episode in ended for value in episode.returns.values()}) > 1
+    episodes = Episodes(statistics.fmean(lengths), "terminated", rewarded, returns_differ)
+    if all(episode.truncated for episode in ended):
+        return episodes._replace(ending="truncated")
+    # A few short episodes may have the same length by chance.
+    is_timed = len(set(lengths)) == 1 and len(lengths) >= (2 if lengths[0] >= 100 else 4)
+    return episodes._replace(ending="timed") if is_timed else episodes

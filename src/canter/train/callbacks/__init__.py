@@ -1,1 +1,0 @@
-"""What follows each round: findings, checkpoints and logs."""
