@@ -37,6 +37,7 @@ nav:
       - observations.md
       - own-network.md
       - own-algorithm.md
+      - extensions.md
       - self-play.md
       - populations.md
       - goals.md

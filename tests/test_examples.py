@@ -8,7 +8,9 @@ from glob import glob
 from pathlib import Path
 
 import attention
+import curriculum
 import discrete_sac
+import exploration_bonus
 import league
 import numpy as np
 import own_network
@@ -18,8 +20,10 @@ import stable_baselines
 import torch_learner
 import tqc
 import trading
+from helpers import script
 
 import canter
+from canter.store.checkpoint import Checkpoint
 from canter.store.folder import read_table
 
 ROOT = Path(__file__).parents[1]
@@ -69,8 +73,33 @@ def test_ppo_with_a_head_and_adamw_learns_both_tasks_across_a_resume(tmp_path):
     assert max(errors[len(errors) // 2 :]) < errors[0] / 5
 
 
-@pytest.mark.parametrize(("example", "most_lines"), [(tqc, 90), (discrete_sac, 80), (predictive_ppo, 60)])
-def test_a_new_algorithm_is_short_and_uses_public_names_alone(example, most_lines):
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [canter.PPO(), canter.DQN()], ids=["PPO", "DQN"])
+def test_the_exploration_bonus_opens_a_lock_that_stays_shut_without_it(algorithm):
+    with_bonus = exploration_bonus.main(algorithm, [exploration_bonus.CountBonus()])
+    assert (with_bonus, exploration_bonus.main(algorithm, [])) == (1, 0)
+
+
+@pytest.mark.slow
+def test_the_curriculum_is_killed_goes_on_at_its_level_and_reaches_the_last(tmp_path, capsys):
+    source = """import os, curriculum, toys
+curriculum.main("run", callback=lambda _, progress: progress.metrics["level"] < 7 or os.kill(os.getpid(), toys.KILL))"""
+    with script(tmp_path, source) as process:
+        assert process.wait() != 0
+    stored = Checkpoint(tmp_path / "run")
+    level = stored.header["extensions"]["Curriculum"]["level"]
+    assert 0 < level <= 7
+    assert curriculum.main(tmp_path / "run") > 0.8  # Without a curriculum, no throw ever hits.
+    assert f"Starting at step {stored.steps:,} and level {level}." in capsys.readouterr().out
+    levels = [float(row["level"]) for row in read_table(tmp_path / "run/metrics.csv")]
+    assert levels == sorted(levels)
+
+
+@pytest.mark.parametrize(
+    ("example", "most_lines"),
+    [(tqc, 90), (discrete_sac, 80), (predictive_ppo, 60), (exploration_bonus, 89), (curriculum, 89)],
+)
+def test_a_new_algorithm_or_extension_is_short_and_uses_public_names_alone(example, most_lines):
     source = Path(example.__file__).read_text()
     assert len(source.splitlines()) <= most_lines
     assert set(re.findall(r"canter\.(\w+)", source)) <= set(canter.__all__)
@@ -109,9 +138,9 @@ def test_the_reference_has_every_public_name_and_the_tutorial_its_env_as_it_is()
 
 
 def test_the_table_of_settings_is_up_to_date():
-    script = runpy.run_path(ROOT / ".ci/settings_table.py")
-    assert script["reference"]() == script["REFERENCE"].read_text("utf-8"), "Run .ci/settings_table.py"
-    assert "| `value_coef` | PPO | `0.5` | The weight of" in script["table"]()
+    names = runpy.run_path(ROOT / ".ci/settings_table.py")
+    assert names["reference"]() == names["REFERENCE"].read_text("utf-8"), "Run .ci/settings_table.py"
+    assert "| `value_coef` | PPO | `0.5` | The weight of" in names["table"]()
 
 
 DOCS = ["CHANGELOG.md", *sorted(glob("docs/*.md", root_dir=ROOT))]
