@@ -10,6 +10,12 @@ from benchmarks.envs import FACTORIES, Delayed
 from benchmarks.harness import Workload, rate
 from benchmarks.limit import beside_the_limit
 
+GAMES = {
+    "noughts": ("classic/tictactoe-v3", "aec"),
+    "connect-four": ("classic/connect_four-v3", "aec"),
+    "spread": ("mpe/simple_spread-v4", "parallel"),
+}
+
 
 def with_policy(env):
     with canter.Collector(FACTORIES[env], num_envs=16) as collector:
@@ -82,6 +88,24 @@ def batched():
         return in_turns(lambda: collector.collect(128).reward.size, bare, "bare loop")
 
 
+def game(name, api, wrapped):
+    """As its package makes it, or without the wrappers that only check."""
+    import mpe2  # noqa: F401 (It registers its envs.)
+    import pettingzoo
+
+    if wrapped:
+        return pettingzoo.make(api, name)
+    env = pettingzoo.make("aec", name).unwrapped
+    return pettingzoo.utils.aec_to_parallel(env) if api == "parallel" else env
+
+
+def through_wrappers(name, api, bypass_checks=True):
+    make = partial(canter.Collector, num_envs=8, workers=0, bypass_checks=bypass_checks)
+    with make(partial(game, name, api, True)) as wrapped, make(partial(game, name, api, False)) as unwrapped:
+        ours, theirs = (lambda one=one: 8 * len(one.collect(32).reward) for one in (wrapped, unwrapped))
+        return in_turns(ours, theirs, "unwrapped", turns=10)
+
+
 def with_straggler(streaming):
     steps = rate(hundred(plain_step()))
     slow = partial(Delayed, "lunar", 19 / steps, asleep=False)
@@ -96,6 +120,13 @@ WORKLOADS = {
     "collect-episodes": Workload(
         "steps/s", {"canter": partial(episodes, "caller"), "acting in the workers": partial(episodes, "workers")}
     ),
+    **{
+        f"collect-{short}": Workload(
+            "steps/s",
+            {"canter": partial(through_wrappers, *pair), "no bypass": partial(through_wrappers, *pair, False)},
+        )
+        for short, pair in GAMES.items()
+    },
     "collect-batched": Workload("steps/s", {"canter": batched}),
     "stream": Workload("steps/s", {"canter": partial(with_straggler, True), "collect": partial(with_straggler, False)}),
 }

@@ -1,5 +1,6 @@
 """What watching costs, whether healthy envs are left in peace, and the trading example at full size."""
 
+import re
 import statistics
 import time
 from functools import partial
@@ -18,10 +19,26 @@ HEALTHY = [
     *("CartPole-v1", "Acrobot-v1", "LunarLander-v3", "BipedalWalker-v3", "Hopper-v5", "HalfCheetah-v5"),
     *("ALE/Pong-v5", "MiniGrid-DoorKey-8x8-v0", "classic/connect_four-v3", "mpe/simple_spread-v4"),
 ]
+KNOWN_CAUSES = {
+    "highway-fast-v0": "KinematicObservation|numpy.clip",
+    "classic/chess-v6": "mirror",
+    "mpe/simple_spread-v4": "__getattr__",
+    "MiniGrid-DoorKey-8x8-v0": "Wall|Grid.slice|Grid.encode|Grid.process_vis",
+}
+"""By published env, the code whose mending is known to speed it up. MiniGrid's is that of `gen_obs`."""
+
+
+def known_causes():
+    """The place of each known cause among the doctor's lines, and the number that are among its first three."""
+    places = {}
+    for env, cause in KNOWN_CAUSES.items():
+        lines = canter.doctor(env, seconds=5, bypass_checks=False).profile
+        places[env] = 1 + [bool(re.search(cause, f"{line.function} {line.calls}")) for line in lines].index(True)
+    return {"value": sum(place <= 3 for place in places.values()), **places}
 
 
 def cost_of_timings():
-    """Rollouts of 8 CartPoles with all timing and sampling, against the bare loop over the same envs, in turns."""
+    """Rollouts of 8 CartPoles with all timing and profiling, against the bare loop over the same envs, in turns."""
     with canter.Collector("CartPole-v1", num_envs=8, workers=0) as collector:
         collector.set_policy(canter.Policy(collector.observation_space, collector.action_space))
         envs = collector._pool.backend.worker.env_batch
@@ -30,13 +47,14 @@ def cost_of_timings():
         def bare(actions):
             return envs._step(envs.steps, envs._split(actions))
 
-        for _ in range(300):
+        for _ in range(20):
             seconds = {timed: 0.0, bare: 0.0}
-            for step in (timed, bare, bare, timed):
+            for step in (timed, bare, bare, timed) * 10:
                 envs.step, start = step, time.perf_counter()
                 collector.collect(128)
                 seconds[step] += time.perf_counter() - start
             ratios.append(seconds[timed] / seconds[bare])
+    # A median would hide the few rollouts that hold a traced call, so each ratio is of many rollouts.
     return {"value": 100 * (statistics.median(ratios) - 1)}
 
 
@@ -95,6 +113,7 @@ def copies_of_a_table():
 
 WORKLOADS = {
     "timings": Workload("% slower", {"canter": cost_of_timings}),
+    "known-causes": Workload("of 4", {"canter": known_causes}),
     "learning-checks": Workload(
         "% of the time",
         {

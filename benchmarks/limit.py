@@ -43,9 +43,13 @@ def beside_the_limit(env: str, work: Callable[[], int], turns: int) -> Figures:
 
 
 def bare_loop(env: str, count: int) -> None:
+    from canter.envs.bypass import bypassed
+
     envs = [FACTORIES[env]() for _ in range(count)]
     for seed, one in enumerate(envs):
         one.reset(seed=seed)
+        one.step(one.action_space.sample())
+        bypassed(one)  # As canter does, so that the share measures canter alone.
     actions = itertools.cycle([[one.action_space.sample() for one in envs] for _ in range(997)])
 
     def work() -> int:

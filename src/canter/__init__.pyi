@@ -1,3 +1,4 @@
+from .checkup.doctor import doctor as doctor
 from .collect.collector import Collector as Collector
 from .convert.flax import from_flax as from_flax
 from .convert.pytorch.encoder import from_torch as from_torch
@@ -5,7 +6,6 @@ from .data.batch import Batch as Batch
 from .data.choice import Choice as Choice
 from .data.ragged import Ragged as Ragged
 from .datasets.dataset import Dataset as Dataset
-from .diagnose.doctor import doctor as doctor
 from .errors import ContractError as ContractError
 from .errors import UsageError as UsageError
 from .errors import WorkerError as WorkerError

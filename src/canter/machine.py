@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import psutil
 
@@ -41,6 +41,22 @@ else:
     def thread_sleeps() -> int:
         """How often this thread has given up its core to wait."""
         return resource.getrusage(_THIS_THREAD).ru_nvcsw
+
+
+class Idleness(NamedTuple):
+    """Two running totals for this thread: its seconds off the CPU, and the times that it has gone to sleep."""
+
+    off_cpu: float
+    sleeps: int
+
+    @classmethod
+    def so_far(cls) -> Self:
+        return cls(time.perf_counter() - thread_seconds(), thread_sleeps())
+
+    def slept_or_worked(self, seconds: float) -> bool:
+        """Whether `seconds` spent since then were the thread's own, and not just lost to another process."""
+        now = self.so_far()
+        return now.sleeps > self.sleeps or now.off_cpu - self.off_cpu < 0.2 * seconds
 
 
 def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 import gymnasium
@@ -11,15 +12,17 @@ from stable_baselines3.common.vec_env import base_vec_env
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from canter.data.spaces import same_form
+from canter.diagnose.watch import Watched
 from canter.envs import attributes
 from canter.envs.env_batch import EnvDescription
 from canter.errors import UsageError
 from canter.vector.core import open_envs
+from canter.vector.watch import VectorWatch
 
 __all__ = ["VecEnv"]
 
 
-class VecEnv(base_vec_env.VecEnv):
+class VecEnv(base_vec_env.VecEnv, Watched):
     """A faster replacement for Stable-Baselines3's `SubprocVecEnv`. `docs/vector-envs.md` lists the differences.
 
     Args:
@@ -30,6 +33,7 @@ class VecEnv(base_vec_env.VecEnv):
         restarts: How many times in all a dead or hung worker is rebuilt.
         step_in_caller: Have this process step one worker's share of the envs, which is faster. Those envs can then
             crash or hang it, and share its globals.
+        bypass_checks: Step past the wrappers of Gymnasium and PettingZoo that only check, after the first episode.
     """
 
     def __init__(
@@ -41,6 +45,7 @@ class VecEnv(base_vec_env.VecEnv):
         timeout: float | None = None,
         restarts: int = 0,
         step_in_caller: bool = False,
+        bypass_checks: bool = True,
     ) -> None:
         self._core = core = open_envs(
             list(env_fns),
@@ -50,7 +55,9 @@ class VecEnv(base_vec_env.VecEnv):
             timeout=timeout,
             restarts=restarts,
             step_in_caller=step_in_caller,
+            bypass_checks=bypass_checks,
         )
+        self._watch: VectorWatch = VectorWatch(core, lambda: core.lockstep.is_idle, step_in_caller)
         self.num_envs, group = core.pool.num_envs, core.buffers.group
         super().__init__(self.num_envs, group.obs.space, group.action.space)
         self.metadata = core.pool.descriptions[0].metadata
@@ -64,18 +71,25 @@ class VecEnv(base_vec_env.VecEnv):
         return self._observations()
 
     def step_async(self, actions: Any) -> None:
+        start = perf_counter()
         self._core.step_async(actions, per_env=not self._core.buffers.group.action.is_leaf)
+        self._watch.count_sending(start)
 
     def step_wait(self) -> VecEnvStepReturn:
-        core, buffers = self._core, self._core.buffers
+        core, buffers, start = self._core, self._core.buffers, perf_counter()
         core.step_wait()
-        infos = [core.infos.read(env) for env in range(self.num_envs)]
+        received, infos = perf_counter(), [core.infos.read(env) for env in range(self.num_envs)]
         for env in buffers.ended:
             self.reset_infos[env], infos[env] = infos[env], core.final_infos.read(env)
             infos[env]["terminal_observation"] = core.final_obs(env)
         for info, cut_short in zip(infos, (buffers.truncated > buffers.terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = cut_short
-        return self._observations(), buffers.reward.astype(np.float32), buffers.terminated | buffers.truncated, infos
+        result = self._observations(), buffers.reward.astype(np.float32), buffers.terminated | buffers.truncated, infos
+        self._watch.count(start, start, received)
+        return result
+
+    def _seconds(self) -> dict[str, float]:
+        return self._watch.seconds()
 
     def _observations(self) -> VecEnvObs:
         buffers = self._core.buffers
@@ -106,6 +120,7 @@ class VecEnv(base_vec_env.VecEnv):
         return self.env_method("render")
 
     def close(self) -> None:
+        self._watch.close(are_workers_idle=True)
         self._core.pool.close()
 
     def _envs(self, indices: VecEnvIndices) -> list[int]:

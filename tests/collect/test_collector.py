@@ -318,3 +318,16 @@ def test_observations_of_unusual_dtypes_are_recorded(dtype):
     env = toys.toy(observation_space=spaces.Box(0, 9, (1,), np.dtype(dtype)))
     with canter.Collector(env) as collector:
         assert collector.collect(4).obs.ravel().tolist() == [0, 1, 2, 0]
+
+
+def test_a_files_own_env_is_not_mistaken_for_a_registered_one_of_the_same_name(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import gymnasium\n"
+        "def CartPole(): return gymnasium.make('Pendulum-v1')\n"
+        "def Timed(): return gymnasium.make('Pendulum-v1').unwrapped\n"
+        "gymnasium.register('Timed-v0', Timed, max_episode_steps=3)\n"
+    )
+    with canter.Collector(f"{tmp_path}/mine.py:CartPole") as collector:
+        assert collector.observation_space.shape == (3,)
+    with canter.Collector(f"{tmp_path}/mine.py:Timed") as collector:
+        assert len(collector.collect(6).episodes) == 2

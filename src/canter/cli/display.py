@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Self
 
@@ -18,7 +18,8 @@ from rich.text import Text
 from canter.data.constraints import Constraint
 from canter.data.ragged import Array
 from canter.diagnose.findings import Finding
-from canter.train.progress import Progress
+from canter.profiling.profile import describe
+from canter.train.progress import Progress, Summary
 
 _SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.25, 5.0
 _POLICIES_AT_EACH_END = 3
@@ -28,6 +29,14 @@ _CURVE_WIDTH = 40
 def describe_shares(shares: Mapping[str, float]) -> str:
     ranked = sorted(shares.items(), key=lambda item: -item[1])
     return ", ".join(f"{phase.replace('_', ' ')} {share:.0%}" for phase, share in ranked if share >= 0.005)
+
+
+def describe_speed(summary: Summary) -> Iterator[str]:
+    """The forecast, and the env's profile, with more of its lines if the env is the bottleneck."""
+    if summary.forecast:
+        yield str(summary.forecast)
+    shown = 5 if summary.forecast and summary.forecast.bottleneck == "env" else 3
+    yield from describe(summary.profile[:shown], summary.functions, summary.wrappers)
 
 
 class Display(logging.Handler):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from canter.checkup.doctor import doctor
 from canter.cli.flags import POSITIONAL, parse
-from canter.diagnose.doctor import doctor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,10 @@ class Command:
     """Worker processes. By default one per usable core."""
     atari: bool = False
     """Wrap the env as canter train --atari does."""
+    bypass_checks: bool = True
+    """Step past the wrappers of Gymnasium and PettingZoo that only check, as training does."""
+    flamegraph: str | None = None
+    """Write the whole profile to this file: .svg or .html for a browser, or .json for speedscope."""
     json: bool = False
     """Print the result as one JSON object, and all else to standard error."""
 
@@ -38,6 +42,10 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
         num_envs=command.num_envs,
         workers=command.workers,
         atari=command.atari,
+        bypass_checks=command.bypass_checks,
+        flamegraph=command.flamegraph,
     )
     print(diagnosis)
+    if command.flamegraph and diagnosis.profile:
+        print(f"Wrote {command.flamegraph}")
     return int(bool(diagnosis.findings)), dataclasses.asdict(diagnosis)

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from canter.cli import evaluate, video
-from canter.cli.display import Display, describe_shares
+from canter.cli.display import Display, describe_shares, describe_speed
 from canter.cli.flags import typed
 from canter.cli.seeds import best_seed
 from canter.cli.train_flags import SharedFlags, among, folder_name, given_algorithm, given_settings, run_settings
@@ -115,6 +115,8 @@ def _train(planned: Run | StoredRun, given: Mapping[str, Any], whole: Path) -> d
                 display.close()
                 spent = f"{summary.steps:,} {_unit(trainer.settings)} in {summary.seconds:.1f} s"
                 print(f"Took {spent}: {describe_shares(summary.time_shares)}")
+                for row in describe_speed(summary):
+                    print(row)
                 if summary.outlook and summary.outlook not in summary.findings:
                     print(f"{summary.outlook.message} {summary.outlook.advice}".rstrip())
             if trainer.stopped_by:

@@ -114,18 +114,21 @@ class RandomActor(Actor):
             self._chosen = {
                 leaf.name: np.zeros((steps, self.columns, *leaf.shape), leaf.dtype) for leaf in self._leaves
             }
+        else:
+            self._ready: list[dict[str, Array]] = [{} for _ in range(steps)]
+            for name, chosen in self._chosen.items():
+                for actions, row in zip(self._ready, chosen.copy(), strict=True):
+                    actions[name] = row
         return self._chosen, _no_extras
 
     def act(self, t: int) -> dict[str, Array]:
-        if head := self._head:
-            self.require_legal(head)
-            out = head.mask(np, np.zeros((self.columns, head.outputs)), self.buffers.inputs[MASK])
-            for name, action in head.chooser()(out, out, self._noise[t]).items():
-                self._chosen[name][t] = action
-        actions = {}
-        for name, chosen in self._chosen.items():
-            actions[name] = chosen[t].copy()
-        return actions
+        if not (head := self._head):
+            return self._ready[t]
+        self.require_legal(head)
+        out = head.mask(np, np.zeros((self.columns, head.outputs)), self.buffers.inputs[MASK])
+        for name, action in head.chooser()(out, out, self._noise[t]).items():
+            self._chosen[name][t] = action
+        return {name: chosen[t].copy() for name, chosen in self._chosen.items()}
 
     def give_back(self, steps: int) -> None:
         self._used -= steps

@@ -9,6 +9,7 @@ from canter.collect.sampler import Place, RolloutSampler, one_or_all, open_pool
 from canter.data.group import DEFAULT_POLICY, Agent, Group
 from canter.data.layout import Space
 from canter.data.timings import Timings
+from canter.diagnose.watch import Watch, Watched, weakly
 from canter.envs.lookup import EnvLike, asked_for, factories
 from canter.errors import UsageError, require_count, whole
 from canter.nets.model import Model
@@ -18,7 +19,7 @@ from canter.workers.placement import Workers
 PolicyLike: TypeAlias = Policy | Callable[..., Any] | Mapping[Agent, Policy | None] | None
 
 
-class Collector:
+class Collector(Watched):
     """Steps envs with a policy, and returns what happened as a `Batch`.
 
     If a PettingZoo env's agents differ in their spaces, each `Batch` below is a tuple of them, one per group.
@@ -39,6 +40,7 @@ class Collector:
         restarts: How many times in all a dead or hung worker is rebuilt.
         step_in_caller: Have this process step one worker's share of the envs, which is faster. Those envs can then
             crash or hang it, and share its globals.
+        bypass_checks: Step past the wrappers of Gymnasium and PettingZoo that only check, after the first episode.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Collector:
         timeout: float | None = None,
         restarts: int = 0,
         step_in_caller: bool = False,
+        bypass_checks: bool = True,
     ) -> None:
         require_count("seed", seed, 0)
         made = factories(env, num_envs, env_kwargs)
@@ -73,9 +76,13 @@ class Collector:
             timeout=timeout,
             restarts=restarts,
             step_in_caller=step_in_caller,
+            bypass_checks=bypass_checks,
         )
         self.num_envs = self._pool.num_envs
         self._sampler = RolloutSampler(self._pool, int(seed), copy)
+        self._watch = Watch(self._pool, weakly(self._sampler.free_workers), step_in_caller)
+        self._sampler.set_watch(self._watch)
+        self._callers_acting = self._acting_counted = 0.0
         self._acting: list[Acting] = []
         try:
             self.set_policy(policy)
@@ -127,6 +134,7 @@ class Collector:
         # The same networks keep their actors, and so their memories, and are not sent again.
         is_same = len(acting) == len(self._acting) and all(map(_same_acting, acting, self._acting))
         if not (is_same and list(map(list, weights)) == list(map(list, self._sampler.policy_ids))):
+            self._count_acting()
             self._sampler.set_actors(acting, self._act_in)
             self._acting = acting
         if any(weights):
@@ -168,8 +176,23 @@ class Collector:
         """Where the time inside `collect` and `stream` has gone so far."""
         return self._sampler.timings
 
+    def _count_acting(self) -> None:
+        """The time in which a function of the user's has acted is the caller's, and not canter's."""
+        if self._acting:
+            before, self._acting_counted = self._acting_counted, self.timings.seconds["acting"]
+            self._callers_acting += (self._acting_counted - before) * any(map(callable, self._acting))
+
+    def _seconds(self) -> dict[str, float]:
+        self._count_acting()
+        seconds = self.timings.seconds
+        env, own = seconds["env_step"] + seconds["env_reset"], seconds["acting"] - self._callers_acting
+        if self._sampler.is_in_process:  # There is nobody to wait for.
+            return {"env": env, "waiting": 0.0, "canter": own + seconds["waiting"]}
+        return {"env": env, "waiting": seconds["waiting"], "canter": own}
+
     def close(self) -> None:
         """Closes the envs and ends the workers."""
+        self._watch.close(self._sampler.is_idle)
         self._pool.close()
 
     def __enter__(self) -> Self:

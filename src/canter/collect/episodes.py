@@ -35,7 +35,7 @@ class EpisodeTracker:
 
     def add_without_ends(self, rewards: Array, policy_ids: Array | int) -> None:
         """A quicker `add`, for rewards `[T, num_envs]` of one agent."""
-        self._returns[0][:, 0] = np.concatenate([self._returns[0].T, rewards]).cumsum(0)[-1]
+        self._returns[0][:, 0] = np.add.accumulate(np.concatenate([self._returns[0].T, rewards]))[-1]
         self._lengths += len(rewards)
         self._policies[0][:, 0] = policy_ids
 

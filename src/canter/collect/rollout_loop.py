@@ -112,6 +112,15 @@ class RolloutLoop:
         self.t = t + 1
         self._seconds += perf_counter() - start
 
+    def parts_of_step(self) -> tuple[Callable[[int], Any], Callable[[Any], None], Callable[[int], None]]:
+        """What acts, steps and records for an env with one group. Whoever calls those then calls `count_steps`."""
+        [buffer] = self.buffers
+        return buffer.act, self._envs.step, buffer.record
+
+    def count_steps(self, t: int, seconds: float) -> None:
+        self.t = t
+        self._seconds += seconds
+
     def finish(self) -> list[Trajectory]:
         start = perf_counter()
         trajectories = [buffer.finish(self.t) for buffer in self.buffers]

@@ -16,6 +16,7 @@ from canter.data.group import DEFAULT_POLICY, RANDOM_POLICY
 from canter.data.ragged import Array
 from canter.data.spaces import same_form
 from canter.data.timings import Timings
+from canter.diagnose.watch import Watch
 from canter.envs import attributes
 from canter.envs.buffers import BatchConfig
 from canter.envs.build import Factory
@@ -49,9 +50,28 @@ class RolloutSampler:
         self._builder = BatchBuilder(self.groups, pool.spans, self._policies.names)
         self._timings, self._seconds, self._runners = Timings(), 0.0, 0
         self._single_steps: SingleSteps | None = None
-        self._first_length = 1
+        self._first_length, self._has_streamed = 1, False
+        self._watch: Watch | None = None
         # True during a call, and so also after one that raised: then nobody knows how far each env has got.
         self._unfinished, self._report_open_episodes = False, True
+
+    def set_watch(self, watch: Watch) -> None:
+        """Has it look at the envs between calls."""
+        self._watch = watch
+
+    @property
+    def is_in_process(self) -> bool:
+        return isinstance(self.pool.backend, InProcessBackend)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is certain that no worker is stepping."""
+        return not (self._unfinished or self._has_streamed)
+
+    def free_workers(self) -> bool:
+        """Returns whether the workers can now serve another request."""
+        self.wait_until_idle()
+        return not self._unfinished
 
     def set_actors(self, acting: Sequence[Acting], act_in: Place | None, caller_binder: Binder = bind_numpy) -> None:
         """Sets what acts for each group. A model then needs `set_weights` and `set_lineups`."""
@@ -96,7 +116,7 @@ class RolloutSampler:
 
     def sample_step(self) -> Batch | tuple[Batch, ...]:
         """`sample(1)`, in a few microseconds if the call before was the same and the envs are in this process."""
-        start, steps = perf_counter(), self._single_steps
+        steps = self._single_steps
         if not steps or steps.taken == steps.steps or self._unfinished or self.pool.closed:
             # Rollouts grow while nothing interrupts them, so a caller who changes the policy often wastes little.
             runner, length = self._runner, 4 * steps.steps if steps else self._first_length
@@ -106,20 +126,21 @@ class RolloutSampler:
                 batches = self.sample(1)
                 self._first_length = 4
                 return one_or_all(batches)
-            self._begin()
+            start = self._begin()
             runner.catch_up()
             steps = self._single_steps = SingleSteps(
                 runner.loop, length, self._builder.episodes, self._policies.names[0]
             )
+            self._seconds += perf_counter() - start
         self._unfinished = True
         batch = steps.take()
         self._unfinished = False
-        self._seconds += perf_counter() - start
         return batch
 
     def _end_single_steps(self) -> None:
         if self._single_steps:
             self._single_steps.settle()
+            self._seconds += self._single_steps.take_seconds()
         self._single_steps, self._first_length = None, 1
 
     def sample_episodes(self, episodes: int) -> list[Batch]:
@@ -139,6 +160,7 @@ class RolloutSampler:
             self.require_workers_act("stream")
             start = self._begin()
             if isinstance(self._runner, WorkerRunner):
+                self._has_streamed = True
                 worker, trajectories = self._runner.run_first(steps)
                 yield self._end(start, self._builder.build(trajectories, range(worker, worker + 1)))
             else:
@@ -159,7 +181,7 @@ class RolloutSampler:
         if not self._unfinished:
             self._unfinished = True
             self._runner.wait_until_idle()
-            self._unfinished = False
+            self._unfinished = self._has_streamed = False
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         self.wait_until_idle()
@@ -176,6 +198,7 @@ class RolloutSampler:
 
     @property
     def timings(self) -> Timings:
+        self._seconds += self._single_steps.take_seconds() if self._single_steps else 0.0
         self._timings.add(self._runner.take_timings())
         return Timings(self._timings.seconds | {"waiting": max(self._seconds - self._timings.total, 0.0)})
 
@@ -203,6 +226,8 @@ class RolloutSampler:
             self._builder.start_again(self._report_open_episodes)
             self._report_open_episodes = True
             self._start_runner()
+        elif self._watch and start > self._watch.due:
+            self._watch.look(start)
         self._unfinished = True
         return start
 
@@ -239,6 +264,7 @@ def open_pool(
     restarts: int = 0,
     num_envs: int | None = None,
     step_in_caller: bool = False,
+    bypass_checks: bool = True,
     meanwhile: Callable[[], object] = bool,
 ) -> WorkerPool:
     """Envs that have been reset with `seeds`, ready for rollouts. The arguments are `WorkerPool`'s."""
@@ -250,6 +276,7 @@ def open_pool(
         final_infos_only=final_infos_only,
         masks=masks,
         heartbeat=timeout is not None,
+        bypass_checks=bypass_checks,
     )
     return WorkerPool(
         factories,

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from time import perf_counter
+from typing import Any
 
 from canter.collect.fixed_players import FixedPlayer, as_weights
 from canter.collect.sampler import RolloutSampler, open_pool
@@ -28,9 +29,8 @@ def record(
     deadline, factories = perf_counter() + seconds, run.factories()
     if not isinstance(run.env, list | tuple):  # With few envs, most of the steps are in whole episodes.
         factories = factories[:1] * max(workers, 1)
-    options = (
-        {"masks": run.masks, "timeout": run.timeout, "restarts": run.restarts} if workers else {"masks": run.masks}
-    )
+    options: dict[str, Any] = {"masks": run.masks, "bypass_checks": run.bypass_checks}
+    options |= {"timeout": run.timeout, "restarts": run.restarts} if workers else {}
     with contextlib.closing(
         open_pool(factories, lambda count: run.seeds(Purpose.TEACHING, count), workers=workers, **options)
     ) as pool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from canter.diagnose.findings import Finding, duration
+from canter.diagnose.patterns import most_gain
 from canter.diagnose.profiler import Measure
 from canter.diagnose.worker_stats import WorkerStats
 from canter.machine import usable_cores
@@ -128,6 +129,7 @@ def too_many_threads(history: History) -> Iterator[Suspicion]:
             message = f"Each of {len(history)} workers keeps {threads} threads busy, on {cores} cores."
             advice = (
                 "Give each one thread: unset OMP_NUM_THREADS and its kin, and call torch.set_num_threads(1) in the env."
+                f" {most_gain(by_others / used, 'the env')}"
             )
             yield Suspicion(Finding("too_many_threads", message, advice))
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_LONG_UNITS = ("days", 86_400.0), ("hours", 3600.0), ("minutes", 60.0)
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -28,6 +30,9 @@ class Finding:
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 120:
+        unit, size = next((unit, size) for unit, size in _LONG_UNITS if seconds >= 2 * size)
+        return f"{seconds / size:,.1f} {unit}"
     for unit, size in (("s", 1.0), ("ms", 1e-3)):
         if seconds >= size:
             return f"{seconds / size:.3g} {unit}"

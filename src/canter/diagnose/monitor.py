@@ -1,6 +1,8 @@
 """Checks a run between rounds, and reports each thing that is wrong once."""
 
 import dataclasses
+import linecache
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
 
@@ -10,8 +12,11 @@ from canter.diagnose import env_checks
 from canter.diagnose.data_checks import check_batch
 from canter.diagnose.env_checks import Suspicion
 from canter.diagnose.findings import Finding
+from canter.diagnose.patterns import pattern_findings
+from canter.diagnose.profiler import Culprit
 from canter.diagnose.task_checks import wrapper_findings
-from canter.diagnose.worker_stats import WorkerStats, read_stats, start_profile, thread_pools
+from canter.diagnose.worker_stats import WorkerStats, read_samples, read_stats, start_profile, thread_pools
+from canter.profiling.profile import Profile
 from canter.workers.backend import InProcessBackend
 from canter.workers.pool import WorkerPool
 
@@ -29,20 +34,22 @@ class Monitor:
 
     Attributes:
         history: Each worker's stats at each look.
+        profile: Of the envs, as it was when it was last fetched.
+        core_wait: The mean of `WorkerStats.core_wait`, at the last look.
         awaiting_line: A finding that holds, and is kept back until the profile has seen a stall.
     """
 
     def __init__(self) -> None:
         self._said: set[str] = set()
         self._timings = Timings()
+        self.profile, self.core_wait = Profile(), 0.0
 
-    def attach(self, pool: WorkerPool) -> None:
-        """Starts to watch these workers, in place of any before."""
+    def attach(self, pool: WorkerPool, *, shares_process: bool = False) -> None:
+        """Starts to watch these workers, in place of any before. `shares_process` says that the caller is one."""
         self._pool = pool
         self._next_look, self._look_seconds = monotonic() + _SECONDS_BETWEEN_LOOKS, 0.0
-        self._checks = env_checks.OF_ENVS + (
-            [] if isinstance(pool.backend, InProcessBackend) else env_checks.OF_PROCESSES
-        )
+        shares_process |= isinstance(pool.backend, InProcessBackend)
+        self._checks = env_checks.OF_ENVS + ([] if shares_process else env_checks.OF_PROCESSES)
         self.history: list[list[WorkerStats]] = [[] for _ in pool.spans]
         self.awaiting_line: list[Finding] = []
         self._suspected: dict[str, Suspicion] = {}
@@ -54,6 +61,17 @@ class Monitor:
         if monotonic() < self._next_look:
             return self.look_at_wrappers()
         return self.look_at_wrappers() + self.look(batches) + self.only_new(_check_training(self._timings, compiles))
+
+    def seconds_until_look(self) -> float:
+        return self._next_look - monotonic()
+
+    def look_at_profile(self, env_share: float = 1.0, deadline: float | None = None) -> list[Finding]:
+        """Fetches the profile, and returns what is new in it. `env_share` is the envs' part of the run's time."""
+        self._pool.send_all(requests := dict.fromkeys(range(len(self.history)), (read_samples,)))
+        samples, waits = zip(*self._pool.receive_all(requests, deadline).values(), strict=True)
+        if any(one.traced for one in samples):  # Envs that have just been opened again have no samples yet.
+            self.profile, self.core_wait = Profile(samples), statistics.fmean(waits)
+        return self.only_new(pattern_findings(self.profile, env_share))
 
     def look_at_wrappers(self) -> list[Finding]:
         if self._has_seen_wrappers:
@@ -71,12 +89,15 @@ class Monitor:
             if len(stats) == _MOST_HISTORY:  # Thinned, so that it spans the whole run and a slow leak shows.
                 del stats[1::2]
             stats.append(now)
+        self.core_wait = statistics.fmean(now.core_wait for now in replies.values())
         suspected, self._suspected = self._suspected, {}
         found, self.awaiting_line = [], []
         for suspicion in (one for check in self._checks for one in check(self.history)):
             kind = suspicion.finding.kind
             if kind in suspected and self._awaits_stall(suspected[kind]):
                 self._suspected[kind], self.awaiting_line = suspected[kind], [suspicion.finding]
+            elif kind in suspected and (line := self._culprit(suspected[kind])) and line.is_rendering:
+                self._said.add(kind)  # A frame rate makes steps uneven. The profile has the finding for that.
             elif kind in suspected:
                 found.append(self._completed(suspicion.finding, suspected[kind]))
             elif kind not in self._said and kind not in self._suspected:
@@ -107,11 +128,15 @@ class Monitor:
     def _completed(self, finding: Finding, pursued: Suspicion) -> Finding:
         if finding.kind == "too_many_threads" and (pools := self._pool.ask({0: (thread_pools,)})[0]):
             return dataclasses.replace(finding, message=f"{finding.message} Thread pools: {', '.join(pools)}.")
-        if not (pursued.call and (line := self.history[pursued.worker][-1].line)):
+        if not (line := self._culprit(pursued)):
             return finding
         what = _MEASURED.get(pursued.measure, f"{pursued.call}'s time is in")
-        message = f"{finding.message} {line.share:.0%} of {what} {f'`{line.text}`' if line.text else 'that line'}."
-        return dataclasses.replace(finding, message=message, where=line.where)
+        text = linecache.getline(line.file, line.line).strip()
+        message = f"{finding.message} {line.share:.0%} of {what} {f'`{text}`' if text else 'that line'}."
+        return dataclasses.replace(finding, message=message, where=f"{line.file}:{line.line}")
+
+    def _culprit(self, pursued: Suspicion) -> Culprit | None:
+        return self.history[pursued.worker][-1].line if pursued.call else None
 
     def only_new(self, findings: Iterable[Finding]) -> list[Finding]:
         """Those of a kind that has not been reported before."""

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import psutil
 
 from canter.diagnose.attributes import Growth
-from canter.diagnose.profiler import Line, Measure, Profiler, StallProfiler
+from canter.diagnose.profiler import Culprit, Measure, Profiler, StallProfiler
 from canter.envs.step_timer import StepTimer
 from canter.machine import thread_seconds
+from canter.profiling.sampler import Samples
 from canter.workers.worker import Worker
 
-_LEAST_SAMPLES = 4
+_LEAST_SAMPLES, _LEAST_BUSY_SECONDS = 4, 0.2
 
 
 class WorkerStats(NamedTuple):
@@ -34,6 +35,8 @@ class WorkerStats(NamedTuple):
     by_env: list[float]
     asleep: float
     """The part of a step's time that it, and any process that it started, used no CPU."""
+    core_wait: float
+    """The part of the time in which the worker could have run, and had no core."""
     stalls: int
     stall_seconds: float
     traced_seconds: float
@@ -46,7 +49,7 @@ class WorkerStats(NamedTuple):
     info: dict[str, tuple[int, float]]
     """The bytes of each key of a recent info when pickled, and the seconds that took."""
     growing: tuple[str, int] | None
-    line: Line | None
+    line: Culprit | None
     """What the profile asked for last time has found."""
     awaits_stall: bool
     """Whether that profile goes on, since no stall has come yet."""
@@ -71,6 +74,7 @@ def read_stats(worker: Worker) -> WorkerStats:
         by_life=_medians(timer.by_life),
         by_env=[statistics.median(samples) if len(samples) >= _LEAST_SAMPLES else 0.0 for samples in timer.by_env],
         asleep=_asleep(timer, me, step_seconds),
+        core_wait=_core_wait(timer),
         stalls=timer.stalls,
         stall_seconds=timer.stall_seconds,
         traced_seconds=timer.traced_seconds,
@@ -91,10 +95,26 @@ def start_profile(worker: Worker, call: str, measure: Measure) -> None:
     """Has the next few calls of the envs' `step` or `reset` profiled."""
     timer = worker.env_batch.timer
     if measure == "stall":  # Stalls are timed by the env batch, and all of its envs may have a part in each.
-        timer.set_tracer(StallProfiler(timer.stall_seconds / timer.stalls / len(worker.env_batch.envs) / 2))
+        timer.set_tracer(
+            StallProfiler(timer.sampler, timer.stall_seconds / timer.stalls / len(worker.env_batch.envs) / 2)
+        )
     else:
-        timer.set_tracer(Profiler(call, measure))
+        timer.set_tracer(Profiler(timer.sampler, call, measure))
     timer.fall_due()
+
+
+def read_samples(worker: Worker) -> tuple[Samples, float]:
+    """The profile, and `WorkerStats.core_wait`."""
+    return worker.env_batch.samples(), _core_wait(worker.env_batch.timer)
+
+
+def trace_all(worker: Worker) -> None:
+    worker.env_batch.timer.trace_all()
+
+
+def _core_wait(timer: StepTimer) -> float:
+    """Only stretches without a sleep show it, so it is 0 until those add up to something."""
+    return max(timer.core_wait_seconds, 0.0) / timer.busy_seconds if timer.busy_seconds > _LEAST_BUSY_SECONDS else 0.0
 
 
 def thread_pools(worker: Worker) -> list[str]:

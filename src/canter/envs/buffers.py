@@ -26,6 +26,7 @@ class BatchConfig:
         masks: Look for an action mask, and keep it as the `MASK` input.
         state: Keep the state of a PettingZoo env, as the `STATE` input.
         heartbeat: Count every call of an env, so that another process can tell a hang from slow work.
+        bypass_checks: Step past the wrappers that only check, after each env's first episode.
         batch_size: If the factory makes a batched env, its size.
     """
 
@@ -36,6 +37,7 @@ class BatchConfig:
     masks: bool = False
     state: bool = False
     heartbeat: bool = False
+    bypass_checks: bool = True
     batch_size: int | None = None
 
 

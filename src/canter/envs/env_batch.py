@@ -1,9 +1,11 @@
 """`EnvBatch`: the envs of one worker, stepped together, whichever API they speak."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -12,10 +14,12 @@ import numpy as np
 from canter.data.group import MASK_KEY, Group, MaskSource
 from canter.data.ragged import Array
 from canter.envs.buffers import BatchConfig, StepBuffers
+from canter.envs.bypass import bypassed
 from canter.envs.global_random import seeded_globals
 from canter.envs.observation_writer import ObservationWriter, has_mask, observation_writer
 from canter.envs.step_timer import Step, StepTimer
 from canter.errors import ContractError
+from canter.profiling.sampler import Call, Samples
 
 Actions = Sequence[Mapping[str, Array]]
 """For each group, each action leaf `[N, ...]`."""
@@ -56,8 +60,9 @@ class EnvBatch(ABC):
         self._counters: Any = np.zeros(COUNTERS).data
         self._first_resets: list[Any] = []
         self._unused_seed: int | None = None
-        self.timer, self._began = StepTimer(envs), 0.0
-        self.steps: list[Step] = [self._counted(env.step, at) for at, env in enumerate(envs)]
+        self.timer, self._began = StepTimer(envs, self._beat), 0.0
+        self._still_checked = set(range(len(envs)) if config.bypass_checks and not config.batch_size else ())
+        self.steps: list[Step] = list(map(self._stepper, range(len(envs))))
         """Each env's `step`. A timeout or an autoreset mode replaces an entry, so the loop tests for neither."""
 
     def describe(self, seeds: Sequence[int] | None) -> list[EnvDescription]:
@@ -100,27 +105,57 @@ class EnvBatch(ABC):
         self._clear()
         with self._seeding(next((seed for seed, _ in requests.values() if seed is not None and seed_globals), None)):
             for at, (seed, options) in requests.items():
-                self.timer.began[at] = self.timer.steps
+                has_played, self.timer.began[at] = self.timer.steps > self.timer.began[at], self.timer.steps
                 with self.visiting(at, "reset"):
                     self._open(at, self._reset(self.envs[at], seed, _own_copy(options)))
+                if has_played and at in self._still_checked:
+                    self._bypass_checks(at)
 
     def step(self, actions: Any, are_split: bool = False) -> None:
         """Steps every env once. What came of it is in the buffers.
 
         `actions` are `Actions` or, if they `are_split`, an iterable of what each env's `step` takes.
         """
-        each = actions if are_split else self._split(actions)
-        timer = self.timer
-        timer.count_step()
-        self._began = start = perf_counter()
-        if start < timer.due:
-            self._step(self.steps, each)
+        timer, self._began = self.timer, perf_counter()
+        if next(timer.ordinary, False):
+            self._step(self.steps, actions if are_split else self._split(actions))
         else:
-            self._step_timed(each)
+            self._step_watched(actions if are_split else self._split(actions))
         seconds = perf_counter() - self._began
         self._counters[STEP_SECONDS] += seconds
         if seconds > timer.stall_above:
             timer.note_stall(seconds)
+
+    def _step_watched(self, actions: Any) -> None:
+        self.timer.count_watched_step()
+        if self._unused_seed is None and self.timer.is_step_to_trace(*self.env_seconds()):
+            self._step_traced(actions)
+        else:
+            self._step_timed(actions)
+        self.timer.plan_ordinary_steps()
+
+    def _step_traced(self, actions: Any) -> None:
+        steps, at = list(self.steps), self.timer.sampler.any_env()
+        if not self._resets_in_step(at):
+            steps[at] = partial(self._traced, "step", self.timer.stall_above, steps[at])
+        self._step(steps, actions)
+
+    def _traced(self, call: Call, stall_above: float, function: Callable[..., Any], *args: Any) -> Any:
+        """What tracing adds is not counted as the env's time."""
+        result = self.timer.sampler.run(call, stall_above, function, *args)
+        self._began += self.timer.sampler.added
+        return result
+
+    def _resets_in_step(self, at: int) -> bool:
+        """Whether the env's entry in `steps` will reset it, and not step it."""
+        return False
+
+    def samples(self) -> Samples:
+        """The profile of the envs' time so far."""
+        (stepping, resetting), timer = self.env_seconds(), self.timer
+        ordinary = max(stepping - timer.stall_seconds, 0.0)
+        seconds = {"step": ordinary, "stall": timer.stall_seconds, "reset": resetting}
+        return timer.sampler.samples(seconds, timer.steps * len(self.indices))
 
     def _step_timed(self, actions: Any) -> None:
         if not self.timer.is_warm() and self._unused_seed is None:
@@ -183,15 +218,28 @@ class EnvBatch(ABC):
 
     def _autoreset(self, at: int) -> None:
         """Resets an env in the course of a step."""
-        timer, env, start = self.timer, self.envs[at], perf_counter()
+        # Time that moves `_began` on is left out of the step that it falls in. So is what tracing adds to a reset.
+        timer, env, start = self.timer, self.envs[at], perf_counter() - self._began
         self._count_call(at)
-        tracer = timer.tracer if timer.tracer and timer.tracer.wants("reset") else None
-        self._open(at, tracer.run(env, self._reset, env, None, None) if tracer else self._reset(env, None, None))
+        if timer.tracer and timer.tracer.wants("reset"):
+            result = timer.tracer.run(self._reset, env, None, None)
+        elif timer.resets >= timer.profile_reset_at and timer.is_reset_to_trace(*self.env_seconds()):
+            result = self._traced("reset", math.inf, self._reset, env, None, None)
+        else:
+            result = self._reset(env, None, None)
+        self._open(at, result)
+        if at in self._still_checked:
+            self._bypass_checks(at)
         timer.began[at] = timer.steps
         timer.count_resets(1)
-        seconds = perf_counter() - start
+        seconds = perf_counter() - self._began - start
         self._counters[RESET_SECONDS] += seconds
-        self._began += seconds  # So that it does not count as stepping too.
+        self._began += seconds
+
+    def _bypass_checks(self, at: int) -> None:
+        self._still_checked.remove(at)
+        self.envs[at] = bypassed(self.envs[at])
+        self.steps[at] = self._stepper(at)
 
     def _fractions_acting(self) -> list[float]:
         """For each env, the share of its agents that act in the next step."""
@@ -212,7 +260,13 @@ class EnvBatch(ABC):
         self._counters[CALLS] += 1
         self._counters[CURRENT_ENV] = self.indices[at]
 
-    def _counted(self, step: Step, at: int) -> Step:
+    def _beat(self) -> None:
+        self._counters[CALLS] += 1
+
+    def _stepper(self, at: int) -> Step:
+        """The env's entry in `steps`."""
+        step: Step = self.envs[at].step
+
         def counted(action: Any) -> Any:
             self._count_call(at)
             return step(action)

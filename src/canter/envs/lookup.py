@@ -109,14 +109,16 @@ def resolve(name: str) -> Maker:
         raise UsageError(f"Name the env in that file too, as in {name}:MyEnv.")
     module = import_source(source) if source else None
     maker = _from_gymnasium(thing)
+    if maker and callable(own := getattr(module, thing, None)) and not _is_registered_as(own, *maker.args):
+        return own  # type: ignore[no-any-return]
     if maker is None and not hasattr(module, thing):
         _import_known_package(thing)
         maker = _from_gymnasium(thing)
-    maker = maker or _from_pettingzoo(thing) or getattr(module, thing, None)
-    if callable(maker):
-        return maker
-    if maker is not None:
-        raise UsageError(f"{name} is a {type(maker).__name__}. Name a class or a function that makes the env.")
+    found = maker or _from_pettingzoo(thing) or getattr(module, thing, None)
+    if callable(found):
+        return found
+    if found is not None:
+        raise UsageError(f"{name} is a {type(found).__name__}. Name a class or a function that makes the env.")
     known = [*gymnasium.registry, *getattr(sys.modules.get("pettingzoo"), "aec_registry", ())]
     if module:
         raise UsageError(f"{source} has no env called {thing!r}.{suggest(thing, [*known, *vars(module)])}")
@@ -126,7 +128,14 @@ def resolve(name: str) -> Maker:
     )
 
 
-def _from_gymnasium(name: str) -> Maker | None:
+def _is_registered_as(own: Maker, env_id: str) -> bool:
+    """Whether the id is for that class or function. The user's own `CartPole` is not Gymnasium's CartPole-v1."""
+    entry = gymnasium.spec(env_id).entry_point
+    modules = entry if isinstance(entry, str) else getattr(entry, "__module__", ""), getattr(own, "__module__", "")
+    return len({re.split("[.:]", module)[0] for module in modules}) == 1
+
+
+def _from_gymnasium(name: str) -> "partial[Any] | None":
     if name not in gymnasium.registry:
         try:
             namespace, bare, version = parse_env_id(name)

@@ -9,6 +9,7 @@ from typing import Any
 from canter.data.group import INFO, STATUS, Agent, Group, MaskSource
 from canter.envs import attributes
 from canter.envs.buffers import OPENING, READY
+from canter.envs.bypass import for_moves
 from canter.envs.env_batch import Actions, EnvBatch, EnvDescription, as_reward, call_reset, name_env_in, unpack
 from canter.envs.observation_writer import MASK_METHOD, find_mask, info_writer
 from canter.envs.state import StateWriter, joint_space, own_state_space
@@ -128,7 +129,10 @@ class _MultiAgentBatch(EnvBatch):
         self._status: list[Any] = [buffers.inputs[STATUS].data for buffers in self.group_buffers]
         if groups[0].state_space is not None:
             self._states = StateWriter(self.group_buffers, self.envs, self._present)
-            self.steps = [partial(self._states.step, at, step) for at, step in enumerate(self.steps)]
+            self.steps = list(map(self._stepper, range(len(self.envs))))
+
+    def _stepper(self, at: int) -> Step:
+        return partial(self._states.step, at, super()._stepper(at)) if self._states else super()._stepper(at)
 
     def _groups(self, env: Any) -> list[Group]:
         if not getattr(env, "possible_agents", None):
@@ -234,9 +238,16 @@ def _by_agent(result: Any, *names: str) -> Any:
 class AECBatch(_MultiAgentBatch):
     """Envs in which one agent acts at a time. A step is one move."""
 
+    def _stepper(self, at: int) -> Step:
+        """A whole move, so that the next player's `observe` is timed and profiled with it."""
+        return partial(self._move, at, for_moves(self.envs[at]), super()._stepper(at))
+
     def _step_env(self, at: int, step: Step, actions: dict[Agent, Any]) -> dict[Agent, tuple[int, int]]:
-        step(*actions.values())
-        return self._next_agents(at, None)
+        return step(*actions.values())  # type: ignore[no-any-return]
+
+    def _move(self, at: int, env: Any, step: Step, action: Any) -> dict[Agent, tuple[int, int]]:
+        step(action)
+        return self._next_turn(at, env)
 
     def _present(self, at: int, result: Any) -> Mapping[Agent, Any]:
         env = self.envs[at]
@@ -244,7 +255,9 @@ class AECBatch(_MultiAgentBatch):
         return {agent: obs for agent, obs in observations.items() if obs is not None}
 
     def _next_agents(self, at: int, result: Any) -> dict[Agent, tuple[int, int]]:
-        env = self.envs[at]
+        return self._next_turn(at, for_moves(self.envs[at]))
+
+    def _next_turn(self, at: int, env: Any) -> dict[Agent, tuple[int, int]]:
         while env.agents:
             agent = env.agent_selection
             slot = self._locate(at, agent)

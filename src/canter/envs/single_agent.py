@@ -89,6 +89,9 @@ class GymnasiumBatch(EnvBatch):
         obs, info = self._opening
         return obs, 0.0, False, False, info
 
+    def _resets_in_step(self, at: int) -> bool:
+        return at in self._real_steps
+
     @contextmanager
     def last_episode(self) -> Iterator[None]:
         """An env that takes its next recorded episode at each reset would otherwise play only every second one."""

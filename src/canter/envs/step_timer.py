@@ -4,14 +4,17 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
+from itertools import repeat
+from operator import length_hint
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Protocol
 
-from canter.machine import thread_seconds, thread_sleeps
+from canter.machine import Idleness, thread_seconds
+from canter.profiling.sampler import Sampler
 
 Step = Callable[[Any], Any]
 
-_SECONDS_BETWEEN_SAMPLES = 0.05
+_SECONDS_BETWEEN_SAMPLES = 0.1
 _STEPS_TO_WARM_UP = 2
 _FIRST_STEPS = 32  # All of these are sampled: they are the baseline, and may be over within a millisecond.
 _KEPT = 32
@@ -24,23 +27,7 @@ class Tracer(Protocol):
 
     def wants(self, call: str) -> bool: ...
 
-    def run(self, env: Any, function: Callable[..., Any], *args: Any) -> Any: ...
-
-
-class Idleness(NamedTuple):
-    """Two running totals for this thread: its seconds off the CPU, and the times that it has gone to sleep."""
-
-    off_cpu: float
-    sleeps: int
-
-    @classmethod
-    def so_far(cls) -> Self:
-        return cls(perf_counter() - thread_seconds(), thread_sleeps())
-
-    def slept_or_worked(self, seconds: float) -> bool:
-        """Whether `seconds` spent since then were the thread's own, and not just lost to another process."""
-        now = self.so_far()
-        return now.sleeps > self.sleeps or now.off_cpu - self.off_cpu < 0.2 * seconds
+    def run(self, function: Callable[..., Any], *args: Any) -> Any: ...
 
 
 class StepTimer:
@@ -50,22 +37,26 @@ class StepTimer:
     its wall time if it slept.
 
     Attributes:
-        steps: Of the whole env batch.
+        ordinary: Yields True once for each coming step that is to be neither timed nor traced. Taking an item counts
+            the step, at a fraction of the cost of a method.
         began: The value of `steps` when each env's episode began.
-        due: When the env batch should next go through `wrap` and `note`.
         by_age: Recent samples, by the bit length of the number of steps into the episode.
         by_life: The same, by that of the number of steps that the env has ever taken.
         by_env: Recent samples of each env.
         stalls: How many steps of the env batch have taken longer than `stall_above`, which is far longer than usual.
         traced_seconds: The time in steps that ran under the tracer, among which stalls are not counted.
+        profile_at: The value of `steps` from which the `sampler` may trace one. `profile_reset_at` is that of `resets`.
+        busy_seconds: The length of the stretches between samples in which the thread never slept.
+        core_wait_seconds: The part of those in which it had no core.
         last_result: What the latest sampled `step` returned.
     """
 
-    def __init__(self, envs: list[Any]) -> None:
-        self._envs = envs
-        self.steps = self.resets = self.stalls = 0
+    def __init__(self, envs: list[Any], beat: Callable[[], object]) -> None:
+        self.sampler, self.profile_at, self.profile_reset_at = Sampler(envs, beat), _STEPS_TO_WARM_UP + 1, 1
+        self.busy_seconds = self.core_wait_seconds = 0.0
+        self._planned = self._time_at = self.resets = self.stalls = 0
         self.began = [0] * len(envs)
-        self.due, self.stall_above = 0.0, math.inf
+        self.ordinary, self.stall_above = repeat(True, 0), math.inf
         self.by_age: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=_KEPT))
         self.by_life: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=_KEPT))
         self.by_env: list[deque[float]] = [deque(maxlen=_KEPT) for _ in envs]
@@ -76,17 +67,48 @@ class StepTimer:
         self._first_shares: list[float] = []
         self._least_share = 1.0  # A step of all agents may cost that much more than the usual, and be no stall.
         self._warming, self._usual = 0, 0.0
-        self._idleness = Idleness.so_far()
+        self._idleness, self._read_at = Idleness.so_far(), perf_counter()
 
-    def count_step(self) -> None:
-        self.steps += 1
+    @property
+    def steps(self) -> int:
+        """Of the whole env batch."""
+        return self._planned - length_hint(self.ordinary)
+
+    def count_watched_step(self) -> None:
+        self._planned += 1
+
+    def plan_ordinary_steps(self) -> None:
+        """Lets the steps pass until one is to be timed or traced."""
+        steps = self.steps
+        self._planned = max(min(self._time_at, self.profile_at) - 1, steps)
+        self.ordinary = repeat(True, self._planned - steps)
+
+    def is_step_to_trace(self, step_seconds: float, reset_seconds: float) -> bool:
+        """Whether the sampler is to trace one env in this step. The arguments are the envs' totals so far."""
+        if self.steps < self.profile_at:
+            return False
+        each = step_seconds / self.steps
+        wait = self.sampler.seconds_to_wait("step", each / len(self.began), step_seconds + reset_seconds)
+        self.profile_at = self.steps + self.sampler.calls_in(wait, (step_seconds + reset_seconds) / self.steps)
+        return not wait and self.tracer is None
+
+    def is_reset_to_trace(self, step_seconds: float, reset_seconds: float) -> bool:
+        wait = self.sampler.seconds_to_wait("reset", reset_seconds / self.resets, step_seconds + reset_seconds)
+        self.profile_reset_at = self.resets + self.sampler.calls_in(wait, (step_seconds + reset_seconds) / self.resets)
+        return not wait
+
+    def trace_all(self) -> None:
+        self.sampler.trace_all()
+        self.profile_at, self.profile_reset_at, self.tracer = 0, 1, None
+        self.plan_ordinary_steps()
 
     def count_resets(self, count: int) -> None:
         self.resets += count
 
     def fall_due(self) -> None:
         """Has the next step timed."""
-        self.due = 0.0
+        self._time_at = 0
+        self.plan_ordinary_steps()
 
     def set_tracer(self, tracer: Tracer | None) -> None:
         self.tracer = tracer
@@ -94,7 +116,15 @@ class StepTimer:
     def is_warm(self) -> bool:
         """A step that falls due is often the first after a pause, and runs on cold caches. So a few are let pass."""
         self._warming += 1
-        self._idleness = Idleness.so_far()
+        before, self._idleness, read_at, self._read_at = (
+            self._idleness,
+            Idleness.so_far(),
+            self._read_at,
+            perf_counter(),
+        )
+        if self._idleness.sleeps == before.sleeps:
+            self.busy_seconds += self._read_at - read_at
+            self.core_wait_seconds += self._idleness.off_cpu - before.off_cpu
         must_time = self.steps <= _FIRST_STEPS or self._usual > _SECONDS_BETWEEN_SAMPLES
         return self._warming > _STEPS_TO_WARM_UP or must_time
 
@@ -103,7 +133,7 @@ class StepTimer:
         self._timed.clear()
         if self.tracer and self.tracer.wants("step"):
             self.stall_above = math.inf
-            return [partial(self._trace, self.tracer, env, step) for env, step in zip(self._envs, steps, strict=True)]
+            return [partial(self._trace, self.tracer, step) for step in steps]
         return [partial(self._time, at, step) for at, step in enumerate(steps)]
 
     def note(self, shares: list[float]) -> None:
@@ -128,9 +158,10 @@ class StepTimer:
         self.stall_above = max(20 * self._usual / self._least_share, _SHORTEST_STALL)
         if self.steps >= _FIRST_STEPS:
             # Sooner while the env is young, so that each doubling of its age gets some samples.
-            self.due = perf_counter() + min(_SECONDS_BETWEEN_SAMPLES, self._usual * self.steps / 8)
+            self._time_at = self.steps + int(min(_SECONDS_BETWEEN_SAMPLES / (total or 1.0), self.steps / 8))
 
     def note_stall(self, seconds: float) -> None:
+        self.fall_due()  # The steps until the next sample were counted for a faster env.
         if self._idleness.slept_or_worked(seconds):
             self.stalls += 1
             self.stall_seconds += seconds
@@ -142,8 +173,8 @@ class StepTimer:
         self._timed.append((at, self.steps - self.began[at], wall, cpu))
         return result
 
-    def _trace(self, tracer: Tracer, env: Any, step: Step, action: Any) -> Any:
+    def _trace(self, tracer: Tracer, step: Step, action: Any) -> Any:
         start = perf_counter()
-        result = tracer.run(env, step, action)
+        result = tracer.run(step, action)
         self.traced_seconds += perf_counter() - start
         return result

@@ -20,6 +20,7 @@ from canter.store.folder import (
     FINDINGS,
     METRICS,
     POLICY_METRICS,
+    PROFILE,
     from_text,
     info_title,
     read_json,
@@ -29,7 +30,7 @@ from canter.store.folder import (
 )
 from canter.store.sharing import file_name, shareable
 
-_MOST_POLICIES = 8
+_MOST_POLICIES = _MOST_LINES = 8
 _NOT_THE_LEARNERS = (
     "steps",
     "agent_steps",
@@ -103,7 +104,7 @@ def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
     yield from map(_finding, findings) if findings else ["<p>None.</p>"]
     if columns:
         limits = list(map(Constraint.parse, run["settings"]["constraints"]))
-        yield from _charts(columns, read_table(folder / POLICY_METRICS), limits)
+        yield from _charts(columns, read_table(folder / POLICY_METRICS), limits, _profile(folder))
     tables = {
         "Chosen by canter": {name: str(Choice(**choice)) for name, choice in run["choices"].items()},
         "Algorithm": run["algorithm"]["settings"],
@@ -124,12 +125,35 @@ def _sections(folder: Path, run: Mapping[str, Any]) -> Iterator[str]:
     yield "</div>"
 
 
+def _profile(folder: Path) -> str:
+    """Only the names of the env's files are shown, since a report may be shared."""
+    if not (folder / PROFILE).exists():
+        return ""
+    profile = read_json(folder / PROFILE)
+    rows = [
+        [f"{line['share']:.0%}", file_name(line["where"]), line["function"], line["text"], line["calls"] or ""]
+        for line in profile["lines"][:_MOST_LINES]
+    ]
+    cells = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in rows)
+    head = "".join(f"<th>{title}</th>" for title in ("Share", "Line", "Function", "Code", "Calls"))
+    parts = {"Functions, with what they call": profile["functions"][:_MOST_LINES], "Wrappers": profile["wrappers"]}
+    tables = "".join(
+        f"<div><h3>{title}</h3>{_table({part['name']: format(part['share'], '.0%') for part in own})}</div>"
+        for title, own in parts.items()
+        if own
+    )
+    lines = f'<div class="scroll"><table><tr>{head}</tr>{cells}</table></div><div class="grid">{tables}</div>'
+    return f"<p>{escape(profile['forecast'])}</p>" + (f"<h2>Where the env's time goes</h2>{lines}" if rows else "")
+
+
 def _table(table: Mapping[str, Any]) -> str:
     rows = "".join(f"<tr><td>{escape(key)}</td><td>{escape(str(value))}</td></tr>" for key, value in table.items())
     return f"<table>{rows}</table>"
 
 
-def _charts(columns: Mapping[str, Array], policy_rows: list[dict[str, str]], limits: list[Constraint]) -> Iterator[str]:
+def _charts(
+    columns: Mapping[str, Array], policy_rows: list[dict[str, str]], limits: list[Constraint], profile: str
+) -> Iterator[str]:
     steps = columns["steps"]
     if np.isfinite(columns.get("rating", np.nan)).any():
         rated = np.where(np.isfinite(columns["eval_return"]), columns["rating"], np.nan)
@@ -154,7 +178,7 @@ def _charts(columns: Mapping[str, Array], policy_rows: list[dict[str, str]], lim
     phases = {
         name[5:].replace("_", " "): times for name, times in columns.items() if name.startswith("time/") and times.sum()
     }
-    yield "<h2>Where the time went</h2>" + charts.shares(steps, phases)
+    yield "<h2>Where the time went</h2>" + charts.shares(steps, phases) + profile
     yield '<h2>Learning</h2><div class="grid">'
     for name, values in columns.items():
         if (

@@ -240,6 +240,7 @@ class Evaluator:
         else:
             self._different_envs = len(made)
         options: dict[str, Any] = {"workers": self._workers, "masks": run.masks, "info_keys": run.keys_to_keep}
+        options["bypass_checks"] = run.bypass_checks
         if self._workers:
             options |= {"timeout": run.timeout, "restarts": run.restarts}
         try:

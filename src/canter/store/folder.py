@@ -19,7 +19,7 @@ from canter.store.header import Header
 from canter.store.migrate import FORMAT_VERSION, migrate_record
 
 METRICS, POLICY_METRICS, FINDINGS = "metrics.csv", "policies.csv", "findings.json"
-EVALUATION, _LOCK = "evaluation.json", ".lock"
+EVALUATION, PROFILE, _LOCK = "evaluation.json", "profile.json", ".lock"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 

@@ -111,6 +111,8 @@ class Run:
     """Seconds after which one call of an env counts as hung."""
     restarts: int = 0
     """How many times in all a dead or hung worker is rebuilt."""
+    bypass_checks: bool = True
+    """Step past the wrappers of Gymnasium and PettingZoo that only check, after each env's first episode."""
     self_play: bool | None = None
     """Play a league against past selves. By default on, in a game of two in which one's gain is the other's loss."""
     game: Literal["perfect", "imperfect"] | None = None
@@ -129,7 +131,7 @@ class Run:
         require_counts(self, "checkpoint_every")
         require_counts(self, "num_envs", "total_steps", "eval_episodes", "patience", optional=True)
         require_counts(self, "eval_every", least=0, optional=True)
-        for name in ("masks", "atari", "minimize"):
+        for name in ("masks", "atari", "minimize", "bypass_checks"):
             require_choice(name, getattr(self, name), (False, True))
         for name in ("normalize", "overlap", "self_play", "negamax"):
             require_choice(name, getattr(self, name), (None, False, True))

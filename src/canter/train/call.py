@@ -12,6 +12,7 @@ from canter.score.infos import as_number
 from canter.score.verdicts import standard_error
 from canter.train.budget import Countdown
 from canter.train.control import Control
+from canter.train.diagnosis import Diagnosis
 from canter.train.extension import Feature
 from canter.train.history import mean, mean_over_policies
 from canter.train.progress import Progress, Summary
@@ -95,7 +96,7 @@ class Call(Control):
             self._reserve = sum(one.seconds_to_finish(self, usual / self._runner.round_steps) for one in features)
 
     def summary(self) -> Summary:
-        runner, best = self._runner, self._runner.best
+        runner, best, diagnosis = self._runner, self._runner.best, self._runner.extension(Diagnosis)
         samples = not (best.players(best.chosen).deterministic or runner.policies.must_sample)
         return Summary(
             steps=runner.clock.steps - self.countdown.first_steps,
@@ -103,6 +104,10 @@ class Call(Control):
             seconds=self.countdown.elapsed(),
             mean_return=mean(runner.history.returns),
             time_shares=Timings(self.seconds_by_phase()).shares,
+            forecast=diagnosis.forecast,
+            profile=diagnosis.monitor.profile.lines,
+            functions=diagnosis.monitor.profile.functions,
+            wrappers=diagnosis.monitor.profile.wrappers,
             findings=self._findings,
             info=runner.history.mean_info(),
             constraints=best.outcomes(best.steps),

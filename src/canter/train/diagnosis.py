@@ -1,10 +1,12 @@
 """The extension that checks, in each round, how a run learns and what slows it."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from canter.data.batch import Batch
 from canter.diagnose.findings import Finding
+from canter.diagnose.forecast import Forecast, env_share, forecast
 from canter.diagnose.learning_checks import LearningMonitor
 from canter.diagnose.monitor import Monitor
 from canter.diagnose.outlook import Curve
@@ -12,6 +14,7 @@ from canter.diagnose.quitting import QuitWatch
 from canter.learn.interface.algorithm import algorithm_at
 from canter.nets.model import LAST_LAYER
 from canter.score.evaluation import Evaluation
+from canter.store.folder import PROFILE, write_json
 from canter.train.control import Control
 from canter.train.extension import Feature
 from canter.train.history import mean
@@ -20,6 +23,7 @@ from canter.train.referee import Referee
 from canter.train.runner import Runner
 
 _LEAST_STEPS_TO_JUDGE, _NEAR_END = 20_000, 0.9
+_FIRST_PROFILE, _MOST_SECONDS_BETWEEN_PROFILES = 4.0, 60.0
 
 
 class Diagnosis(Feature):
@@ -32,6 +36,7 @@ class Diagnosis(Feature):
         is_new = not (self._run.start_from or self._run.demonstrations is not None or runner.clock.rounds)
         self.monitor, self._generation, self._compiles_before = Monitor(), 0, self._compiles()
         self._watch_task(is_new)
+        self.forecast: Forecast | None = None
 
     def _watch_task(self, is_new: bool) -> None:
         """Starts the checks on returns afresh. The returns at one level of a curriculum say nothing of another."""
@@ -41,6 +46,7 @@ class Diagnosis(Feature):
 
     def start(self, control: Control) -> None:
         self._control, self._timings = control, self._runner.all_timings()
+        self.forecast, self._profile_at = None, _FIRST_PROFILE
         self._follow_envs()
 
     def _follow_envs(self) -> None:
@@ -62,10 +68,34 @@ class Diagnosis(Feature):
         compiles = self._compiles() - self._compiles_before
         for finding in findings + self.monitor.after_round(batches, self._timings.since(before), compiles):
             self._control.report(finding)
+        if (elapsed := self._control.countdown.elapsed()) > self._profile_at:
+            self._profile_at = elapsed + min(elapsed, _MOST_SECONDS_BETWEEN_PROFILES)
+            self._take_profile()
+
+    def _take_profile(self) -> None:
+        """Reports what is new in the envs' profile, and writes that to the run's folder with the forecast."""
+        control, runner, seconds = self._control, self._runner, self._control.seconds_by_phase()
+        steps, wall = control.steps - control.countdown.first_steps, control.countdown.elapsed()
+        overlaps, envs = runner.rollouts.overlaps, runner.resources.envs
+        if envs and envs.is_open:
+            self._follow_envs()
+            for finding in self.monitor.look_at_profile(env_share(seconds, wall, overlaps)):
+                control.report(finding)
+        self.forecast = forecast(seconds, wall, steps, overlaps, self.monitor.core_wait)
+        if folder := runner.resources.folder:
+            profile = self.monitor.profile
+            parts: dict[str, list[Any]] = {
+                "lines": profile.lines,
+                "functions": profile.functions,
+                "wrappers": profile.wrappers,
+            }
+            stored = {name: list(map(dataclasses.asdict, part)) for name, part in parts.items()}
+            write_json(folder.path / PROFILE, {"forecast": str(self.forecast), **stored})
 
     def finish(self, control: Control, error: BaseException | None) -> None:
         if error is not None or not control.batches:
             return
+        self._take_profile()
         is_end = not control.stopped_by and control.share > _NEAR_END
         control.conclude(outlook := self._never_updated() or self._outlook())
         is_judged = control.steps >= _LEAST_STEPS_TO_JUDGE and outlook and outlook.kind in _FINDINGS

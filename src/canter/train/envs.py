@@ -56,6 +56,7 @@ class TrainingEnvs:
             state=getattr(run.algorithm, "central_critic", False),
             timeout=run.timeout,
             restarts=run.restarts,
+            bypass_checks=run.bypass_checks,
         )
         self._is_released, self._restarts_seen, self.generation = False, 0, self.generation + 1
         self.workers = 0 if run.workers == 0 else len(self.pool.spans)
@@ -90,8 +91,12 @@ class TrainingEnvs:
             self._factories = dataclasses.replace(self._run, num_envs=num_envs).factories()
             self._open(steps)
 
+    @property
+    def is_open(self) -> bool:
+        return not (self._is_released or self.pool.closed)
+
     def require_open(self, steps: int) -> None:
-        if self._is_released or self.pool.closed:
+        if not self.is_open:
             self.release()
             self._open(steps)
         elif self.pool.restarts_made > self._restarts_seen:

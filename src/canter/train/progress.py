@@ -7,6 +7,8 @@ from canter.data.batch import Episode
 from canter.data.choice import Choice
 from canter.data.outcomes import Outcome
 from canter.diagnose.findings import Finding
+from canter.diagnose.forecast import Forecast
+from canter.profiling.profile import Line, Part
 from canter.score.evaluation import Evaluation
 
 Stop = Literal["callback", "extension", "stop_at", "patience"]
@@ -72,6 +74,14 @@ class Summary:
     """Those of the last round, such as `held_out_error`."""
     time_shares: dict[str, float]
     """Each phase's part of the time."""
+    forecast: Forecast | None
+    """What those mean for a longer run. None if the call took no env steps."""
+    profile: list[Line]
+    """The env's costliest lines, each with its `share` of the env's time."""
+    functions: list[Part]
+    """Its costliest functions."""
+    wrappers: list[Part]
+    """Each of its wrappers, with its own `share`."""
     findings: list[Finding]
     """What slowed the run, or hindered its learning."""
     stopped_by: Stop | None

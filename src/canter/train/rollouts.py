@@ -28,9 +28,11 @@ class Rollouts:
 
     Attributes:
         place: Where the policies act.
+        overlaps: Whether the envs step on while the learner updates.
     """
 
     place: Place = "workers"
+    overlaps = False
 
     def take(self, learn: Learn[T], is_last: bool) -> tuple[list[Batch], T]:
         """The round's batches, and what `learn` has made of them."""
@@ -45,11 +47,7 @@ class Rollouts:
 
 
 class EnvRollouts(Rollouts):
-    """Samples the training envs.
-
-    Attributes:
-        overlaps: Whether the envs step on while the learner updates.
-    """
+    """Samples the training envs."""
 
     def __init__(self, envs: TrainingEnvs, run: Run, policies: PolicyMap, clock: Clock) -> None:
         self._envs, self._run, self._policies, self._clock = envs, run, policies, clock

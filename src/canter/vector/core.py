@@ -27,6 +27,7 @@ def open_envs(
     timeout: float | None,
     restarts: int,
     step_in_caller: bool,
+    bypass_checks: bool,
 ) -> "VectorCore":
     """Starts the workers. The arguments are `WorkerPool`'s."""
     if not factories or not all(map(callable, factories)):
@@ -39,7 +40,7 @@ def open_envs(
             raise UsageError("A vector env takes Gymnasium envs. For a PettingZoo env, use Collector or Trainer.")
         check(descriptions)
 
-    config = BatchConfig(autoreset=autoreset, infos=True, heartbeat=timeout is not None)
+    config = BatchConfig(autoreset=autoreset, infos=True, heartbeat=timeout is not None, bypass_checks=bypass_checks)
     pool = WorkerPool(
         factories,
         config,

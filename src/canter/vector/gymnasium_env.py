@@ -4,6 +4,7 @@ import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from time import perf_counter
 from typing import Any
 
 import gymnasium
@@ -16,6 +17,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space, concaten
 from canter.data.infos import batch_infos
 from canter.data.layout import Dense, Leaf, Space
 from canter.data.ragged import Array
+from canter.diagnose.watch import Watched, weakly
 from canter.envs import attributes
 from canter.envs.env_batch import EnvDescription
 from canter.envs.lookup import EnvLike, factories
@@ -23,11 +25,12 @@ from canter.errors import UsageError, require_choice, require_count
 from canter.machine import usable_cores
 from canter.vector.core import VectorCore, open_envs
 from canter.vector.first_ready import FirstReady
+from canter.vector.watch import VectorWatch
 
 Infos = dict[str, Any]
 
 
-class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
+class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array], Watched):
     """A faster replacement for Gymnasium's `AsyncVectorEnv`, with the same arguments and results.
 
     `docs/vector-envs.md` lists the differences.
@@ -39,6 +42,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         restarts: How many times in all a dead or hung worker is rebuilt.
         step_in_caller: Have this process step one worker's share of the envs, which is faster. Those envs can then
             crash or hang it, and share its globals.
+        bypass_checks: Step past the wrappers of Gymnasium and PettingZoo that only check, after the first episode.
     """
 
     def __init__(
@@ -57,6 +61,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         timeout: float | None = None,
         restarts: int = 0,
         step_in_caller: bool = False,
+        bypass_checks: bool = True,
     ) -> None:
         if worker is not None:
             raise UsageError("canter runs its own workers, so worker= cannot be set. For their number, set workers=.")
@@ -86,7 +91,9 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             timeout=timeout,
             restarts=restarts,
             step_in_caller=step_in_caller,
+            bypass_checks=bypass_checks,
         )
+        self._watch: VectorWatch = VectorWatch(self._core, weakly(self._free_workers), step_in_caller)
         self.action_space = self._core.batched_action_space
         self._same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         self._pending: str | None = None
@@ -146,19 +153,29 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Infos]:
         if self._pending or self._first_ready or self.closed:
             self._require_lockstep("step")
+        start = perf_counter()
         self._core.step_async(actions)
+        sent = perf_counter()
         self._core.step_wait()
-        return self._stepped(self._core)
+        return self._counted(start, sent)
 
     def step_async(self, actions: Any) -> None:
         self._require_lockstep("step_async")
+        start = perf_counter()
         self._core.step_async(actions)
         self._pending = "step"
+        self._watch.count_sending(start)
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos]:
+        start = perf_counter()
         with self._waiting("step", timeout) as deadline:
             self._core.step_wait(deadline)
-        return self._stepped(self._core)
+        return self._counted(start, start)
+
+    def _counted(self, start: float, sent: float) -> tuple[Any, Array, Array, Array, Infos]:
+        received, results = perf_counter(), self._stepped(self._core)
+        self._watch.count(start, sent, received)
+        return results
 
     def async_reset(self, seed: int | Sequence[int | None] | None = None, options: Infos | None = None) -> None:
         """Resets every env, for `recv` to give the first observations. The name is EnvPool's."""
@@ -173,13 +190,16 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         if self._pending or self.closed:
             self._require_idle("send")
         self._first_ready = self._first_ready or FirstReady(self._core, self._stepped)
+        start = perf_counter()
         self._first_ready.send(actions, env_id)
+        self._watch.count_sending(start)
 
     def recv(self, timeout: float | None = None) -> tuple[Any, Array, Array, Array, Infos]:
         """What `step` gives, but only for the envs of the worker that is ready first. `infos["env_id"]` names them."""
         if self._pending or self.closed:
             self._require_idle("recv")
         self._first_ready = self._first_ready or FirstReady(self._core, self._stepped)
+        start = perf_counter()
         try:
             results, env_ids = self._first_ready.receive(None if timeout is None else time.monotonic() + timeout)
         except multiprocessing.TimeoutError as error:
@@ -188,6 +208,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         if "env_id" in results[4]:
             raise UsageError("The env's own info has the key env_id, in which recv names the envs. Rename it.")
         results[4]["env_id"] = env_ids
+        self._watch.count(start, start, perf_counter())
         return results  # type: ignore[no-any-return]
 
     def _require_lockstep(self, doing: str) -> None:
@@ -205,6 +226,14 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         self._require_idle(doing)
         if self._first_ready:
             self._first_ready.finish_steps()
+
+    def _free_workers(self) -> bool:
+        if self._first_ready and not self._pending:
+            self._first_ready.finish_steps()
+        return not self._pending and self._core.lockstep.is_idle
+
+    def _seconds(self) -> dict[str, float]:
+        return self._watch.seconds()
 
     def _stepped(self, core: VectorCore) -> tuple[Any, Array, Array, Array, Infos]:
         buffers, infos = core.buffers, core.infos.batch()
@@ -285,6 +314,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Closing never hangs, so `timeout` and `terminate` are accepted and not needed."""
+        self._watch.close(not self._first_ready or self._first_ready.is_idle)
         self._core.pool.close()
 
     def __enter__(self) -> "VectorEnv":

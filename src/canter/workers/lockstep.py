@@ -70,6 +70,10 @@ class Lockstep:
         self._absorb(replies)
         self._settle()
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._in_step
+
     def catch_up(self) -> None:
         """Recovers from a step that an error, a timeout or Ctrl-C left unfinished."""
         if self._in_step:

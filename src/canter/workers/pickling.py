@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import io
+import marshal
 import pickle
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -57,10 +59,16 @@ class PickledFactories:
         return self._numbers[key]
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        """cloudpickle would drop the name of a script's file, which profiles and tracebacks need."""
+        return (marshal.loads, (marshal.dumps(obj),)) if type(obj) is CodeType else super().reducer_override(obj)
+
+
 def pickle_without_tables(value: Any, number: Callable[[Array], int], least_bytes: int) -> bytes:
     """Each array of at least `least_bytes` is replaced by its `number`."""
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(_Pickler):
         def persistent_id(self, obj: Any) -> int | None:
             is_table = type(obj) in (np.ndarray, np.memmap) and obj.nbytes >= least_bytes and not obj.dtype.hasobject
             return number(obj) if is_table else None
@@ -88,7 +96,8 @@ def _registrations() -> list[bytes]:
         with contextlib.suppress(Exception):
             if isinstance(entry, str) and entry.startswith("__main__:"):
                 entry = getattr(sys.modules["__main__"], entry.removeprefix("__main__:"))
-            pickles.append(cloudpickle.dumps(dataclasses.replace(spec, entry_point=entry, vector_entry_point=None)))
+            _Pickler(file := io.BytesIO()).dump(dataclasses.replace(spec, entry_point=entry, vector_entry_point=None))
+            pickles.append(file.getvalue())
     return pickles
 
 

@@ -1,0 +1,1 @@
+"""The doctor, which examines an env by itself."""
