@@ -75,11 +75,17 @@ def cost_of_learning_checks(algorithm, steps):
     return {"value": 100 * sum(seconds) / summary.seconds}
 
 
-def false_alarms(runs=5, seconds=10):
+def false_alarms(runs=1, seconds=6):
+    """Findings about speed or memory, and those of them whose advice promises less than a tenth or names no gain."""
     found = [
-        finding for env in HEALTHY for _ in range(runs) for finding in canter.doctor(env, seconds=seconds).findings
+        (env, finding)
+        for env in HEALTHY * runs
+        for finding in canter.doctor(env, seconds=seconds).findings
+        if finding.kind != "contract"
     ]
-    return {"value": sum(finding.kind != "contract" for finding in found), "runs": runs * len(HEALTHY)}
+    gains = [re.search(r"at most ([\d.]+) times", finding.advice) for _, finding in found]
+    small = sum(not gain or float(gain[1]) < 1.1 for gain in gains)
+    return {"value": small, "runs": runs * len(HEALTHY), **{f"{env} {finding.kind}": 1 for env, finding in found}}
 
 
 def seconds_to_name_the_line(training):

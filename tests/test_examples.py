@@ -16,11 +16,12 @@ import numpy as np
 import own_network
 import predictive_ppo
 import pytest
+import quick_chess
 import stable_baselines
 import torch_learner
 import tqc
 import trading
-from helpers import script
+from helpers import assert_same, script
 
 import canter
 from canter.store.checkpoint import Checkpoint
@@ -128,6 +129,21 @@ def test_the_mended_trading_env_gives_the_rewards_of_the_slow_one():
     mended.reset(seed=0)
     for action in [1, -1, 0, 1] * 50:
         assert mended.step(action)[1] == pytest.approx(slow.step(action)[1])
+
+
+def test_the_quicker_chess_plays_the_same_games():
+    games, rng = (quick_chess.raw_env(), quick_chess.QuickChess()), np.random.default_rng(0)
+    for game in games:
+        game.reset(seed=0)
+    for _ in range(150):
+        turn, again = (game.last() for game in games)
+        assert_same(turn, again)
+        if turn[2]:
+            break
+        action = rng.choice(turn[0]["action_mask"].nonzero()[0])
+        for game in games:
+            game.step(action)
+    assert len(games[1].board.move_stack) > 20
 
 
 def test_the_reference_has_every_public_name_and_the_tutorial_its_env_as_it_is():

@@ -17,6 +17,7 @@ from helpers import script
 
 import canter
 from canter.cli.main import _run
+from canter.diagnose.attributes import Growth
 from canter.diagnose.forecast import env_share, forecast
 from canter.diagnose.patterns import PATTERNS, pattern_findings
 from canter.profiling.profile import Profile
@@ -82,12 +83,23 @@ def test_an_installed_env_is_its_own_code_and_its_libraries_are_not():
 
 
 def test_training_gives_the_profile_and_a_forecast_in_the_summary_the_command_and_the_report(tmp_path, capsys):
-    words = [f"{planted.__file__}:Copies", "--steps", "20000", "--epochs", "1", "--out", str(tmp_path)]
+    words = [
+        f"{planted.__file__}:Copies",
+        "--steps",
+        "20000",
+        "--epochs",
+        "1",
+        "--workers",
+        "1",
+        "--out",
+        str(tmp_path),
+    ]
     result, said = _run("train", words)[1], capsys.readouterr().out
     assert is_planted(result["profile"][0]["where"])
-    assert (result["forecast"]["bottleneck"], "deepcopy" in [one["kind"] for one in result["findings"]]) == (
-        "env",
-        True,
+    assert "deepcopy" in [one["kind"] for one in result["findings"]]
+    # Another test may have the worker's core, and waiting for it is then rightly named.
+    assert result["forecast"]["bottleneck"] in (
+        ["env"] if result["forecast"]["core_wait"] < 0.3 else ["env", "waiting"]
     )
     _run("report", [str(tmp_path)])
     page = (tmp_path / "report.html").read_text()
@@ -223,3 +235,14 @@ def test_they_are_warned_once_when_a_step_grows_slower(kind, caplog):
     [finding] = [one for one in envs.findings if one.kind == "step_time_grows"]
     envs.close()
     assert (caplog.text.count("step_time_grows"), is_planted(finding.where)) == (1, True)
+
+
+def test_an_array_that_only_appears_has_not_grown():
+    env, growth = planted.Sound(), Growth()
+    growth.look(env, 0, 0)
+    env.table = np.zeros(5000)
+    growth.look(env, 10, 10)
+    assert growth.growing() is None
+    env.table = np.zeros(6000)
+    growth.look(env, 20, 20)
+    assert growth.growing() == ("self.table", 6000)

@@ -147,8 +147,9 @@ def _profile(sampler: RolloutSampler, monitor: Monitor, seconds: float) -> list[
 
 
 def _with_patterns(findings: list[Finding], patterns: list[Finding]) -> list[Finding]:
-    """Where a check has found the same as the profile, its finding stands, since it has more to say."""
-    return findings + [pattern for pattern in patterns if all(pattern.kind != one.kind for one in findings)]
+    """Where a check has found the same kind or line as the profile, its finding stands, since it has more to say."""
+    kinds, places = {one.kind for one in findings}, {one.where for one in findings}
+    return findings + [pattern for pattern in patterns if pattern.kind not in kinds and pattern.where not in places]
 
 
 def _diagnosis(
@@ -164,7 +165,6 @@ def _diagnosis(
     asleep = statistics.median_low(now.asleep for now in latest)
     core_wait = statistics.fmean(now.core_wait for now in latest) * (1 - asleep)
     stepping, resetting, reset_seconds = (spent * (1 - core_wait) for spent in (stepping, resetting, reset_seconds))
-    notes = [*notes, *filter(None, [core_wait_note(core_wait)])]
     workers = workers_to_fill_cores(asleep) if asleep > 0.3 else usable_cores()
     per_step = (stepping + resetting) / steps
     if not resets:
@@ -189,7 +189,7 @@ def _diagnosis(
         workers=workers,
         num_envs=num_envs,
         findings=findings,
-        notes=notes,
+        notes=[*notes, *filter(None, [core_wait_note(core_wait)])],
     )
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from canter.profiling.ownership import inner_name, layers
+
 _SIZED = (list, dict, set, deque, str, bytes, bytearray, tuple)
 _DEPTH, _MOST_PER_OBJECT, _LEAST_GROWTH = 2, 200, 16
 
@@ -27,9 +29,8 @@ class Growth:
         found = []
         for name, size in self._history[-1][2].items() if self._history else ():
             for clock in range(2):
-                sizes = [
-                    size for _, size in sorted({seen[clock]: seen[2].get(name, 0) for seen in self._history}.items())
-                ]
+                by_clock = {(age, life)[clock]: seen[name] for age, life, seen in self._history if name in seen}
+                sizes = [by_clock[time] for time in sorted(by_clock)]
                 if sizes == sorted(sizes) and sizes[-1] - sizes[0] >= _LEAST_GROWTH:
                     found.append((max(size, sizes[-1]), name))
         return max(found)[::-1] if found else None
@@ -45,10 +46,10 @@ def _sizes(env: Any) -> Iterator[tuple[str, int]]:
     for namespace in {id(method.__globals__): method.__globals__ for method in methods}.values():
         yield from _walk("", namespace, 0)
     yield from _walk(f"{kind.__name__}.", vars(kind), 0)
-    while env is not None:
-        attributes = dict(getattr(env, "__dict__", {}))
-        env = attributes.pop("env", None)
-        yield from _walk("self.", attributes, _DEPTH)
+    for layer in layers(env):
+        if not type(layer).__module__.startswith("canter."):
+            own = {name: value for name, value in getattr(layer, "__dict__", {}).items() if name != inner_name(layer)}
+            yield from _walk("self.", own, _DEPTH)
 
 
 def _walk(prefix: str, namespace: Any, depth: int) -> Iterator[tuple[str, int]]:
