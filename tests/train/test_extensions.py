@@ -155,7 +155,7 @@ def test_a_loss_term_pulls_the_actor_its_way(algorithm):
         ({"reward_terms": lambda self: [1]}, "must return a dict of terms"),
         ({"reward_terms": lambda self: {"x": canter.RewardTerm(lambda batch: batch.obs)}}, r"shape \(4, 1\)"),
         ({"reward_terms": lambda self: {"x": canter.RewardTerm(lambda batch: batch.reward * np.nan)}}, "NaN"),
-        ({"name": "league"}, "already is an extension"),
+        ({"name": "evaluation"}, "already is an extension"),
     ],
 )
 def test_a_mistake_in_one_is_named(methods, said):
