@@ -20,6 +20,7 @@ from benchmarks import (
     training,
     units,
 )
+from benchmarks.applied import suite as applied
 
 MODULES = (
     solving,
@@ -39,6 +40,7 @@ MODULES = (
     games,
     learning,
     suite,
+    applied,
     units,
 )
 WORKLOADS = {name: workload for module in MODULES for name, workload in module.WORKLOADS.items()}

@@ -3,8 +3,8 @@
 import copy
 import os
 from pathlib import Path
-from types import EllipsisType
-from typing import Any, Self
+from types import EllipsisType, FunctionType
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from canter.data.group import MASK, MASK_KEY, MEMORY, Group, flat_mask, mask_siz
 from canter.data.layout import Dense, Leaf, Space
 from canter.data.outcomes import Outcome, unmet
 from canter.data.ragged import Array, Field, Ragged, Tree, arrays_of
+from canter.envs.base_action import asked, is_nested, with_base
+from canter.envs.copier import Copier
+from canter.envs.rules import ActionCheck, Rule, for_new_episode
 from canter.errors import ContractError, UsageError, import_extra, warn
 from canter.files import replacing
 from canter.nets.model import Model
@@ -20,6 +23,19 @@ from canter.nets.ops import NUMPY
 
 State = Array | None | EllipsisType
 """A policy's memory and stacked frames. None starts an episode, and `...` means that the caller gave none."""
+
+_PASS_STATE = (
+    "Pass state=None at the start of an episode, and after that the state that the last call returned: "
+    "action, state = policy.act(obs, state)."
+)
+_WRONG_STATE = "state must be what the last call of act returned, or None to begin an episode."
+
+
+class _RuleState(NamedTuple):
+    """The state of a policy that corrects a rule: this episode's copy of the rule, and the network's memory."""
+
+    rule: Rule
+    memory: Array | None
 
 
 class Policy:
@@ -37,6 +53,7 @@ class Policy:
         deterministic: Whether it takes its likeliest action unless told otherwise. It is False if its run found that
             sampling scores better, as when the likeliest actions go round in a loop.
         constraints: The `Outcome` of each of its run's constraints, as the run has measured it for these weights.
+        base_policy: The rule that it corrects, if it was trained on one. It refuses to act without that.
     """
 
     def __init__(
@@ -47,12 +64,14 @@ class Policy:
         self.params: dict[str, Array] = self.model.init(self._rng)
         self.deterministic = True
         self.constraints: dict[str, Outcome] = {}
+        self.base_policy: Any = None
 
     @classmethod
     def of(cls, model: Model, params: dict[str, Array], masked: bool = False, **options: Any) -> Self:
         """A policy with those weights. The `options` are those of `with_options`."""
         policy = cls.__new__(cls)
         vars(policy).update(model=model, params=params, needs_mask=masked, deterministic=True, constraints={})
+        vars(policy).update(base_policy=None)
         return policy.with_options(rng=options.pop("rng", None) or np.random.default_rng(), **options)
 
     def with_options(
@@ -61,27 +80,55 @@ class Policy:
         deterministic: bool | None = None,
         constraints: dict[str, Outcome] | None = None,
         rng: np.random.Generator | None = None,
+        base_policy: Any = None,
     ) -> Self:
         """A policy that shares these weights, with other attributes or another generator to sample from."""
-        changes = {"deterministic": deterministic, "constraints": constraints, "_rng": rng}
+        changes = {"deterministic": deterministic, "constraints": constraints, "_rng": rng, "base_policy": base_policy}
         vars(other := copy.copy(self)).update({name: value for name, value in changes.items() if value is not None})
         return other
 
     def act(
         self, obs: Tree, state: State = ..., deterministic: bool | None = None, mask: Any = None
-    ) -> tuple[Tree, Array | None]:
+    ) -> tuple[Tree, Any]:
         """Chooses an action for one observation.
 
         Args:
             obs: As the env gave it.
             state: What the last call returned, or None at the start of an episode. A policy with memory or stacked
-                frames refuses a call without it.
+                frames refuses a call without it, and so does one whose base policy could keep state.
             deterministic: Take the likeliest action, and do not sample. By default as the attribute says.
             mask: The legal actions. One under the observation's `action_mask` key is found by itself.
 
         Returns:
             The action, and the memory to pass back with the next observation.
         """
+        if not self.model.correction:
+            return self._act(obs, state, deterministic, mask)
+        rule, memory = self._rule_and_memory(state)
+        mask = obs.get(MASK_KEY) if mask is None and self.model.mask_in_obs else mask
+        legal = None if mask is None else self._checked(flat_mask(mask, self.model.action.space)[None])[0]
+        base = asked(rule, ActionCheck(self.model.action, "base_policy"), obs, legal)
+        action, memory = self._act(self._extended(obs, base), memory, deterministic, mask)
+        return action, _RuleState(rule, memory)
+
+    def _rule_and_memory(self, state: Any) -> tuple[Rule, State]:
+        if (rule := self.base_policy) is None:
+            raise UsageError(
+                "This policy corrects a base policy, which is code and is not stored. "
+                "Pass that rule again, as in load_policy(path, base_policy=rule)."
+            )
+        if isinstance(state, _RuleState):
+            return state
+        if state is ... and not (isinstance(rule, FunctionType) and rule.__closure__ is None):
+            raise UsageError(f"This policy's base policy may keep state, so the policy needs its state. {_PASS_STATE}")
+        if not (state is None or state is ...):
+            raise UsageError(_WRONG_STATE)
+        return for_new_episode(Copier(rule, [int(self._rng.integers(1 << 32))])), state
+
+    def _extended(self, obs: Tree, base: Any) -> Tree:
+        return with_base(obs, base, is_nested(self.model.observation_space))
+
+    def _act(self, obs: Tree, state: State, deterministic: bool | None, mask: Any) -> tuple[Tree, Array | None]:
         model, inputs, state = self.model, {}, self._given(state)
         for leaf in model.obs.leaves:
             try:
@@ -97,7 +144,12 @@ class Policy:
         return next(model.action.rows(actions)), None if memory is None else memory[0]
 
     def act_batch(
-        self, obs: Tree, state: State = ..., deterministic: bool | None = None, mask: Any = None
+        self,
+        obs: Tree,
+        state: State = ...,
+        deterministic: bool | None = None,
+        mask: Any = None,
+        base_action: Any = None,
     ) -> tuple[Tree, Array | None]:
         """Chooses actions for B observations at once.
 
@@ -108,11 +160,15 @@ class Policy:
                 all of them. A policy with memory or stacked frames refuses a call without it.
             deterministic: Take the likeliest actions, and do not sample. By default as the attribute says.
             mask: `[B, choices]`, the legal actions. One under the `action_mask` key is found by itself.
+            base_action: `[B, ...]`, the base policy's action for each observation, if the policy corrects one.
 
         Returns:
             The actions, nested as their space is, and the memory to pass back.
         """
         model, inputs, state = self.model, dict[str, Field](), self._given(state)
+        if bool(model.correction) != (base_action is not None):
+            raise UsageError("act_batch takes base_action, the rule's actions, just if the policy corrects a rule.")
+        obs = self._extended(obs, base_action) if model.correction else obs
         for leaf in model.obs.leaves:
             try:
                 values = leaf.pick(obs)
@@ -132,10 +188,7 @@ class Policy:
         if not isinstance(state, EllipsisType):
             return state
         if self.model.memory_size:
-            raise UsageError(
-                "This policy has memory or stacked frames, so it needs its state. Pass state=None at the start of an "
-                "episode, and after that the state that the last call returned: action, state = policy.act(obs, state)."
-            )
+            raise UsageError(f"This policy has memory or stacked frames, so it needs its state. {_PASS_STATE}")
         return None
 
     def act_on_fields(
@@ -160,14 +213,14 @@ class Policy:
             )
         if model.memory_size:
             if state is not None and state.shape != (rows, model.memory_size):
-                raise UsageError("state must be what the last call of act returned, or None to begin an episode.")
+                raise UsageError(_WRONG_STATE)
             inputs[MEMORY] = np.zeros((rows, model.memory_size), np.float32) if state is None else state
         out, memory = model.bind(NUMPY, self.params)(inputs)
         if np.isnan(out).any():
             raise ContractError("The network gives NaN for this observation, which is too large or infinite.")
         deterministic = self.deterministic if deterministic is None else deterministic
         noise = np.zeros((rows, head.noises), np.float32) if deterministic else head.noise(self._rng, (rows,))
-        return head.chooser()(out, head.constant(np, self.params), noise), memory
+        return model.chooser(inputs)(out, head.constant(np, self.params), noise), memory
 
     def require_fit(self, group: Group, who: str = "The policy", env: str = "the env") -> None:
         """Raises unless it can play for these agents."""
@@ -190,8 +243,9 @@ class Policy:
     def to_onnx(self, path: str | os.PathLike[str], *, mask: bool | None = None) -> Path:
         """Writes the policy as one ONNX file, which acts as `act_batch` does on any number of raw observations.
 
-        Its inputs are `obs`, or one for each field, then `mask` and `state` if it has them. Its outputs are `action`
-        and `next_state`. It warns if the policy has not been shown to keep a constraint of its run.
+        Its inputs are `obs`, or one for each field, then `base_action`, `mask` and `state` if it has them. Its
+        outputs are `action` and `next_state`.
+        It warns if the policy has not been shown to keep a constraint of its run.
 
         Args:
             path: The file. It is replaced if it exists.
@@ -218,6 +272,17 @@ class Policy:
 
     def __repr__(self) -> str:
         return f"Policy({sum(array.size for array in self.params.values()):,} parameters, {self.model.network})"
+
+
+class PolicyRule:
+    """A policy in the form of a rule. It holds the state of one episode."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._state = policy, None
+
+    def __call__(self, obs: Tree, mask: Array | None) -> Tree:
+        action, self._state = self._policy.act(obs, self._state, mask=mask)
+        return action
 
 
 def _packed(leaf: Leaf, values: Any) -> Field:

@@ -11,7 +11,7 @@ from typing import Any
 
 from canter.cli import video
 from canter.cli.flags import POSITIONAL, parse, typed
-from canter.collect.fixed_players import as_player
+from canter.collect.fixed_players import as_baseline
 from canter.data.group import RANDOM_POLICY
 from canter.errors import UsageError, require_count
 from canter.machine import usable_cores
@@ -22,7 +22,7 @@ from canter.score.players import Players
 from canter.store.checkpoint import BEST, Checkpoint
 from canter.store.env_record import describe_env, same_source
 from canter.store.folder import info_title
-from canter.store.policies import checkpoint_with
+from canter.store.policies import checkpoint_with, has_base_policy
 from canter.store.recall import recall_run
 from canter.store.run import Run
 
@@ -47,6 +47,8 @@ class Command:
     """Use the run's eval_env and eval_env_kwargs. Otherwise play the env that it was trained on."""
     baseline: str | None = None
     """A rule as file.py:name, or another run, to play the same episodes and be compared with."""
+    base_policy: str | None = None
+    """The rule that the run corrects, if it has one. It is the default baseline."""
     constraints: tuple[str, ...] | None = None
     """Limits to check, such as "fill_rate >= 0.97". By default the run's own."""
     episodes: int | None = None
@@ -75,7 +77,7 @@ def run(argv: list[str]) -> tuple[int, dict[str, Any]]:
     command = parse(Command, argv, "eval")
     if command.episodes is not None:
         require_count("episodes", command.episodes)
-    baseline = None if command.baseline is None else as_player("baseline", command.baseline)
+    baseline = as_baseline(command.baseline, command.base_policy is not None)
     stored, players, training = _alone(command) if command.run is None else _stored(command, command.run)
     if command.video:
         video.require_filmable(command.video, stored)
@@ -109,7 +111,7 @@ def _stored(command: Command, path: str) -> tuple[Run, Players | None, list[floa
 
 
 def _alone(command: Command) -> tuple[Run, Players | None, list[float]]:
-    if not (command.baseline and command.env):
+    if command.base_policy or not (command.baseline and command.env):
         raise UsageError("Name a run, as in: canter eval runs/a. Or score a rule, with --env and --baseline.")
     settings: dict[str, Any] = {
         "info_keys": command.info_keys or (),
@@ -131,6 +133,7 @@ def _to_play(command: Command, checkpoint: Checkpoint) -> Run:
                 held_out = False  # It is another env, to be played as it is.
     given: dict[str, Any] = {"env": env, "eval_env": eval_env, "seed": command.seed, "info_keys": command.info_keys}
     given |= {"eval_lineup": command.lineup or None, "constraints": command.constraints}
+    given |= {"base_policy": command.base_policy}
     given = {name: value for name, value in given.items() if value is not None}
     if not (held_out and (header["eval_env"] or eval_env)):
         given["env_kwargs"] = command.env_kwargs
@@ -149,7 +152,9 @@ def introduce(checkpoint: Checkpoint, which: str) -> None:
         cause = "a fixed choice could be exploited" if header["settings"]["self_play"] else "the likeliest get stuck"
         rated = "" if rating is None else f" It is rated {rating:,.0f}, where random play is 0."
         samples = "" if header["deterministic"] else f" It samples its actions: {cause}."
-        print(f"The {which} policy is that of step {checkpoint.steps:,}.{rated}{samples}")
+        is_rule = has_base_policy(checkpoint) and not (checkpoint.steps or header["start_from"])
+        what = "base_policy itself, with no correction" if is_rule else f"that of step {checkpoint.steps:,}"
+        print(f"The {which} policy is {what}.{rated}{samples}")
 
 
 def training_returns(checkpoint: Checkpoint) -> list[float]:

@@ -22,7 +22,7 @@ from canter.cli.display import Display, describe_shares, describe_speed
 from canter.cli.flags import typed
 from canter.cli.seeds import best_seed
 from canter.cli.train_flags import SharedFlags, among, folder_name, given_algorithm, given_settings, run_settings
-from canter.collect.fixed_players import as_player
+from canter.collect.fixed_players import as_baseline
 from canter.collect.reuse import reusing
 from canter.envs.lookup import resolve
 from canter.errors import UsageError, as_seconds, require_count
@@ -48,6 +48,7 @@ _NOT_STORED = (
     "algo",
     "eval_env",
     "baseline",
+    "base_policy",
     "demonstrations",
     "columns",
     "seeds",
@@ -142,9 +143,7 @@ def _train(planned: Run | StoredRun, given: Mapping[str, Any], whole: Path) -> d
             raise
     if film:
         players = Players.stored(best, trainer.settings.eval_lineup)
-        video.film(
-            film, trainer.settings, players, baseline=settings.baseline and as_player("baseline", settings.baseline)
-        )
+        video.film(film, trainer.settings, players, baseline=as_baseline(settings.baseline, bool(settings.base_policy)))
     return result
 
 

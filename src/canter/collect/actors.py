@@ -12,8 +12,8 @@ from gymnasium import spaces
 
 from canter.collect.callables import batch_caller
 from canter.collect.weights import WeightUpdate
-from canter.data.group import EXTRA, MASK, RESETTING, bounds, choice_counts
-from canter.data.layout import Dense, Leaf
+from canter.data.group import EXTRA, MASK, RESETTING, choice_counts, fitter
+from canter.data.layout import Leaf
 from canter.data.ragged import Array
 from canter.envs.buffers import StepBuffers
 from canter.errors import ContractError, UsageError
@@ -234,17 +234,3 @@ class CallableActor(Actor):
             self.extra_bytes += kept[0, :1].nbytes
         self._forms[name] = kept.shape[2:], kept.dtype
         return kept
-
-
-def fitter(leaf: Dense) -> Callable[[Array], Array]:
-    """Keeps actions inside their space: a `Box` is clipped, and a choice that does not exist is refused."""
-    (low, high), is_box = bounds(leaf), isinstance(leaf.space, spaces.Box)
-
-    def fit(actions: Array) -> Array:
-        fitted: Array = np.minimum(np.maximum(actions, low), high)
-        wrong = np.isnan(actions) if is_box else fitted != actions
-        if np.count_nonzero(wrong):
-            raise ContractError(f"{leaf.name}: {actions[wrong][0]} is not in {leaf.space}")
-        return fitted
-
-    return fit

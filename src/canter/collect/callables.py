@@ -2,9 +2,7 @@
 
 import contextlib
 import inspect
-import io
 import pickle
-import random
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +12,6 @@ import numpy as np
 
 from canter.data.ragged import Array, Ragged, Tree, map_tree
 from canter.errors import UsageError
-
-_MOST_BYTES_TO_COPY = 1 << 20
 
 
 def sent_as_weights(obs: Any) -> Any:
@@ -29,42 +25,6 @@ def pickled(value: Any, who: str, advice: str) -> Array:
         return np.frombuffer(bytearray(cloudpickle.dumps(value)), np.uint8)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
         raise UsageError(f"{who} cannot be sent to a worker: {error}. {advice}") from error
-
-
-class Copier:
-    """Makes copies of a callable, with all that it closes over.
-
-    They share its large arrays, and draw from one new generator for each of its own. Copies of those would repeat
-    the same numbers in every episode.
-    """
-
-    def __init__(self, original: Any, entropy: list[int]) -> None:
-        rng, self._shared, file = np.random.default_rng(entropy), dict[int, Any](), io.BytesIO()
-        kinds = {
-            np.random.Generator: np.random.default_rng,
-            np.random.RandomState: np.random.RandomState,
-            random.Random: random.Random,
-        }
-
-        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-            def persistent_id(_, part: Any) -> int | None:
-                if type(part) in kinds:
-                    self._shared[id(part)] = kinds[type(part)](int(rng.integers(1 << 32)))
-                elif isinstance(part, np.ndarray) and part.nbytes > _MOST_BYTES_TO_COPY:
-                    self._shared[id(part)] = part
-                return id(part) if id(part) in self._shared else None
-
-        Pickler(file).dump(original)
-        self._original, self._bytes = original, file.getvalue()  # While that lives, the ids of its parts are unique.
-
-    def copy(self) -> Any:
-        shared = self._shared
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: int) -> Any:
-                return shared[key]
-
-        return Unpickler(io.BytesIO(self._bytes)).load()
 
 
 def batch_caller(policy: Callable[..., Any]) -> Callable[[Tree, Array | None], Any]:

@@ -1,6 +1,5 @@
 """Players that a run does not train: scripts, and policies from other runs. Each acts for some columns."""
 
-import inspect
 import os
 import pickle
 from collections.abc import Callable
@@ -8,28 +7,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canter.collect.actors import fitter
-from canter.collect.callables import Copier, pickled
-from canter.collect.rule_globals import RuleGlobals
-from canter.data.group import MASK, STATUS, bounds, choice_counts
+from canter.collect.callables import pickled
+from canter.data.group import MASK, STATUS
 from canter.data.ragged import Array, Tree
+from canter.envs.base_action import base_action, without_base
 from canter.envs.buffers import OPENING, StepBuffers
-from canter.envs.lookup import import_source
-from canter.errors import ContractError, UsageError, suggest
-from canter.policy import Policy
+from canter.envs.copier import Copier
+from canter.envs.rule_globals import RuleGlobals
+from canter.envs.rules import ActionCheck, for_new_episode, names_code
+from canter.policy import Policy, PolicyRule
 from canter.store.checkpoint import SUFFIX, checkpoint_file
-from canter.store.policies import load_policy
+from canter.store.policies import as_rule, find_rule
 
 
 class Script(NamedTuple):
     """A function from one observation and its mask to one action.
 
     Each env has its own copy of the function. With `is_per_episode`, each episode has a new one.
+    `view` turns an observation into what the function is shown.
     """
 
     name: str
     function: Callable[[Tree, Array | None], Tree]
     is_per_episode: bool = False
+    view: Callable[[Tree], Tree] | None = None
 
     def act(self, obs: Tree, state: None = None, deterministic: bool = True, mask: Any = None) -> tuple[Tree, None]:
         """As `Policy.act`."""
@@ -37,19 +38,6 @@ class Script(NamedTuple):
 
 
 FixedPlayer = Script | Policy
-
-
-def require_script(name: str, function: Any) -> None:
-    try:
-        inspect.signature(function).bind("obs", "mask")
-    except TypeError:
-        raise UsageError(f"Script {name!r} must be a function of (obs, mask), not {function!r}.") from None
-
-
-def names_code(source: object) -> bool:
-    """Whether it is `file.py:name` or `module:name`, and not a path."""
-    where, _, name = source.rpartition(":") if isinstance(source, str) else ("", "", "")
-    return bool(where) and name.isidentifier() and not os.path.exists(str(source))
 
 
 def names_player(source: Any) -> bool:
@@ -62,20 +50,21 @@ def names_player(source: Any) -> bool:
 
 def as_player(setting: str, source: Any) -> FixedPlayer:
     """What a user gives as a baseline or a teacher: a rule or its name, or a policy or its run."""
-    if names_code(source):
-        where, _, name = source.rpartition(":")
-        if not hasattr(module := import_source(where), name):
-            raise UsageError(f"{where} has nothing called {name!r}.{suggest(name, vars(module))}")
-        source = getattr(module, name)
-    elif isinstance(source, str | os.PathLike):
-        if os.fspath(source).endswith(".py"):
-            raise UsageError(f"Name the rule in that file too, as in {os.fspath(source)}:my_rule.")
-        source = load_policy(source)
-    if not isinstance(source, Policy):
-        require_script(setting, source() if isinstance(source, type) else source)
-        source = Script(setting, source, is_per_episode=True)
-    as_weights(setting, source)  # One that cannot be sent is refused now.
-    return source  # type: ignore[no-any-return]
+    found = find_rule(setting, source)
+    if isinstance(found, Policy) and found.model.correction:
+        found = PolicyRule(found)
+    player = found if isinstance(found, Policy) else Script(setting, found, is_per_episode=True)
+    as_weights(setting, player)  # One that cannot be sent is refused now.
+    return player
+
+
+def as_baseline(source: Any, has_base_policy: bool) -> FixedPlayer | None:
+    """A run's base policy is its default baseline. Any other is shown observations without the base action."""
+    if not has_base_policy:
+        return None if source is None else as_player("baseline", source)
+    if source is None:
+        return Script("baseline", base_action)
+    return Script("baseline", as_rule("baseline", source), is_per_episode=True, view=without_base)
 
 
 def as_weights(name: str, player: FixedPlayer) -> Array:
@@ -111,12 +100,8 @@ class _ScriptPlayer(Player):
         self._copier = Copier(script.function, entropy)
         self._globals = RuleGlobals(script.function, entropy) if len(buffers.reward) > 1 else None
         self._copies: dict[int, Any] = {}
-        self._script, self._buffers, leaves = script, buffers, buffers.group.action.dense
-        self._fitters = [(leaf, fitter(leaf)) for leaf in leaves]
-        if MASK in buffers.inputs:  # What to add to each part of an action to get its entry in a mask.
-            counts = np.concatenate([own for leaf in leaves if (own := choice_counts(leaf)) is not None])
-            lows = np.concatenate([np.broadcast_to(bounds(leaf)[0], leaf.shape).ravel() for leaf in leaves])
-            self._to_entry = counts.cumsum() - counts - lows
+        self._script, self._buffers = script, buffers
+        self._check = ActionCheck(buffers.group.action, f"Script {script.name!r}")
 
     def act(self, columns: Array, actions: dict[str, Array]) -> None:
         name, buffers = self._script.name, self._buffers
@@ -135,22 +120,14 @@ class _ScriptPlayer(Player):
             except Exception as error:
                 error.add_note(f"Raised by script {name!r}.")
                 raise
-            try:
-                parts = [fit(leaf.convert(leaf.pick(action))[None])[0] for leaf, fit in self._fitters]
-            except ContractError as error:
-                raise UsageError(f"Script {name!r} returned a wrong {error}.") from None
-            if mask is not None and not mask[np.concatenate(parts, None) + self._to_entry].all():
-                raise UsageError(f"Script {name!r} chose {action}, which the action mask does not allow.")
-            for (leaf, _), part in zip(self._fitters, parts, strict=True):
+            for leaf, part in zip(buffers.group.action.dense, self._check(action, mask), strict=True):
                 actions[leaf.name][column] = part
 
     def _call(self, column: int, obs: Tree, mask: Array | None) -> Tree:
+        script = self._script
         if column not in self._copies:
-            self._copies[column] = own = self._copier.copy()
-            if self._script.is_per_episode:
-                self._copies[column] = own = own() if isinstance(own, type) else own
-                getattr(own, "reset", lambda: None)()
-        return self._copies[column](obs, mask)
+            self._copies[column] = for_new_episode(self._copier) if script.is_per_episode else self._copier.copy()
+        return self._copies[column](script.view(obs) if script.view else obs, mask)
 
     def restart(self, columns: slice) -> None:
         for column in range(len(self._buffers.reward))[columns] if self._script.is_per_episode else ():

@@ -56,7 +56,7 @@ class PolicyActor(Actor):
         binder: Binder = bind_numpy,
     ) -> None:
         super().__init__(buffers)
-        self._head, self._choose, self._stack = model.head, model.head.chooser(), WeightStack(model)
+        self._head, self._stack = model.head, WeightStack(model)
         self._bind, self._deterministic = partial(binder, model), deterministic
         if model.memory_size:
             self.inputs[MEMORY] = np.zeros((self.columns, model.memory_size), np.float32)
@@ -66,6 +66,7 @@ class PolicyActor(Actor):
         if self._masked:
             names.append(MASK)
         self._cells = {name: buffers.inputs[name] for name in names} | self.inputs
+        self._choose = model.chooser(self._cells)
         self._model, self._fits_kernel = model, binder is bind_numpy and not self._masked and kernel.serves(model)
         self._action_name = model.action.leaves[0].name
         self._policy_ids = self._next_policy_ids = np.zeros(0, np.int32)

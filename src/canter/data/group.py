@@ -1,14 +1,15 @@
 """Agents that share their spaces, and the names under which their arrays are kept."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
-from canter.data.layout import Layout, Leaf, Space
+from canter.data.layout import Dense, Layout, Leaf, Space
 from canter.data.ragged import Array
+from canter.errors import ContractError
 
 Agent: TypeAlias = Hashable
 MaskSource: TypeAlias = Literal["observation", "info", "method"]
@@ -17,6 +18,7 @@ SOLE_AGENT = "agent"
 """The agent of a Gymnasium env."""
 DEFAULT_POLICY, RANDOM_POLICY = "default", "random"
 MASK_KEY = "action_mask"
+BASE_KEY = "base_action"  # In a run with `base_policy`, the field of the observation that holds the rule's action.
 
 # What an agent has in hand when it acts, beside the leaves of its observation.
 MASK, MEMORY, INFO, STATUS, STATE = "mask", "memory", "info", "status", "env_state"
@@ -27,6 +29,7 @@ REWARD, TERMINATED, TRUNCATED, POLICY = "reward", "terminated", "truncated", "po
 TERM = "terms/"  # The start of the name of each term that an extension adds to the reward.
 TURN = "turn"  # With two agents: a count of env steps, which skips one between episodes.
 SIGN = "sign"  # In self-play by turns: -1 where the next observation is the other player's.
+PAIR = "pair"  # With paired episodes: a number above 0, shared by the rows at the same step of the same episode.
 EXTRA = "extras/"
 LOG_PROB, SAMPLE = EXTRA + "log_prob", EXTRA + "sample"
 
@@ -103,6 +106,20 @@ def bounds(leaf: Leaf) -> tuple[Array, Array]:
         return leaf.space.low, leaf.space.high
     low = np.asarray(getattr(leaf.space, "start", 0))
     return low, low + counts.reshape(leaf.shape) - 1
+
+
+def fitter(leaf: Dense) -> Callable[[Array], Array]:
+    """Keeps actions inside their space: a `Box` is clipped, and a choice that does not exist is refused."""
+    (low, high), is_box = bounds(leaf), isinstance(leaf.space, spaces.Box)
+
+    def fit(actions: Array) -> Array:
+        fitted: Array = np.minimum(np.maximum(actions, low), high)
+        wrong = np.isnan(actions) if is_box else fitted != actions
+        if 1 in wrong.tobytes():
+            raise ContractError(f"{leaf.name}: {actions[wrong][0]} is not in {leaf.space}")
+        return fitted
+
+    return fit
 
 
 def is_outside(values: Array, low: Array, high: Array) -> Array:

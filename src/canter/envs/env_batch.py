@@ -219,14 +219,14 @@ class EnvBatch(ABC):
     def _autoreset(self, at: int) -> None:
         """Resets an env in the course of a step."""
         # Time that moves `_began` on is left out of the step that it falls in. So is what tracing adds to a reset.
-        timer, env, start = self.timer, self.envs[at], perf_counter() - self._began
+        timer, start = self.timer, perf_counter() - self._began
         self._count_call(at)
         if timer.tracer and timer.tracer.wants("reset"):
-            result = timer.tracer.run(self._reset, env, None, None)
+            result = timer.tracer.run(self._next_episode, at)
         elif timer.resets >= timer.profile_reset_at and timer.is_reset_to_trace(*self.env_seconds()):
-            result = self._traced("reset", math.inf, self._reset, env, None, None)
+            result = self._traced("reset", math.inf, self._next_episode, at)
         else:
-            result = self._reset(env, None, None)
+            result = self._next_episode(at)
         self._open(at, result)
         if at in self._still_checked:
             self._bypass_checks(at)
@@ -235,6 +235,9 @@ class EnvBatch(ABC):
         seconds = perf_counter() - self._began - start
         self._counters[RESET_SECONDS] += seconds
         self._began += seconds
+
+    def _next_episode(self, at: int) -> Any:
+        return self._reset(self.envs[at], None, None)
 
     def _bypass_checks(self, at: int) -> None:
         self._still_checked.remove(at)

@@ -20,11 +20,11 @@ def seeded_globals(seed: int | None, *, borrowed: bool) -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     random.seed(int(seed))
     np.random.seed(np.random.SeedSequence(int(seed)).generate_state(4))
-    seeded = _fingerprint() if borrowed else None
+    seeded = fingerprint() if borrowed else None
     try:
         yield
     finally:
-        if borrowed and _fingerprint() == seeded:
+        if borrowed and fingerprint() == seeded:
             random.setstate(python)
             np.random.set_state(numpy)
 
@@ -40,6 +40,7 @@ def restoring_globals() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _fingerprint() -> tuple[Any, ...]:
+def fingerprint() -> tuple[Any, ...]:
+    """It changes whenever either generator is drawn on."""
     _, key, *position = np.random.get_state()
     return random.getstate(), np.asarray(key).tobytes(), position

@@ -1,6 +1,6 @@
 """Stepping a batch of Gymnasium envs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from canter.envs.env_batch import (
     unpack,
 )
 from canter.envs.observation_writer import MASK_METHOD, find_mask
+from canter.envs.pairing import PairedEnv, Pairing
 from canter.envs.step_timer import Step
 from canter.errors import UsageError
 from canter.steps import kernel
@@ -30,6 +31,24 @@ class GymnasiumBatch(EnvBatch):
 
     _resetting: int | None = None
     _spares_reset = False
+    _paired: Sequence[PairedEnv] = ()
+
+    def pair(self, pairing: Pairing) -> None:
+        """From each env's next episode on."""
+        self._paired = [PairedEnv(pairing, index, self._own_process) for index in self.indices]
+        self._paired_at = self.timer.steps
+
+    def _next_episode(self, at: int) -> Any:
+        if not self._paired:
+            return super()._next_episode(at)
+        reset = partial(self._reset, self.envs[at], options=None)
+        result = self._paired[at].reset(self.timer.steps - self._paired_at, reset)
+        self.steps[at] = self._stepper(at)
+        return result
+
+    def _stepper(self, at: int) -> Step:
+        step = super()._stepper(at)
+        return partial(self._paired[at].step, step) if self._paired and self._paired[at].seeds_steps else step
 
     def _step(self, steps: list[Step], actions: Any) -> None:
         if self._buffers.ended:

@@ -48,6 +48,7 @@ class Population:
 
     Args:
         alternates: Whether the two agents take turns, and each move is valued by the position that it leaves.
+        is_paired: Whether groups of envs play the same episodes.
         share: `share(recipe, make)` may give the learner of an earlier population that had an equal recipe.
 
     Attributes:
@@ -71,10 +72,11 @@ class Population:
         critic_fields: Space | None = None,
         hindsight: Hindsight | None = None,
         alternates: bool = False,
+        is_paired: bool = False,
         share: Callable[[Recipe, Callable[[], Any]], Any] = lambda recipe, make: make(),
     ) -> None:
         self.model, self.algorithm, self.device, self._seed, self._timings = model, algorithm, devices[0], seed, timings
-        self._hindsight, self._alternates = hindsight, alternates
+        self._hindsight, self._alternates, self._is_paired = hindsight, alternates, is_paired
         self._columns, self._is_on_policy = num_envs * len(group.agents), isinstance(algorithm, OnPolicyAlgorithm)
         self._warmup_steps = 0 if self._is_on_policy else algorithm.warmup_steps
         self._critic = CriticInputs(model, critic_fields, group.state_space)
@@ -84,7 +86,7 @@ class Population:
         if group.mask_source:
             self.leaves.append(Dense(MASK, (), spaces.Box(0, 1, (model.head.choices,), bool)))
         self._require_trainable()
-        recipe = Recipe.of(algorithm, model, group, critic_fields, self._columns, devices)
+        recipe = Recipe.of(algorithm, model, group, critic_fields, self._columns, devices, is_paired)
 
         def make() -> tuple[Learner, Compiled]:
             rows = algorithm.rollout_steps * self._columns
@@ -115,7 +117,7 @@ class Population:
 
     def new_source(self) -> Source:
         if self._is_on_policy:
-            return Rollouts(self.algorithm, self.model, self._columns)
+            return Rollouts(self.algorithm, self.model, self._columns, self._is_paired)
         return Replay(self.algorithm, self.model, self.leaves, self.device, self._hindsight)
 
     def _made_up_windows(self) -> Windows:

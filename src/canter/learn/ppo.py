@@ -56,10 +56,13 @@ class PPO(OnPolicyAlgorithm):
 
     def targets(self, rollout: Rollout) -> dict[str, Tensor]:
         """Equations 11 and 12."""
-        advantage = errors = rollout.advantages(self.gamma, self.gae_lambda)
-        value = errors + rollout.value
+        errors = rollout.advantages(self.gamma, self.gae_lambda)
+        advantage, value = rollout.without_luck(errors), errors + rollout.value
+        min_std: Tensor = _MIN_ADVANTAGE_STD
+        if advantage is not errors:  # Luck was part of the scale of returns, on which that floor rests.
+            min_std *= jnp.sqrt(rollout.variance(advantage) / (rollout.variance(errors) + 1e-12))
         if rollout.normalized:  # By minibatch, a rare large reward would count for no more than a common small one.
-            advantage = rollout.standardize(errors, _MIN_ADVANTAGE_STD)
+            advantage = rollout.standardize(advantage, min_std)
         targets = {"advantage": advantage, "value": value}
         if self.target_kl is not None:  # It limits this update's own movement, which overlap would otherwise add to.
             targets["first_log_prob"] = rollout.log_prob

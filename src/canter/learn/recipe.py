@@ -28,13 +28,21 @@ class Recipe(NamedTuple):
     spaces: tuple[Space | None, ...]
     columns: int
     devices: Sequence[Any]
+    is_paired: bool
 
     @classmethod
     def of(
-        cls, algorithm: Algorithm, model: Model, group: Group, critic_fields: Space | None, columns: int, devices: Any
+        cls,
+        algorithm: Algorithm,
+        model: Model,
+        group: Group,
+        critic_fields: Space | None,
+        columns: int,
+        devices: Any,
+        is_paired: bool,
     ) -> Self:
         traced = traced_settings(algorithm)
         fixed = {name: value for name, value in vars(algorithm).items() if name not in (*traced, *_OF_THE_HOST)}
         spaces = model.observation_space, model.action.space, critic_fields, group.state_space
         options = model.options | {"mask_source": group.mask_source}
-        return cls(type(algorithm), fixed, traced, model.network, options, spaces, columns, devices)
+        return cls(type(algorithm), fixed, traced, model.network, options, spaces, columns, devices, is_paired)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from canter.data.group import MASK, MASK_KEY, MEMORY, Group, mask_size
+from canter.data.group import BASE_KEY, MASK, MASK_KEY, MEMORY, Group, mask_size
 from canter.data.layout import Layout, Space
 from canter.data.spaces import first_difference, plain_key, same_form, to_json
 from canter.errors import UsageError
 from canter.machine import require_memory
+from canter.nets.actions.correction import correction_for
 from canter.nets.actions.head import Head, Kind
 from canter.nets.frames import Frames
 from canter.nets.layers import LSTM, MLP
@@ -40,6 +41,7 @@ class Model:
         standardize: Whether its own observations are standardised.
         on_policy: Whether it is an on-policy algorithm's.
         action_units: For some leaves of the action, by name, the `units` of `Continuous`.
+        correction: If it corrects the base action in its observation, the scale of a continuous correction.
     """
 
     def __init__(
@@ -55,11 +57,13 @@ class Model:
         masks: bool = True,
         on_policy: bool = True,
         action_units: Mapping[str, Any] | None = None,
+        correction: Sequence[float] | None = None,
     ) -> None:
         self.observation_space = observation_space
         self.network = network = network.settled()
         self.options: dict[str, Any] = {"kind": kind, "normalize": normalize, "obs_keys": obs_keys, "masks": masks}
         self.options |= {"standardize": standardize, "on_policy": on_policy, "action_units": action_units}
+        self.options |= {} if correction is None else {"correction": list(correction)}
         self.normalize, self._standardize = normalize, standardize
         self.action = Layout(action_space, "action")
         keys = list(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else []
@@ -70,7 +74,8 @@ class Model:
         self.obs = Layout(select(observation_space, obs_keys), "obs")
         self.frames = Frames(self.obs, network.frames or 1)
         self.features = self.new_features("encoder")
-        self.head = Head(self.action, kind, action_units or {})
+        self.correction = None if correction is None else correction_for(self.action, kind, correction)
+        self.head = self.correction.head if self.correction else Head(self.action, kind, action_units or {})
         if network.pointer is not None and not isinstance(action_space, spaces.Discrete):
             raise UsageError(f"pointer needs a Discrete action, and this env's are {action_space}.")
         owners = [] if not network.memory else ["actor", "critic"] if on_policy else ["actor"]
@@ -82,7 +87,7 @@ class Model:
         # An actor and a critic, each with its gradient, Adam's two averages and the copies that an update makes.
         require_memory(32 * weights, f"A network of {weights:,} weights", "Lower the sizes in hidden, or memory.")
         # A near-uniform first policy explores best (Andrychowicz et al., 2020).
-        self.actor = MLP("actor", self.core_size, network, outputs, output_gain=0.01)
+        self.actor = MLP("actor", self.core_size, network, outputs, output_gain=0.0 if self.correction else 0.01)
 
     def new_features(self, name: str) -> Features:
         return Features(name, self.frames.stacked, self.network, self._standardize)
@@ -146,7 +151,21 @@ class Model:
             out = mlp(x) if entities is None else point(ops, mlp(x), entities, head.outputs)
             return head.mask(ops.xp, out, inputs[MASK]) if MASK in inputs else out
 
-        return actor
+        if not (correction := self.correction):
+            return actor
+        return lambda x, entities, inputs: correction.of_outputs(ops.xp, actor(x, entities, inputs), inputs[self._base])
+
+    def chooser(self, inputs: Inputs) -> Callable[[Tensor, Tensor, Tensor], dict[str, Tensor]]:
+        """As `Head.chooser`, for those inputs. It reads them when it is called."""
+        choose, name = self.head.chooser(), self.action.leaves[0].name
+        if not (correction := self.correction):
+            return choose
+        return lambda *args: {name: correction.of_action(choose(*args)[name], inputs[self._base])}
+
+    @cached_property
+    def _base(self) -> str:
+        """The name of the input that holds the base action."""
+        return next(leaf.name for leaf in self.obs.leaves if leaf.path == (BASE_KEY,))
 
     def for_actions(self, space: Space) -> "Model":
         """A pointer's weights serve any number of entities, so this gives it another `Discrete`. Others stay."""

@@ -13,16 +13,17 @@ from gymnasium import spaces
 from canter.collect.batch_builder import BatchBuilder
 from canter.collect.rollout_loop import Acting, ActorSpec, RolloutLoop
 from canter.data.batch import Batch, Episode
-from canter.data.group import RANDOM_POLICY, TURN, Group
+from canter.data.group import RANDOM_POLICY, REWARD, TURN, Group
 from canter.data.layout import Leaf
-from canter.data.ragged import Array
+from canter.data.ragged import Array, arrays_of
 from canter.data.trajectory import join_steps
 from canter.datasets.steps import Steps, from_batches
+from canter.envs.base_action import base_action
 from canter.machine import one_blas_thread
 from canter.workers.worker import Worker
 
 _FIRST_STEPS, _STEPS_AT_ONCE, _MOST_BYTES_KEPT, _MOST_STEPS_KEPT = 2, 128, 1 << 24, 4096
-_DEEPEST_BRANCH = 4
+_DEEPEST_BRANCH, _STEPS_TO_COMPARE = 4, 16
 
 
 class Orders(NamedTuple):
@@ -33,6 +34,8 @@ class Orders(NamedTuple):
         least_steps: The steps to take before it stops, if there is time for them.
         episodes: The episodes after which it may stop.
         is_game: Whether to play games that repeat and branch from one another, to see what the players can see.
+        follows_rule: Whether to take the base policy's actions, and not random ones.
+        tests_seeds: Whether to find out if a seed decides an episode.
         indexed: The name of a set that the action may index.
     """
 
@@ -42,6 +45,8 @@ class Orders(NamedTuple):
     episodes: int
     seconds: float
     is_game: bool
+    follows_rule: bool
+    tests_seeds: bool
     indexed: str | None
 
 
@@ -64,6 +69,7 @@ class Flight(NamedTuple):
         step_seconds: The time of one step of the env, without resets.
         time_limit: That of the env's `TimeLimit`, if it has one.
         fails_past_set: Whether the env raised an error for an action past the end of the indexed set.
+        seeds_decide: Whether a seed repeats an episode, and seeded episodes vary if unseeded ones do.
     """
 
     episodes: list[Episode]
@@ -75,6 +81,7 @@ class Flight(NamedTuple):
     reset_seconds: float
     time_limit: int | None
     fails_past_set: bool
+    seeds_decide: bool
 
 
 def fly(worker: Worker, orders: Orders) -> Flight:
@@ -116,7 +123,22 @@ class _Flyer:
             reset_seconds / (self._resets + self._envs.timer.resets - resets_before),
             getattr(getattr(self._envs.envs[0], "spec", None), "max_episode_steps", None),
             bool(self._picker and self._picker.stays_within),
+            self._orders.tests_seeds and self._seeds_decide(),
         )
+
+    def _seeds_decide(self) -> bool:
+        """By the base policy's play. Some envs go back to their first recorded day on any seed, which must not pass."""
+
+        def opening(seed: int | None) -> bytes:
+            self._envs.reset({0: (seed, None)})
+            [played] = RolloutLoop(self._envs, ActorSpec([base_action], ())).run(_STEPS_TO_COMPARE)
+            fields = [played.inputs[leaf.name] for leaf in self._groups[0].obs.leaves]
+            return _digest([*(array for field in fields for array in arrays_of(field)), played.outputs[REWARD]])
+
+        first, *others = (self._orders.seeds[0] // 2 + more for more in range(3))
+        if (seen := opening(first)) != opening(first):
+            return False
+        return any(opening(seed) != seen for seed in others) or all(opening(None) == seen for _ in range(2))
 
     def _is_late(self) -> bool:
         return perf_counter() - self._start > self._orders.seconds
@@ -139,7 +161,7 @@ class _Flyer:
         return BatchBuilder(self._groups, [range(self._width)], [[RANDOM_POLICY] for _ in self._groups])
 
     def _loop(self, *entropy: int) -> RolloutLoop:
-        acting: list[Acting] = [self._picker] * len(self._groups)
+        acting: list[Acting] = [base_action if self._orders.follows_rule else self._picker] * len(self._groups)
         return RolloutLoop(self._envs, ActorSpec(acting, (self._orders.seeds[1], *entropy)))
 
     def _reset(self, seed: int) -> None:

@@ -69,6 +69,8 @@ def obstacle(run: Run, group: Group) -> str | None:
 
     if group.multi_agent:
         return "with several agents"
+    if run.base_policy is not None:
+        return "beside a base policy"
     if getattr(run.algorithm, "her", 0) or (run.network and run.network.encoder is not None):
         return "with an encoder of your own, or with her"
     if not all(

@@ -12,7 +12,7 @@ import numpy as np
 from canter.data.group import Group
 from canter.datasets.steps import Steps, joined
 from canter.learn.interface.facts import Episodes
-from canter.plan import games, memory, sets
+from canter.plan import correction, games, memory, sets
 from canter.plan.flight import Flight, Orders, fly
 from canter.store.run import Purpose, Run
 from canter.workers.pool import WorkerPool
@@ -46,6 +46,8 @@ class EnvFacts:
     indexed_set: str | None = None
     """The field of which the action picks one item."""
     game: games.Game | None = None
+    seeds_decide: bool = False
+    """Whether the pilot has found that envs with the same seed play the same episode."""
     steps: Steps | None = None
     """The pilot's first steps, for a replay buffer."""
 
@@ -58,6 +60,8 @@ class Questions(NamedTuple):
     past: bool
     pointer: bool
     game: bool
+    correction: bool
+    seeds: bool
 
     @classmethod
     def of(cls, run: Run, facts: EnvFacts, budget: Budget) -> "Questions":
@@ -72,6 +76,8 @@ class Questions(NamedTuple):
             past=memory.is_unset(network) and not memory.obstacle(run, group),
             pointer=sets.candidate(run, group) is not None,
             game=games.is_undecided(run, facts.groups),
+            correction=correction.is_unset(run, group),
+            seeds=correction.may_pair(run),
         )
 
 
@@ -83,7 +89,7 @@ def pilot(pool: WorkerPool, run: Run, facts: EnvFacts, budget: Budget, first_see
     questions, group = Questions.of(run, facts, budget), facts.groups[0]
     count = min(len(pool.spans), _MOST_FLIGHTS)
     most = min(max(_SHARE_OF_STEPS * (budget.steps or math.inf), memory.LEAST_STEPS), _MOST_STEPS)
-    least = min(_USUAL_STEPS, most) if questions.past or questions.pointer else 0
+    least = min(_USUAL_STEPS, most) if questions.past or questions.pointer or questions.correction else 0
     indexed = sets.candidate(run, group)
     seeds = run.seeds(Purpose.PILOT, 2 * count)
     orders = [
@@ -94,6 +100,8 @@ def pilot(pool: WorkerPool, run: Run, facts: EnvFacts, budget: Budget, first_see
             episodes=math.ceil((_GAMES if questions.game else _EPISODES) / count),
             seconds=_SHARE_OF_TIME * (budget.seconds or math.inf),
             is_game=questions.game,
+            tests_seeds=questions.seeds,
+            follows_rule=run.base_policy is not None and not group.has_choices,
             indexed=indexed.name if indexed and not group.mask_source else None,
         )
         for worker in range(count)
@@ -111,6 +119,7 @@ def _measured(facts: EnvFacts, run: Run, questions: Questions, flights: Sequence
     length = episodes.length if episodes else max(flight.steps_taken for flight in flights)
     step_seconds = statistics.fmean(one.step_seconds + one.reset_seconds / length for one in flights)
     facts = dataclasses.replace(facts, step_seconds=step_seconds, episodes=episodes, steps=steps)
+    facts = dataclasses.replace(facts, seeds_decide=all(flight.seeds_decide for flight in flights))
     if questions.past and steps is not None and len(steps.is_last) >= memory.LEAST_STEPS * 3 // 4:
         need = memory.need_of_past(steps, memory.leaves_read(run, group), group.action.leaves)
         facts = dataclasses.replace(facts, need_of_past=need, is_past_measured=True)

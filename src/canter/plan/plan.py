@@ -16,7 +16,7 @@ from canter.learn.interface.offline import OfflineAlgorithm
 from canter.nets.network import Network
 from canter.nets.readers.boards import board_axis
 from canter.nets.readers.module_encoder import ModuleEncoder
-from canter.plan import games, memory
+from canter.plan import correction, games, memory
 from canter.plan.pace import Pace
 from canter.plan.pilot import Budget, EnvFacts
 from canter.store.checkpoint import to_plain
@@ -45,14 +45,20 @@ def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
     pace = Pace(facts, facts.step_seconds, budget.seconds) if budget.seconds and facts.step_seconds else None
     choices, algorithm = dict[str, Choice](), run.algorithm
     if algorithm is None:
-        choices["algorithm"] = pace.algorithm() if pace and not run.critic_keys else _WITHOUT_PACE
+        choices["algorithm"] = (
+            pace.algorithm() if pace and not run.critic_keys and run.base_policy is None else _WITHOUT_PACE
+        )
         algorithm = ALGORITHMS[choices["algorithm"].value]()
     num_envs = facts.fixed_num_envs or algorithm.default_num_envs
     if pace and not facts.fixed_num_envs and (choice := pace.num_envs(algorithm)):
         choices["num_envs"], num_envs = choice, choice.value
 
-    of_game = _game_choices(run, facts, algorithm)
-    decided = dataclasses.replace(run, algorithm=algorithm, num_envs=num_envs, **_values(of_game))
+    of_run = _game_choices(run, facts, algorithm)
+    if correction.is_unset(run, facts.groups[0]):
+        of_run["correction_scale"] = correction.scale(facts.groups[0], facts.steps)
+    if correction.may_pair(run):
+        of_run["pair_episodes"] = correction.pairing(facts.seeds_decide)
+    decided = dataclasses.replace(run, algorithm=algorithm, num_envs=num_envs, **_values(of_run))
     of_network = dict(_network_choices(decided, facts))
     network = dataclasses.replace(run.network or algorithm.default_network, **_values(of_network)).settled()
     decided = dataclasses.replace(decided, network=network)
@@ -62,7 +68,7 @@ def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
     defaults = {name: choice for name, choice in defaults.items() if getattr(algorithm, name, 0) is None}
     defaults |= dict(pace.limits(defaults, algorithm, num_envs)) if pace else {}
     decided = dataclasses.replace(decided, algorithm=replaced(algorithm, _values(defaults)))
-    every = choices | of_game | of_network | defaults
+    every = choices | of_run | of_network | defaults
     return Plan(decided, {name: Choice(*to_plain(list(choice))) for name, choice in every.items()})
 
 
@@ -129,5 +135,5 @@ def without(run: Run, unset: Collection[str]) -> Run:
     of_network |= {"pointer": None if "pointer" in unset else run.network.pointer or ""}
     algorithm = replaced(run.algorithm, dict.fromkeys(run.algorithm.__dataclass_fields__.keys() & set(unset)))
     changes: dict[str, Any] = {"algorithm": algorithm, "network": dataclasses.replace(run.network, **of_network)}
-    changes |= dict.fromkeys({"algorithm", "network", "num_envs"} & set(unset))
+    changes |= dict.fromkeys({"algorithm", "network", "num_envs", "correction_scale", "pair_episodes"} & set(unset))
     return dataclasses.replace(run, **changes)

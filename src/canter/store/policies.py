@@ -1,6 +1,7 @@
 """The part of a checkpoint that acting needs. Reading it does not import JAX."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,16 +9,24 @@ from canter.data import spaces
 from canter.data.group import RANDOM_POLICY, mask_size
 from canter.data.layout import Layout
 from canter.data.outcomes import Outcome
+from canter.envs.rules import named_rule, names_code, require_script
 from canter.errors import UsageError, suggest
 from canter.nets.model import Model
 from canter.nets.network import Encoder, Network
 from canter.nets.packing import Packing
-from canter.policy import Policy
+from canter.policy import Policy, PolicyRule
 from canter.store.checkpoint import Checkpoint, PathLike, handed_over
+
+NO_BASE_POLICY = "This run was trained without a base_policy, so it cannot take one."
 
 
 def load_policy(
-    path: PathLike, name: str | None = None, encoder: Encoder | None = None, *, latest: bool = False
+    path: PathLike,
+    name: str | None = None,
+    encoder: Encoder | None = None,
+    *,
+    latest: bool = False,
+    base_policy: Any = None,
 ) -> Policy:
     """Reads one policy from a run's folder or a checkpoint file, and nothing else of it.
 
@@ -26,10 +35,35 @@ def load_policy(
         name: Needed if the run has several policies that are not frozen.
         encoder: Needed if the run used one of the user's own, since checkpoints hold no code.
         latest: From a folder, take the last weights and not the best.
+        base_policy: The rule that the run corrected, if it had one. Without it the policy can only be exported.
     """
     checkpoint = checkpoint_with(path, [name], latest)
     with checkpoint.reading():
-        return read_player(checkpoint, name, lambda group: read_model(checkpoint, group, encoder))
+        policy = read_player(checkpoint, name, lambda group: read_model(checkpoint, group, encoder))
+    if base_policy is not None and not policy.model.correction:
+        raise UsageError(NO_BASE_POLICY)
+    return policy.with_options(base_policy=None if base_policy is None else as_rule("base_policy", base_policy))
+
+
+def find_rule(setting: str, source: Any) -> Any:
+    """The rule or the `Policy` that a user gives as itself, as `file.py:name` or as a run's folder."""
+    if names_code(source):
+        source = named_rule(source)
+    elif isinstance(source, str | os.PathLike):
+        if os.fspath(source).endswith(".py"):
+            raise UsageError(f"Name the rule in that file too, as in {os.fspath(source)}:my_rule.")
+        source = load_policy(source)
+    if not isinstance(source, Policy):
+        require_script(setting, source() if isinstance(source, type) else source)
+    return source
+
+
+def as_rule(setting: str, source: Any) -> Any:
+    return PolicyRule(found) if isinstance(found := find_rule(setting, source), Policy) else found
+
+
+def has_base_policy(checkpoint: Checkpoint) -> bool:
+    return "correction" in checkpoint.header["groups"][0]["model"]["options"]
 
 
 def checkpoint_with(path: PathLike, names: Iterable[str | None], latest: bool) -> Checkpoint:

@@ -11,8 +11,10 @@ from canter.errors import UsageError
 from canter.nets.network import Encoder
 from canter.store.checkpoint import Checkpoint
 from canter.store.env_record import recall_env, recall_eval_env, recall_eval_env_kwargs
-from canter.store.policies import read_network
+from canter.store.policies import NO_BASE_POLICY, has_base_policy, read_network
 from canter.store.run import Run
+
+_NEEDS_RULE = "This run corrects a base_policy, which is code and is not stored. Pass it again (--base-policy)."
 
 
 def new_run_id() -> str:
@@ -53,6 +55,8 @@ def recall_run(checkpoint: Checkpoint, encoder: Encoder | None = None, **given: 
     """
     header = checkpoint.header
     with checkpoint.reading():
+        if has_base_policy(checkpoint) != (given.get("base_policy") is not None):
+            raise UsageError(_NEEDS_RULE if has_base_policy(checkpoint) else NO_BASE_POLICY)
         env, env_kwargs = recall_env(header["env"], given.pop("env", None), as_kwargs(given.pop("env_kwargs", None)))
         stored: dict[str, Any] = {
             "env": env,

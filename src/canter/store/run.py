@@ -10,13 +10,16 @@ from typing import Any, Literal
 import numpy as np
 
 from canter.data.constraints import Constraint
+from canter.envs.base_action import BaseActionFactory
 from canter.envs.build import Factory
 from canter.envs.lookup import EnvLike, as_kwargs, factories
-from canter.errors import UsageError, as_seconds, require_between, require_choice, require_counts
+from canter.envs.rules import absolute_name, names_code
+from canter.errors import UsageError, as_seconds, require_between, require_choice, require_counts, require_positive
 from canter.nets.network import Network
+from canter.policy import PolicyRule
 from canter.store.checkpoint import PathLike
 from canter.store.env_record import MissingEnv, describe_env, describe_kwargs
-from canter.store.policies import describe_network
+from canter.store.policies import as_rule, describe_network
 from canter.workers.placement import Workers
 
 FIXED = {"fixed": True}
@@ -30,7 +33,7 @@ _EVAL_EVERY_TO_STOP, _EVAL_EPISODES, _EPISODES_TO_JUDGE, _GAMES = 20_000, 10, 50
 class Purpose(IntEnum):
     """What a seed is for. Seeds for different purposes, or of different runs, have nothing to do with one another."""
 
-    ENVS, ACTING, MATCHMAKING, EVALUATION, CHOOSING, TEACHING, CONFIRMING, PILOT = range(8)
+    ENVS, ACTING, MATCHMAKING, EVALUATION, CHOOSING, TEACHING, CONFIRMING, PILOT, PAIRING = range(9)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,10 @@ class Run:
     """A stored run whose weights and normaliser this one begins with. Its algorithm and network become the defaults."""
     baseline: str | Any = field(default=None, metadata=APART)
     """What evaluations compare the policy with: another run, or a function of (obs, mask), as file.py:name."""
+    base_policy: str | Any = field(default=None, metadata=APART)
+    """Your own controller, in any form that baseline takes. The policy starts as that, and learns to correct it."""
+    correction_scale: Sequence[float] | None = field(default=None, metadata=FIXED)
+    """The unit of a continuous correction: one number, or one for each of the action's. By default measured."""
     demonstrations: str | Any = field(default=None, metadata=APART)
     """What to start from: a log or a folder of logs, a Minari id, a rule or a run. In Python also a `Dataset`."""
     columns: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
@@ -69,6 +76,8 @@ class Run:
     """Scale rewards and standardise observations. By default on, but an encoder of your own gets the env's units."""
     overlap: bool | None = None
     """Collect with weights one round old while the learner updates. By default if off-policy and workers act."""
+    pair_episodes: bool | None = None
+    """Have groups of four envs play the same episodes, to cancel luck. By default with base_policy, if seeds allow."""
     eval_env: EnvLike | None = field(default=None, metadata=APART)
     """The env to evaluate on, if it is not the one trained on."""
     eval_env_kwargs: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
@@ -133,7 +142,7 @@ class Run:
         require_counts(self, "eval_every", least=0, optional=True)
         for name in ("masks", "atari", "minimize", "bypass_checks"):
             require_choice(name, getattr(self, name), (False, True))
-        for name in ("normalize", "overlap", "self_play", "negamax"):
+        for name in ("normalize", "overlap", "pair_episodes", "self_play", "negamax"):
             require_choice(name, getattr(self, name), (None, False, True))
         require_choice("game", self.game, (None, "perfect", "imperfect"))
         require_choice("act_in", self.act_in, (None, "workers", "caller"))
@@ -157,6 +166,11 @@ class Run:
             raise UsageError("minimize needs best_by: the key of the env's info that should be low.")
         if not isinstance(self.eval_lineup, Mapping | None):
             raise UsageError(f"eval_lineup is a dict from agents to policy names, not {self.eval_lineup!r}.")
+        scale = None if self.correction_scale is None else tuple(np.ravel(self.correction_scale).tolist())
+        for unit in scale or ():
+            require_positive("correction_scale", unit)
+        if scale is not None and self.base_policy is None:
+            raise UsageError("correction_scale is the size of a correction to base_policy, which is not set.")
         can_stop = self.stop_at is not None or self.patience
         if can_stop and self.eval_every == 0:
             raise UsageError("stop_at and patience go by evaluations, and with eval_every=0 there are none.")
@@ -167,6 +181,7 @@ class Run:
             "eval_lineup": {str(agent): name for agent, name in (self.eval_lineup or {}).items()},
             "eval_every": self.eval_every or (_EVAL_EVERY_TO_STOP if can_stop else self.eval_every),
             "info_keys": tuple(dict.fromkeys([*keys, self.best_by] if self.best_by else keys)),
+            "correction_scale": scale,
             "critic_keys": tuple(self.critic_keys),
             "constraints": tuple(dict.fromkeys(Constraint.parse(text).text for text in texts)),
         }
@@ -182,7 +197,7 @@ class Run:
     @property
     def episodes_to_judge(self) -> int | None:
         """For a last evaluation. None leaves it to `evaluate`, which plays as many as its verdicts need."""
-        has_verdicts = bool(self.constraints) or self.baseline is not None
+        has_verdicts = bool(self.constraints) or self.baseline is not None or self.base_policy is not None
         return None if has_verdicts and not self.eval_episodes else self.episodes_to_score
 
     @property
@@ -217,12 +232,25 @@ class Run:
     def factories(self, default_num_envs: int = 1) -> list[Factory]:
         """One for each env to train on."""
         env = MissingEnv.refuse(self.env)
-        return factories(env, self.num_envs, self.env_kwargs, atari=self.atari, default=default_num_envs)
+        return self._with_base(
+            factories(env, self.num_envs, self.env_kwargs, atari=self.atari, default=default_num_envs)
+        )
 
     def eval_factories(self) -> list[Factory]:
         """One for the env that scores are taken on, or for each entry of a list of them."""
         env, kwargs = (self.env, self.env_kwargs) if self.eval_env is None else (self.eval_env, {})
-        return factories(MissingEnv.refuse(env), None, {**kwargs, **self.eval_env_kwargs}, atari=self.atari)
+        made = factories(MissingEnv.refuse(env), None, {**kwargs, **self.eval_env_kwargs}, atari=self.atari)
+        return self._with_base(made)
+
+    def _with_base(self, made: list[Factory]) -> list[Factory]:
+        """Factories that were the same object still are, since that tells copies from different envs."""
+        if self.base_policy is None:
+            return made
+        rule = as_rule("base_policy", self.base_policy)
+        if names_code(self.base_policy) and not isinstance(rule, PolicyRule):
+            rule = absolute_name(self.base_policy)
+        wrapped = {id(one): BaseActionFactory(one, rule, self.masks) for one in made}
+        return [wrapped[id(one)] for one in made]
 
     def header(self) -> dict[str, Any]:
         """All that is stored of it but the algorithm, so that the run means the same after defaults have changed."""

@@ -209,10 +209,10 @@ class _Runs:
 
     def identity(self) -> dict[str, Any]:
         options = {name: value for name, value in self._options.items() if name not in _OF_THE_MACHINE}
-        if not isinstance(shown := options.get("demonstrations"), str | None):
-            options["demonstrations"] = (
-                repr(shown) if isinstance(shown, Dataset | os.PathLike) else describe_env(shown, {})["fingerprint"]
-            )
+        for name in ("demonstrations", "base_policy"):
+            if not isinstance(code := options.get(name), str | None):
+                is_data = isinstance(code, Dataset | os.PathLike)
+                options[name] = repr(code) if is_data else describe_env(code, {})["fingerprint"]
         env = describe_env(self._env, as_kwargs(options.pop("env_kwargs", None)))
         return {
             "env": env,
@@ -265,9 +265,9 @@ def _table(settings: Mapping[str, Any], owner: Any) -> dict[str, Any]:
 
 
 def _is_plain(value: Any, name: str) -> bool:
-    """Whether a flag could give it. Of the lists, only those of keys can be."""
+    """Whether a flag could give it. Of the lists, only those of keys or scales can be."""
     if isinstance(value, list):
-        return name.endswith(("_keys", "constraints")) and all(isinstance(key, str) for key in value)
+        return name.endswith(("_keys", "constraints", "_scale")) and all(isinstance(one, str | float) for one in value)
     return isinstance(value, str | int | float)
 
 

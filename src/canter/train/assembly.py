@@ -27,6 +27,7 @@ def _is_offline(run: Run) -> bool:
 
 FEATURES: dict[str, Callable[[Run, Mapping[str, Any]], object]] = {
     "constraints:Constraints": lambda run, stored: run.constraints,
+    "correction:Correction": lambda run, stored: run.base_policy is not None,
     "imitation:Imitation": lambda run, stored: _imitates(run) or "imitation" in stored,
     "league:League": lambda run, stored: run.self_play and run.game and run.matchmaker is None,
     "offline:Offline": lambda run, stored: _is_offline(run),

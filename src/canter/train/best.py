@@ -82,6 +82,10 @@ class Best:
         """Makes the present policies a candidate with no score, unless there already is one."""
         self.candidate = self.candidate or self._present(None)
 
+    def choose_unscored(self) -> None:
+        """Makes the present policies the best, until an evaluation shows that later ones are better."""
+        self.candidate, self.is_chosen = self._present(None), True
+
     def choose_present(self, score: Score) -> None:
         self._outcomes = {self._clock.steps: score.evaluation.constraints}
         self.candidate, self.is_chosen = self._present(score), True

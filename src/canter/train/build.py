@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from gymnasium import spaces
 
-from canter.data.group import MASK_KEY, Group
+from canter.data.group import BASE_KEY, MASK_KEY, Group
 from canter.errors import UsageError
 from canter.learn.backend.device import find_devices
 from canter.learn.catalogue import describe_algorithm, recall_algorithm, require_algorithm
@@ -29,7 +29,7 @@ from canter.nets.readers.module_encoder import ModuleEncoder
 from canter.plan.plan import Plan
 from canter.store.checkpoint import Checkpoint, handed_over, to_plain
 from canter.store.header import Record
-from canter.store.policies import describe_network, read_network
+from canter.store.policies import describe_network, has_base_policy, read_network
 from canter.store.run import Run
 from canter.train import state
 from canter.train.clock import Clock
@@ -57,7 +57,23 @@ def resolve(run: Run, stored: Checkpoint | None) -> tuple[Run, Checkpoint | None
     if run.algorithm is not None:
         require_algorithm(run.algorithm)
         warn_of_undeclared_settings(run.algorithm)
+    if run.base_policy is not None:
+        _require_correctable(run)
     return with_dataset(run, stored) if isinstance(run.algorithm, OfflineAlgorithm) else run, source
+
+
+def _require_correctable(run: Run) -> None:
+    network = run.network or Network()
+    obstacles = {
+        "DQN, whose values have no place for the rule's lead": getattr(run.algorithm, "policy_kind", None) == "greedy",
+        "an offline algorithm": isinstance(run.algorithm, OfflineAlgorithm),
+        "demonstrations, since the policy already starts as the rule": run.demonstrations is not None,
+        "her, since the rule acts for the true goal alone": getattr(run.algorithm, "her", 0),
+        "an encoder of your own": network.encoder is not None,
+        "frames. Use memory": (network.frames or 1) > 1,
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise UsageError(f"base_policy cannot go with {obstacle}.")
 
 
 def _inherit(run: Run, source: Checkpoint) -> Run:
@@ -71,6 +87,8 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
     left_open += [name for name in ("flatten_up_to", "board_filter") if ours[name] == getattr(Network, name)]
     for name in [name for name in ours if ours[name] != theirs[name] and name not in left_open]:
         raise UsageError(f"{source.path} has {name}={theirs[name]!r}, so its weights do not fit {name}={ours[name]!r}.")
+    if has_base_policy(source) != (run.base_policy is not None):
+        raise UsageError(f"start_from needs a base_policy just if the source had one, and {source.path} does not fit.")
     normalize = header["groups"][0]["model"]["options"]["normalize"]
     if run.normalize not in (None, normalize):
         raise UsageError(f"{source.path} has normalize={normalize}, and its weights count on that.")
@@ -80,6 +98,7 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
         network=network,
         obs_keys=run.obs_keys or header["settings"]["obs_keys"],
         critic_keys=run.critic_keys or header["settings"]["critic_keys"],
+        correction_scale=header["settings"]["correction_scale"],
         start_from=source.path,
     )
 
@@ -121,6 +140,9 @@ def _populations(run: Run, resources: Resources, scaling: Sequence[Mapping[str, 
         run.game != "imperfect" and run.algorithm.can_alternate()
     ):
         raise UsageError("negamax needs PPO, and a game of perfect information. Set negamax=False.")
+    is_batched = resources.envs is not None and resources.envs.pool.is_batched
+    if run.pair_episodes and (groups[0].multi_agent or is_batched or not isinstance(run.algorithm, OnPolicyAlgorithm)):
+        raise UsageError("pair_episodes needs an on-policy algorithm such as PPO, and single Gymnasium envs.")
     return [
         Population(
             run.algorithm,
@@ -133,6 +155,7 @@ def _populations(run: Run, resources: Resources, scaling: Sequence[Mapping[str, 
             timings=resources.timings,
             critic_fields=select(group.obs.space, run.critic_keys, "critic_keys") if run.critic_keys else None,
             alternates=alternates,
+            is_paired=bool(run.pair_episodes),
             hindsight=None if goal_env is None else Hindsight(goal_env, group.obs, run.algorithm.her),
             share=resources.reusable.shared,
         )
@@ -155,6 +178,10 @@ def _model(run: Run, group: Group, scaling: Mapping[str, Any] | None) -> Model:
     scaling = scaling or {"normalize": run.normalize is not False, "standardize": _standardizes(run, group)}
     options: dict[str, Any] = {"kind": run.algorithm.policy_kind, "obs_keys": _actor_keys(run, group)}
     options["on_policy"] = isinstance(run.algorithm, OnPolicyAlgorithm)
+    if run.base_policy is not None:
+        options["correction"] = run.correction_scale or ()
+        if options["obs_keys"] is not None:
+            options["obs_keys"] = list(dict.fromkeys([*options["obs_keys"], BASE_KEY]))
     model = Model(group.obs.space, group.action.space, run.network, masks=run.masks, **scaling, **options)
     model.features.require_independent_rows()
     return model

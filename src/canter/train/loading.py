@@ -39,7 +39,7 @@ def load(
     """A `Trainer` that carries on from a run's folder or a checkpoint file. Only open episodes start again.
 
     A checkpoint holds no code. So an env or an `eval_env` that is not a registered id, an encoder, a matchmaker,
-    loggers, extensions, a baseline, demonstrations and an algorithm of your own must be passed again.
+    loggers, extensions, a baseline, a base policy, demonstrations and an algorithm of your own must be passed again.
 
     Args:
         path: A run's folder, which means its latest checkpoint, or a checkpoint file.

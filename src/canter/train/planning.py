@@ -85,7 +85,8 @@ class Planner:
         steps = self._measured and self._measured.steps
         # The pilot's steps lack reward terms, goals to relabel and any limit on the actions that a pointer would set.
         is_plain = isinstance(run.algorithm, OffPolicyAlgorithm) and not (run.algorithm.her or run.network.pointer)  # type: ignore[union-attr]
-        is_new = not (run.start_from or run.demonstrations is not None or runner.terms("reward_terms"))
+        has_guide = run.demonstrations is not None or run.base_policy is not None
+        is_new = not (run.start_from or has_guide or runner.terms("reward_terms"))
         if steps and is_plain and is_new and run.algorithm.warmup_steps:
             runner.policies.warm_up_on(steps)
         return runner

@@ -7,12 +7,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from canter.collect.fixed_players import FixedPlayer, Script, as_weights, require_script, sampling
+from canter.collect.fixed_players import FixedPlayer, Script, as_weights, sampling
 from canter.collect.weights import Lineup
 from canter.data.batch import Batch, Episode
 from canter.data.group import DEFAULT_POLICY, INFO, POLICY, RANDOM_POLICY, Agent, Group
 from canter.data.ragged import Array
 from canter.datasets.steps import Steps
+from canter.envs.rules import require_script
 from canter.errors import UsageError
 from canter.learn.population import Population
 from canter.learn.terms import Terms

@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from canter.collect.pairing import pair_episodes
 from canter.collect.sampler import Place, RolloutSampler
 from canter.data.batch import Batch
 from canter.data.timings import Timings
+from canter.envs.pairing import Pairing
 from canter.errors import ContractError
 from canter.learn.backend.device import device_binder, find_devices
 from canter.learn.interface.off_policy import OffPolicyAlgorithm
@@ -66,6 +68,9 @@ class EnvRollouts(Rollouts):
         # Replay is stale anyway. A policy gradient would learn less from each step, and its workers fill the cores.
         gains = isinstance(run.algorithm, OffPolicyAlgorithm) and self.place == "workers" and self._envs.workers > 0
         self.overlaps = gains if run.overlap is None else run.overlap
+        if run.pair_episodes:
+            pairing = Pairing(run.seeds(Purpose.PAIRING, 1, self._clock.steps)[0], run.algorithm.rollout_steps)
+            sampler.pool.ask(dict.fromkeys(range(len(sampler.pool.spans)), (pair_episodes, pairing)))
         self._lacks_weights = self._lacks_lineups = True
         self._sampled_ahead: list[Batch] | None = None
         self._policies.note_gap()

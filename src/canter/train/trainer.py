@@ -8,7 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from canter.collect.fixed_players import as_player
+from canter.collect.fixed_players import as_baseline
 from canter.collect.weights import Lineup
 from canter.data.group import Agent
 from canter.envs.lookup import EnvLike
@@ -24,6 +24,7 @@ from canter.score.tournament import Tournament, play_tournament
 from canter.store.checkpoint import PathLike
 from canter.store.env_record import MissingEnv
 from canter.store.folder import EVALUATION, run_id_in, write_json
+from canter.store.policies import as_rule
 from canter.store.recall import Origin, StoredRun
 from canter.store.run import SETTINGS, Run
 from canter.train import checkpoints, loop
@@ -65,7 +66,8 @@ class Trainer:
             run = dataclasses.replace(env, **settings) if isinstance(env, Run) else Run(env=env, **settings)
             origin, stored = Origin(), None
         run, source = resolve(run, stored)
-        self._baseline = None if run.baseline is None else as_player("baseline", run.baseline)
+        self._baseline = as_baseline(run.baseline, run.base_policy is not None)
+        self._rule = None if run.base_policy is None else as_rule("base_policy", run.base_policy)
         self._resources = Resources(run, origin, stored)
         try:
             self._planner = Planner(run, self._resources)
@@ -276,7 +278,9 @@ class Trainer:
         best = self._runner.best
         policy: Any = best.players(best.chosen).named(self._policies.known(None))
         options = {"deterministic": policy.deterministic, "constraints": best.outcomes(best.steps)}
-        return Policy.of(policy.model, copy.deepcopy(policy.params), policy.needs_mask, **options)
+        return Policy.of(
+            policy.model, copy.deepcopy(policy.params), policy.needs_mask, base_policy=self._rule, **options
+        )
 
     @property
     def best_steps(self) -> int:
@@ -286,7 +290,7 @@ class Trainer:
     @property
     def policies(self) -> Mapping[str, Policy]:
         """By name. Each look-up gives a copy of that policy as it now is."""
-        return _Policies(lambda: self._runner)
+        return _Policies(lambda: self._runner, self._rule)
 
     def add_policy(
         self,
@@ -337,12 +341,14 @@ class Trainer:
 class _Policies(Mapping[str, Policy]):
     """The players of whichever runner a trainer now has. Those that learn come with their constraints' outcomes."""
 
-    def __init__(self, runner: Callable[[], Runner]) -> None:
-        self._runner = runner
+    def __init__(self, runner: Callable[[], Runner], base_policy: Any) -> None:
+        self._runner, self._base_policy = runner, base_policy
 
     def __getitem__(self, name: str) -> Any:
         runner = self._runner()
         player = runner.policies[name]
+        if name in runner.policies.group_of:
+            player = player.with_options(base_policy=self._base_policy)
         learns = name in runner.policies.group_of and not runner.policies.state(name).frozen
         return player.with_options(constraints=runner.best.outcomes(runner.clock.steps)) if learns else player
 

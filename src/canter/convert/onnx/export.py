@@ -105,7 +105,7 @@ def _record(model: Model, params: Params, masked: bool, deterministic: bool, row
         inputs[MEMORY] = given("state", np.zeros((rows, model.memory_size), np.float32))
     (out, memory), head = model.bind(ONNX, params)(inputs), model.head
     noise = np.zeros((1, head.noises), np.float32) if deterministic else _noise(head, out)
-    actions = head.chooser()(out, head.constant(np, params), noise)
+    actions = model.chooser(inputs)(out, head.constant(np, params), noise)
     outputs: dict[str, Any] = {names[key]: action for key, action in actions.items()}
     return _Recording(nodes, declared, outputs | ({} if memory is None else {"next_state": memory}), counts[0])
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from canter.data.choice import Choice
-from canter.data.group import LOG_PROB, REWARD, SAMPLE, SIGN, TERMINATED
+from canter.data.group import LOG_PROB, PAIR, REWARD, SAMPLE, SIGN, TERMINATED
 from canter.data.ragged import Field
 from canter.errors import UsageError, require_choice, require_counts, require_positive
 from canter.learn.backend.deferred import jax, jnp
@@ -60,6 +60,7 @@ class Rollout(_PaddedRows):
     old_log_prob: Tensor
     """Of the action, under the policy that took it."""
     _sign: Tensor = 1  # -1 where the next row is the other player's, whose value is this one's loss.
+    _pair: Tensor = None  # The column `PAIR`, if episodes are paired. It is 0 on padding.
     _sweep: Callable[[Callable[[Any, Tensor], Tensor]], tuple[Tensor, Tensor]]
     # Runs the networks on every observation. Gives a measure of their outputs and the action, there and at the next.
 
@@ -90,6 +91,20 @@ class Rollout(_PaddedRows):
         discount = gamma * self._sign
         error = self.reward + discount * jnp.where(self.terminated, 0.0, self.next_value) - self.value
         return self.discounted_sum(error, discount * gae_lambda)
+
+    def without_luck(self, advantage: Tensor) -> Tensor:
+        """Subtracts what other envs' advantages at the same step of the same episode predict. See `pair_episodes`.
+
+        Those do not depend on this row's action, so they are a baseline (Mao et al., 2019). Their weight is fitted over
+        the rollout, and falls to 0 where they predict nothing. Without paired episodes, nothing changes.
+        """
+        if self._pair is None:
+            return advantage
+        is_real = self._weight > 0
+        own = jnp.where(is_real, advantage - self.mean(advantage), 0.0)
+        total, count = (jax.ops.segment_sum(x, self._pair, len(own) + 1)[self._pair] for x in (own, 1.0 * is_real))
+        others = (total - own) / jnp.maximum(count - 1, 1)
+        return advantage - jnp.clip(self.mean(own * others) / (self.mean(others**2) + 1e-12), 0, 1) * others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,6 +237,7 @@ def _rollout(nets: Any, windows: Windows, shared: Rows) -> Rollout:
         normalized=shared.normalized,
         random_keys=shared.random_keys,
         _sign=columns.get(SIGN, 1),
+        _pair=columns.get(PAIR),
         _sweep=sweep,
         _weight=is_real / is_real.sum(),
     )

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from canter.data.group import LOG_PROB, REWARD, SAMPLE, SIGN, TERMINATED
+from canter.data.group import LOG_PROB, PAIR, REWARD, SAMPLE, SIGN, TERMINATED
 from canter.data.ragged import Array
 from canter.learn.interface.batches import Windows
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.sources.experience import Experience
+from canter.learn.sources.pairs import Pairs
 from canter.learn.sources.source import RewardShaping, Source
 from canter.machine import require_memory
 from canter.nets.model import Model
@@ -22,15 +23,17 @@ class Rollouts(Source):
 
     Args:
         columns: The most that one policy can fill.
+        is_paired: Whether groups of envs play the same episodes.
     """
 
-    def __init__(self, algorithm: OnPolicyAlgorithm, model: Model, columns: int) -> None:
+    def __init__(self, algorithm: OnPolicyAlgorithm, model: Model, columns: int, is_paired: bool = False) -> None:
         rows = min(algorithm.minibatch_size, algorithm.rollout_steps * columns)
         order_bytes = 32 * algorithm.epochs * algorithm.rollout_steps * columns
         require_memory(order_bytes, "The order of a round's minibatches", "Lower epochs or rollout_steps.")
         self._length = min(rows, algorithm.rollout_steps, algorithm.sequence_length or rows) if model.lstms else 1
         self._width, self._head = rows // self._length, model.head
         self._waiting: list[Experience] = []
+        self._pairs = Pairs(columns) if is_paired else None
 
     def add(self, experience: Experience) -> None:
         self._waiting = [experience]
@@ -44,6 +47,7 @@ class Rollouts(Source):
         columns = {name: outputs[name] for name in (TERMINATED, LOG_PROB, SIGN) if name in outputs}
         columns |= {SAMPLE: self._head.for_losses(outputs[SAMPLE]), REWARD: shaping.of(outputs)}
         columns |= {"next": experience.next, "linked": experience.linked}
+        columns |= {PAIR: self._pairs.of(experience)} if self._pairs else {}
         sweeps = _in_order(int(experience.next.max()) + 1, _ROWS_PER_SWEEP)
         minibatches = shuffled(rng, experience.rows, self._length, self._width, now.epochs)
         lines = {"sweeps": sweeps, "minibatches": minibatches}

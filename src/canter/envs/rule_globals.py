@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from canter.collect.callables import Copier
+from canter.envs.copier import Copier
 
 _Variables = dict[tuple[Any, str], Any]
 """Values by their owner, which is a module or a class, and their name."""
@@ -27,6 +27,10 @@ class RuleGlobals:
         module = None if name in (None, "__main__") else sys.modules.get(str(name))  # A script is copied by value.
         classes = [one for one in vars(module).values() if isinstance(one, type)] if module else []
         self._owners: list[Any] = [module, *(one for one in classes if one.__module__ == name)] if module else []
+        # Most names are code, and a difference of sets passes over those far faster than a test of each would.
+        self._code = [
+            {name for name, value in vars(one).items() if not _is_variable(name, value)} for one in self._owners
+        ]
         self._copiers: dict[tuple[Any, str], Copier] = {}
         self._shared: set[tuple[Any, str]] = set()
         for at, (key, value) in enumerate(self._read().items()):
@@ -54,9 +58,9 @@ class RuleGlobals:
     def _read(self) -> _Variables:
         return {
             (owner, name): value
-            for owner in self._owners
-            for name, value in vars(owner).items()
-            if _is_variable(value) and not name.startswith("__") and (owner, name) not in self._shared
+            for owner, code in zip(self._owners, self._code, strict=True)
+            for name in sorted(vars(owner).keys() - code)
+            if _is_variable(name, value := vars(owner)[name]) and (owner, name) not in self._shared
         }
 
     @staticmethod
@@ -68,6 +72,7 @@ class RuleGlobals:
                 setattr(*key, value)
 
 
-def _is_variable(value: Any) -> bool:
+def _is_variable(name: str, value: Any) -> bool:
     """Modules, classes, functions and properties are code, and not state."""
-    return not (isinstance(value, type | ModuleType | BuiltinFunctionType) or hasattr(type(value), "__get__"))
+    is_code = isinstance(value, type | ModuleType | BuiltinFunctionType) or hasattr(type(value), "__get__")
+    return not (is_code or name.startswith("__"))
