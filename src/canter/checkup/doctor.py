@@ -147,9 +147,10 @@ def _profile(sampler: RolloutSampler, monitor: Monitor, seconds: float) -> list[
 
 
 def _with_patterns(findings: list[Finding], patterns: list[Finding]) -> list[Finding]:
-    """Where a check has found the same kind or line as the profile, its finding stands, since it has more to say."""
-    kinds, places = {one.kind for one in findings}, {one.where for one in findings}
-    return findings + [pattern for pattern in patterns if pattern.kind not in kinds and pattern.where not in places]
+    """Where a check has found the same as the profile, its finding stands, since it has more to say."""
+    kinds, stalls = {one.kind for one in findings}, {one.where for one in findings if one.kind == "straggler"}
+    is_said = [one.kind in kinds or (one.kind == "waits_on_io" and one.where in stalls) for one in patterns]
+    return findings + [pattern for pattern, said in zip(patterns, is_said, strict=True) if not said]
 
 
 def _diagnosis(

@@ -85,6 +85,8 @@ class EnvRollouts(Rollouts):
             self._attach()
         sampler, length = self.sampler, self._run.algorithm.rollout_steps
         batches, self._sampled_ahead = self._sampled_ahead, None
+        # With overlap the learner takes another thread, so that this one can supervise the workers and hear Ctrl-C.
+        thread = ThreadPoolExecutor(1)
         try:
             if batches is None:
                 self.send_weights()
@@ -93,16 +95,15 @@ class EnvRollouts(Rollouts):
             if not self.overlaps or is_last:
                 return batches, learn(batches, sampler.policy_ids)
             self.send_weights()
-            # The learner takes the other thread, so that this one can supervise the workers and hear Ctrl-C.
-            thread = ThreadPoolExecutor(1)
-            try:
+            with uninterrupted():  # An executor that is interrupted while it starts its thread never waits for that.
                 learning = thread.submit(learn, batches, sampler.policy_ids)
-                self._sampled_ahead = sampler.sample(length)
-            finally:
-                with uninterrupted():  # Whoever hears of Ctrl-C saves the run, which must have stopped changing.
-                    thread.shutdown()
-            return batches, learning.result()
+            self._sampled_ahead = sampler.sample(length)
+            learnt = learning.result()
+            thread.shutdown()
+            return batches, learnt
         except BaseException:
+            with uninterrupted():  # Whoever hears of Ctrl-C saves the run, which must have stopped changing.
+                thread.shutdown()
             self._policies.note_gap()
             raise
 
