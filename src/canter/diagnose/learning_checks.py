@@ -186,8 +186,10 @@ class LearningMonitor:
             return None
         now, first = recent[-1].returns, self._first_returns
         peak = max(window.returns.mean for window in self.windows if window.returns)
-        if not (now and first and (earlier := recent[0].returns)):
+        if not (now and first):
             return None
+        # A return that rose early in these windows, and then no further, has stopped rising too.
+        earlier = max(window.returns for window in recent[: _FLAT_WINDOWS // 2] if window.returns)
         has_risen = now.mean > earlier.mean + 2 * math.hypot(now.error, earlier.error)
         is_stuck = worst_kl > 5 and _median(recent, "kl") > 0.1 and not has_risen
         if not (is_stuck or all(window.is_flat for window in recent) or now.mean < (first.mean + peak) / 2):
