@@ -68,6 +68,26 @@ def test_replay_gives_only_what_happened_also_after_it_wraps_round_and_is_reload
             assert (steps[row], tags[600 + row], has_terminated[row]) == (len(rewards), tag, terminated)
 
 
+@given(st.integers(0, 999), st.integers(1, 9), st.lists(st.integers(1, 9), min_size=2, max_size=6))
+@settings(max_examples=30)
+def test_dropping_the_first_transitions_leaves_the_replay_that_never_had_them(seed, first, lengths):
+    policy = canter.Policy(Tagged.observation_space, Tagged.action_space)
+    replay, never = (ReplayBuffer(policy.model.obs.leaves, COLUMNS, 40) for _ in range(2))
+    with canter.Collector(Tagged, policy, num_envs=2, workers=0, seed=seed) as collector:
+        replay.add(experience_of(collector.collect(first)))
+        replay.note_gap()
+        for number, length in enumerate(lengths):
+            experience = experience_of(collector.collect(length))
+            replay.add(experience)
+            never.add(experience)
+            replay.drop_first(0 if number else 2 * first)
+    slots = np.arange(len(never))
+    ours, theirs = (one.windows(slots, 3, more=one.before(slots)) for one in (replay, never))
+    assert len(replay) == len(never)
+    assert ours.inputs["obs['id']"].tolist() == theirs.inputs["obs['id']"].tolist()
+    assert ours.columns[REWARD].tolist() == theirs.columns[REWARD].tolist()
+
+
 def test_each_observation_is_stored_once_in_its_own_dtype():
     picture = spaces.Box(0, 255, (20, 20), np.uint8)
     env = toys.toy(50, observation_space=picture, observe=lambda self: np.full((20, 20), self.count, np.uint8))

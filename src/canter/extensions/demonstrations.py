@@ -24,6 +24,7 @@ log = logging.getLogger("canter")
 
 LEAST_STEPS, MOST_STEPS, SHARE_TO_RECORD = 2_000, 16_000, 0.2
 MOST_ROWS_SAMPLED = 30_000
+TRANSITIONS_AT_START = 1
 _MOST_HELD_OUT = 5_000
 
 
@@ -98,5 +99,6 @@ class Demonstrations:
         # A clone counts on its statistics, which an off-policy warm-up would move before the clone could follow.
         is_on_policy = isinstance(self._runner.run.algorithm, OnPolicyAlgorithm)
         # One transition marks it as started. The warm-up stays, or a critic would think well of all unseen states.
-        population.change(name, transitions=1, moments=moments if is_on_policy else steadied(moments))
+        moments = moments if is_on_policy else steadied(moments)
+        population.change(name, transitions=TRANSITIONS_AT_START, moments=moments)
         return sample

@@ -16,8 +16,10 @@ from canter.extensions.demonstrations import Demonstrations
 from canter.learn.backend.device import find_devices
 from canter.learn.cloning import clone
 from canter.learn.interface.off_policy import OffPolicyAlgorithm
+from canter.learn.sources.replay import Replay
 from canter.learn.sources.source import Source
 from canter.learn.terms import LossTerm
+from canter.learn.update.normalizer import loosened
 from canter.score.verdicts import standard_error
 from canter.train.control import Control
 from canter.train.extension import Feature
@@ -96,6 +98,8 @@ class Imitation(Feature):
             return False
         is_cloned = self._clone(names, steps, held_out)
         self._decay = 0.0 if is_cloned else 1.0
+        if not is_cloned:
+            self._let_go(is_ahead=False)
         return is_cloned
 
     def _clone(self, names: Sequence[str], steps: Steps, held_out: HeldOut | None) -> bool:
@@ -126,4 +130,18 @@ class Imitation(Feature):
             is_ahead = math.isfinite(noise) and statistics.fmean(ours) - statistics.fmean(theirs) > 2 * noise
             step = progress.metrics.get("updates", 0) / (_UPDATES_ONCE_AHEAD if is_ahead else _UPDATES_TO_DECAY)
             self._decay = min(max(self._decay + step, self._runner.clock.progress / _DECAYED_BY), 1.0)
+            if is_ahead or not self.weight:
+                self._let_go(is_ahead)
         return {"imitation_weight": self.weight}
+
+    def _let_go(self, is_ahead: bool) -> None:
+        """Frees an off-policy learner of the teacher's statistics and, if it is ahead, of the teacher's steps."""
+        population, algorithm = self._policies.populations[0], self._run.algorithm
+        if not isinstance(algorithm, OffPolicyAlgorithm):
+            return
+        for name, state in list(population.states.items()):
+            population.change(name, moments=loosened(state.moments, state.transitions))
+            # An n-step return is that of the player who took the steps, so a worse teacher's would bias the values.
+            if is_ahead and algorithm.n_steps > 1 and isinstance(state.source, Replay):
+                own = state.transitions - demonstrations.TRANSITIONS_AT_START
+                state.source.buffer.drop_first(state.source.buffer.added - own)

@@ -123,6 +123,19 @@ class ReplayBuffer:
         """Some experience has been missed, so the next must not be joined on to what is here."""
         self._tails.clear()
 
+    def drop_first(self, count: int) -> None:
+        """Forgets the first transitions, to which no others may be joined. A full ring does so as it goes round."""
+        if count <= 0 or self.added > self.capacity:
+            return
+        dropped, size = self._next[:count], self.added - count
+        self._free += (~dropped[dropped < 0]).tolist()
+        for array in (*self._inputs.values(), *self._rows.values(), self._next, self._previous, self._run_left):
+            array[:size] = array[count : self.added]
+        self._next[:size] -= count * (self._next[:size] >= 0)
+        self._previous[:size] = np.maximum(self._previous[:size] - count, 0)
+        self._tails, self.added = {column: tail - count for column, tail in self._tails.items()}, size
+        self._copy_to_device()
+
     def draw(self, rng: np.random.Generator, count: int, length: int, between: bool = False) -> Drawn:
         """Uniformly, with replacement."""
         return self.windows(rng.integers(len(self), size=count), length, between)
@@ -226,6 +239,9 @@ class ReplayBuffer:
             for leaf in self._leaves:
                 cells = leaf.from_arrays(tensors[f"{store}/{leaf.name}/{number}"] for number in itertools.count())
                 arrays[leaf.name][: len(cells)] = cells
+        self._copy_to_device()
+
+    def _copy_to_device(self) -> None:
         for name, table in self._on_device.items():
             for slots in np.split(np.arange(len(self)), range(_ROWS_PER_COPY, len(self), _ROWS_PER_COPY)):
                 table.write(slots, self._inputs[name][slots])

@@ -94,6 +94,12 @@ def steadied(moments: Moments) -> Moments:
     return {key: moment if key == RETURNS else np.maximum(moment, least) for key, moment in moments.items()}
 
 
+def loosened(moments: Moments, count: int) -> Moments:
+    """Undoes `steadied`: the moments of observations count for at most that many."""
+    most = np.array([[count], [np.inf], [np.inf]])
+    return {key: moment if key == RETURNS else np.minimum(moment, most) for key, moment in moments.items()}
+
+
 def merged(moments: Array | None, rows: Array) -> Array:
     """`[3, size]` count, mean and variance, after also seeing `rows` `[n, size]` (Chan et al., 1979)."""
     seen, old_mean, old_variance = np.zeros((3, rows.shape[1])) if moments is None else moments
