@@ -1,6 +1,5 @@
 """`collect(1)` at little more than the env's cost: one rollout stays open, and is handed out a step at a time."""
 
-import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
 from time import perf_counter
@@ -30,7 +29,7 @@ def steps_per_slab(layout: SharedLayout, acting: Acting, actor: Actor) -> int:
         return 0
     numbers = acting.memory_size + 3 * acting.head.outputs if isinstance(acting, Model) else 0
     row = group.row_bytes + actor.extra_bytes + 4 * numbers + (mask_size(group.action) or 0) * bool(group.mask_source)
-    row += 2 * sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in group.obs.leaves)  # `obs` and `next_obs`.
+    row += 2 * group.obs.nbytes  # `obs` and `next_obs`.
     return min(_SLAB_BYTES // (row * layout.num_envs), _MOST_SLAB_STEPS)
 
 

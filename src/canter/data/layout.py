@@ -270,6 +270,11 @@ class Layout:
 
         return write
 
+    @property
+    def nbytes(self) -> int:
+        """Of one value in its cells, without the elements of any sets."""
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
+
     @cached_property
     def is_leaf(self) -> bool:
         return not isinstance(self.space, spaces.Dict | spaces.Tuple)

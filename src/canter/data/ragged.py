@@ -160,3 +160,14 @@ def blank_row(field: Field) -> Field:
 def arrays_of(field: Field) -> list[Array]:
     """The plain arrays that hold a field."""
     return [field.offsets, *tree_leaves(field.values)] if isinstance(field, Ragged) else [field]
+
+
+def are_close(these: Sequence[Array], those: Sequence[Array]) -> bool:
+    """Whether the arrays are equal in pairs, but for the rounding errors that a simulator carries over a reset."""
+
+    def is_close(one: Array, other: Array) -> bool:
+        if one.shape != other.shape:
+            return False
+        return bool(np.allclose(one, other, 1e-6, 1e-9) if one.dtype.kind == "f" else (one == other).all())
+
+    return len(these) == len(those) and all(map(is_close, these, those))

@@ -33,6 +33,8 @@ class PPO(OnPolicyAlgorithm):
     """The weight of the bonus for entropy. It takes a schedule. By default it falls to 0 over the run."""
     value_coef: float = 0.5
     """The weight of the critic's squared error."""
+    bounds_coef: float | None = None
+    """The weight of a penalty on a mean action outside its bounds. By default none, unless episodes are paired."""
     target_kl: float | None = None
     """A round's learning stops once a minibatch's KL divergence passes 1.5 times this. A default rate may set it."""
     anneal: bool | None = None
@@ -45,6 +47,8 @@ class PPO(OnPolicyAlgorithm):
         if self._given("entropy_coef"):
             require_schedule(self, "entropy_coef")
         require_between("value_coef", self.value_coef, 0)
+        if self.bounds_coef is not None:
+            require_between("bounds_coef", self.bounds_coef, 0)
         require_schedule(self, "clip_range", require_positive)
         require_choice("anneal", self.anneal, (None, False, True))
         if self.target_kl is not None:
@@ -82,6 +86,8 @@ class PPO(OnPolicyAlgorithm):
         """Equation 9, negated."""
         policy_loss, value_loss = self.policy_loss(batch), self.value_loss(batch)
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * batch.entropy
+        if self.bounds_coef is not None:
+            loss += self.bounds_coef * batch.overshoot
         return batch.mean(loss), {
             "kl": _kl(batch, batch.targets.get("first_log_prob", batch.old_log_prob)),
             "policy_loss": policy_loss,
@@ -110,9 +116,25 @@ class PPO(OnPolicyAlgorithm):
             choices["minibatch_size"] = Choice(128, "few or discrete actions learn sooner from small steps")
             choices["gae_lambda"] = Choice(0.98, "few or discrete actions can be judged by long sums of rewards")
             choices["entropy_coef"] = Choice([(0, 0.01), (0.8, 0)], "it explores at first, and settles before the end")
+        if facts.is_slow and facts.effects:  # The trials are made only where most steps say something.
+            few = "the env is slow, so the few steps that there are must each teach more"
+            rate = 2e-3 if facts.continuous_actions else 3e-3
+            choices |= {"minibatch_size": Choice(64, few), "gae_lambda": Choice(0.7, few)}
         is_falling = self.anneal is None
         choices["learning_rate"] = self.falling_rate(rate) if is_falling else Choice(rate, "it suits these actions")
+        if facts.is_paired and facts.continuous_actions:
+            choices |= _for_luck(facts)
         return choices | (_for_game(facts) if facts.game else {})
+
+
+def _for_luck(facts: Facts) -> dict[str, Choice]:
+    """Where actions are a small part of the reward, a policy is easily stuck: at a bound, or with no noise left."""
+    choices = {"bounds_coef": Choice(0.1, "past a bound, every sample gives the same action and nothing is learnt")}
+    if facts.continuous_actions <= 2:
+        choices["entropy_coef"] = Choice(0.03, "paired envs learn only from how their actions differ")
+    if facts.continuous_actions <= 2 and not facts.is_slow:
+        choices["gae_lambda"] = Choice(0.95, "long sums of rewards are noisy")
+    return choices
 
 
 def _for_game(facts: Facts) -> dict[str, Choice]:

@@ -1,4 +1,4 @@
-"""The choices of a run with a base policy: the scale of a continuous correction, and whether to pair episodes."""
+"""Chooses the scale of a continuous correction to a base policy."""
 
 import numpy as np
 from gymnasium import spaces
@@ -7,43 +7,31 @@ from canter.data.choice import Choice
 from canter.data.group import Group
 from canter.data.ragged import Array
 from canter.datasets.steps import Steps
-from canter.learn.interface.on_policy import OnPolicyAlgorithm
+from canter.nets.actions.distributions import has_bounds
 from canter.store.run import Run
 
-_SHARE_OF_SPREAD, _SHARE_OF_RANGE, _LEAST_OF_USUAL = 0.3, 0.05, 0.25
-_WIDEST_REAL_RANGE = 1e9
+_SHARE_OF_RANGE = 0.05
 
 
 def is_unset(run: Run, group: Group) -> bool:
     return run.base_policy is not None and run.correction_scale is None and isinstance(group.action.space, spaces.Box)
 
 
-def may_pair(run: Run) -> bool:
-    is_on_policy = run.algorithm is None or isinstance(run.algorithm, OnPolicyAlgorithm)
-    return run.base_policy is not None and run.pair_episodes is None and is_on_policy
-
-
-def pairing(seeds_decide: bool) -> Choice:
-    if seeds_decide:
-        return Choice(True, "a seed repeats an episode, so envs can share their luck and it cancels out")
-    return Choice(False, "the pilot has not shown that a seed decides an episode")
-
-
 def scale(group: Group, steps: Steps | None) -> Choice:
     """`steps` are the rule's own. A range is often far wider than the actions that work, so it is the last resort."""
     leaf = group.action.leaves[0]
     half = (leaf.space.high.astype(float) / 2 - leaf.space.low / 2).ravel()
-    half = np.where((half > 0) & (half < _WIDEST_REAL_RANGE), half, 1.0)
+    half = np.where((half > 0) & has_bounds(leaf.space).ravel(), half, 1.0)
     spread = 0 * half if steps is None else steps.outputs[leaf.name].reshape(-1, len(half)).astype(float).std(0) / half
     if not (varies := spread > 1e-6).any():
         return Choice(
             _rounded(2 * _SHARE_OF_RANGE * half), "the rule's actions were not seen to vary, so it is 5% of their range"
         )
     # A number that the rule hardly moves may still be worth moving.
-    spread = np.maximum(spread, _LEAST_OF_USUAL * np.median(spread[varies]))
+    spread = np.maximum(spread, np.median(spread[varies]))
     least = 0.0 if leaf.dtype.kind == "f" else 0.5  # Whole numbers are rounded, and less would change none.
-    units = np.maximum(_SHARE_OF_SPREAD * spread * half, least)
-    return Choice(_rounded(units), f"it is {_SHARE_OF_SPREAD} of the standard deviation of the rule's actions")
+    units = np.maximum(spread * half, least)
+    return Choice(_rounded(units), "it is the standard deviation of the rule's actions")
 
 
 def _rounded(units: Array) -> list[float]:

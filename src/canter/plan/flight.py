@@ -13,9 +13,9 @@ from gymnasium import spaces
 from canter.collect.batch_builder import BatchBuilder
 from canter.collect.rollout_loop import Acting, ActorSpec, RolloutLoop
 from canter.data.batch import Batch, Episode
-from canter.data.group import RANDOM_POLICY, REWARD, TURN, Group
+from canter.data.group import RANDOM_POLICY, TURN, Group
 from canter.data.layout import Leaf
-from canter.data.ragged import Array, arrays_of
+from canter.data.ragged import Array
 from canter.data.trajectory import join_steps
 from canter.datasets.steps import Steps, from_batches
 from canter.envs.base_action import base_action
@@ -23,7 +23,7 @@ from canter.machine import one_blas_thread
 from canter.workers.worker import Worker
 
 _FIRST_STEPS, _STEPS_AT_ONCE, _MOST_BYTES_KEPT, _MOST_STEPS_KEPT = 2, 128, 1 << 24, 4096
-_DEEPEST_BRANCH, _STEPS_TO_COMPARE = 4, 16
+_DEEPEST_BRANCH, _LONG_STEPS = 4, 2000
 
 
 class Orders(NamedTuple):
@@ -35,7 +35,6 @@ class Orders(NamedTuple):
         episodes: The episodes after which it may stop.
         is_game: Whether to play games that repeat and branch from one another, to see what the players can see.
         follows_rule: Whether to take the base policy's actions, and not random ones.
-        tests_seeds: Whether to find out if a seed decides an episode.
         indexed: The name of a set that the action may index.
     """
 
@@ -46,7 +45,6 @@ class Orders(NamedTuple):
     seconds: float
     is_game: bool
     follows_rule: bool
-    tests_seeds: bool
     indexed: str | None
 
 
@@ -69,7 +67,6 @@ class Flight(NamedTuple):
         step_seconds: The time of one step of the env, without resets.
         time_limit: That of the env's `TimeLimit`, if it has one.
         fails_past_set: Whether the env raised an error for an action past the end of the indexed set.
-        seeds_decide: Whether a seed repeats an episode, and seeded episodes vary if unseeded ones do.
     """
 
     episodes: list[Episode]
@@ -81,7 +78,6 @@ class Flight(NamedTuple):
     reset_seconds: float
     time_limit: int | None
     fails_past_set: bool
-    seeds_decide: bool
 
 
 def fly(worker: Worker, orders: Orders) -> Flight:
@@ -103,7 +99,7 @@ class _Flyer:
         self._count, self._step_seconds = 0, list[float]()
         self._moves: list[Move] | None = []
         leaves = [leaf for leaf in self._groups[0].obs.leaves if leaf.name == orders.indexed]
-        self._picker = _Picker(self._groups[0], leaves[0], orders.seeds[1]) if leaves else None
+        self._picker = Picker(self._groups[0], leaves[0], orders.seeds[1]) if leaves else None
 
     def fly(self) -> Flight:
         reset_before, resets_before = self._envs.env_seconds()[1], self._envs.timer.resets
@@ -123,22 +119,7 @@ class _Flyer:
             reset_seconds / (self._resets + self._envs.timer.resets - resets_before),
             getattr(getattr(self._envs.envs[0], "spec", None), "max_episode_steps", None),
             bool(self._picker and self._picker.stays_within),
-            self._orders.tests_seeds and self._seeds_decide(),
         )
-
-    def _seeds_decide(self) -> bool:
-        """By the base policy's play. Some envs go back to their first recorded day on any seed, which must not pass."""
-
-        def opening(seed: int | None) -> bytes:
-            self._envs.reset({0: (seed, None)})
-            [played] = RolloutLoop(self._envs, ActorSpec([base_action], ())).run(_STEPS_TO_COMPARE)
-            fields = [played.inputs[leaf.name] for leaf in self._groups[0].obs.leaves]
-            return _digest([*(array for field in fields for array in arrays_of(field)), played.outputs[REWARD]])
-
-        first, *others = (self._orders.seeds[0] // 2 + more for more in range(3))
-        if (seen := opening(first)) != opening(first):
-            return False
-        return any(opening(seed) != seen for seed in others) or all(opening(None) == seen for _ in range(2))
 
     def _is_late(self) -> bool:
         return perf_counter() - self._start > self._orders.seconds
@@ -152,7 +133,9 @@ class _Flyer:
         if orders.is_game:
             has_episodes = len(decided) >= orders.episodes or len(episodes) >= 16 * orders.episodes
         else:
-            has_episodes = is_varied or len(episodes) >= orders.episodes
+            # Long episodes that are all terminated at the same step leave nothing more to find out.
+            are_timed = len(episodes) > 1 and self._count >= _LONG_STEPS and not any(one.truncated for one in episodes)
+            has_episodes = is_varied or are_timed or len(episodes) >= orders.episodes
         has_time = (perf_counter() - self._start) * orders.least_steps / self._count < orders.seconds
         has_steps = self._count >= orders.least_steps or not has_time
         return self._is_late() or self._count >= orders.most_steps or (has_episodes and has_steps)
@@ -222,13 +205,13 @@ class _Flyer:
             yield self._run(loop, _STEPS_AT_ONCE, to_the_end=True)
 
 
-class _Picker:
+class Picker:
     """Takes random actions, half of them within a set, until the env has failed on one past the set's end."""
 
-    def __init__(self, group: Group, leaf: Leaf, seed: int) -> None:
+    def __init__(self, group: Group, leaf: Leaf, seed: int, stays_within: bool = False) -> None:
         self._space = cast("spaces.Discrete[Any]", group.action.space)
         self._leaf, self._rng = leaf, np.random.default_rng(seed)
-        self.stays_within = self._was_past_end = False
+        self.stays_within, self._was_past_end = stays_within, False
 
     def __call__(self, obs: Any) -> Array:
         lengths = np.clip(self._leaf.pick(obs).lengths, 1, self._space.n)

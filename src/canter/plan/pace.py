@@ -14,7 +14,7 @@ from canter.plan.pilot import EnvFacts
 
 # About what an off-policy update costs for each step. Beside a slower env, its thrift with steps comes cheap.
 _SLOW_STEP = 7e-4
-_MOST_NUMBERS = 1024
+_MILLISECOND, _MOST_NUMBERS = 1e-3, 1024
 _LEAST_ROUNDS, _LEAST_ROLLOUT, _USEFUL_ROLLOUT, _EPISODES_FOR_EACH_ENV = 50, 4, 16, 4
 _SHARE_TO_WARM_UP, _LEAST_WARM_UP = 0.1, 16
 
@@ -25,6 +25,10 @@ class Pace:
     def __init__(self, facts: EnvFacts, step_seconds: float, seconds: float) -> None:
         self._facts, self._step_seconds, self._seconds = facts, max(step_seconds, 1e-9), seconds
         self._cost = f"a step takes {duration(step_seconds)}, with its share of resets"
+
+    @property
+    def is_slow(self) -> bool:
+        return self._step_seconds >= _MILLISECOND
 
     def steps(self, num_envs: int) -> int:
         """The most that the budget can hold."""

@@ -12,12 +12,13 @@ import numpy as np
 from canter.data.group import Group
 from canter.datasets.steps import Steps, joined
 from canter.learn.interface.facts import Episodes
-from canter.plan import correction, games, memory, sets
+from canter.plan import correction, games, memory, sets, start
 from canter.plan.flight import Flight, Orders, fly
+from canter.plan.probe import Brief, Probed, probe
 from canter.store.run import Purpose, Run
 from canter.workers.pool import WorkerPool
 
-_SHARE_OF_STEPS, _SHARE_OF_TIME = 0.05, 0.1
+_SHARE_OF_STEPS, _SHARE_OF_TIME, _SHARE_FOR_TRIALS, _LEAST_REWARDED = 0.05, 0.1, 0.05, 0.1
 _USUAL_STEPS, _MOST_STEPS, _LEAST_IN_GAME = 2048, 16_384, 4096
 _MOST_FLIGHTS, _EPISODES, _GAMES = 4, 8, 48
 
@@ -46,8 +47,7 @@ class EnvFacts:
     indexed_set: str | None = None
     """The field of which the action picks one item."""
     game: games.Game | None = None
-    seeds_decide: bool = False
-    """Whether the pilot has found that envs with the same seed play the same episode."""
+    probed: Probed = dataclasses.field(default_factory=Probed)
     steps: Steps | None = None
     """The pilot's first steps, for a replay buffer."""
 
@@ -61,7 +61,7 @@ class Questions(NamedTuple):
     pointer: bool
     game: bool
     correction: bool
-    seeds: bool
+    trials: bool
 
     @classmethod
     def of(cls, run: Run, facts: EnvFacts, budget: Budget) -> "Questions":
@@ -77,7 +77,10 @@ class Questions(NamedTuple):
             pointer=sets.candidate(run, group) is not None,
             game=games.is_undecided(run, facts.groups),
             correction=correction.is_unset(run, group),
-            seeds=correction.may_pair(run),
+            # A user who has set every hyperparameter gets just the algorithm that those describe.
+            trials=(start.may_pair(run) or start.may_start(run, group))
+            and not group.multi_agent
+            and (run.base_policy is not None or is_unset("gamma", "learning_rate", "rollout_steps", "entropy_coef")),
         )
 
 
@@ -100,7 +103,6 @@ def pilot(pool: WorkerPool, run: Run, facts: EnvFacts, budget: Budget, first_see
             episodes=math.ceil((_GAMES if questions.game else _EPISODES) / count),
             seconds=_SHARE_OF_TIME * (budget.seconds or math.inf),
             is_game=questions.game,
-            tests_seeds=questions.seeds,
             follows_rule=run.base_policy is not None and not group.has_choices,
             indexed=indexed.name if indexed and not group.mask_source else None,
         )
@@ -108,7 +110,31 @@ def pilot(pool: WorkerPool, run: Run, facts: EnvFacts, budget: Budget, first_see
     ]
     pool.send_all(requests := {worker: (fly, one) for worker, one in enumerate(orders)})
     flights: list[Flight] = list(pool.receive_all(requests).values())
-    return _measured(facts, run, questions, flights)
+    facts = _measured(facts, run, questions, flights)
+    # A few trials cannot show what moves a reward that seldom changes.
+    has_signal = _rewarded(flights) > _LEAST_REWARDED or run.base_policy is not None
+    if group.multi_agent or pool.is_batched or not (has_signal and (questions.trials or questions.episodes)):
+        return facts
+    brief = _brief(run, facts, budget, (seeds[0], first_seeds[0]))
+    return dataclasses.replace(facts, probed=pool.ask({0: (probe, brief)})[0])
+
+
+def _brief(run: Run, facts: EnvFacts, budget: Budget, seeds: tuple[int, int]) -> Brief:
+    group, scale = facts.groups[0], run.correction_scale
+    if correction.is_unset(run, group):
+        scale = correction.scale(group, facts.steps).value
+    pointer = facts.indexed_set or (run.network and run.network.pointer)
+    return Brief(
+        seeds=seeds,
+        length=facts.episodes.length if facts.episodes else _MOST_STEPS,
+        steps=_SHARE_FOR_TRIALS * (budget.steps or math.inf),
+        seconds=_SHARE_FOR_TRIALS * (budget.seconds or math.inf),
+        has_rule=run.base_policy is not None,
+        correction=None if scale is None or group.has_choices else np.array(scale),
+        may_start=start.may_start(run, group),
+        may_pair=start.may_pair(run),
+        indexed=next((one.name for one in group.obs.leaves if pointer and one.field_name == pointer), None),
+    )
 
 
 def _measured(facts: EnvFacts, run: Run, questions: Questions, flights: Sequence[Flight]) -> EnvFacts:
@@ -119,7 +145,6 @@ def _measured(facts: EnvFacts, run: Run, questions: Questions, flights: Sequence
     length = episodes.length if episodes else max(flight.steps_taken for flight in flights)
     step_seconds = statistics.fmean(one.step_seconds + one.reset_seconds / length for one in flights)
     facts = dataclasses.replace(facts, step_seconds=step_seconds, episodes=episodes, steps=steps)
-    facts = dataclasses.replace(facts, seeds_decide=all(flight.seeds_decide for flight in flights))
     if questions.past and steps is not None and len(steps.is_last) >= memory.LEAST_STEPS * 3 // 4:
         need = memory.need_of_past(steps, memory.leaves_read(run, group), group.action.leaves)
         facts = dataclasses.replace(facts, need_of_past=need, is_past_measured=True)
@@ -129,11 +154,15 @@ def _measured(facts: EnvFacts, run: Run, questions: Questions, flights: Sequence
     return dataclasses.replace(facts, game=games.game_in(flights)) if questions.game else facts
 
 
+def _rewarded(flights: Sequence[Flight]) -> float:
+    rewards = np.concatenate([flight.rewards for flight in flights])
+    return float((rewards != np.median(rewards)).mean()) if len(rewards) else 0.0
+
+
 def _episodes(flights: Sequence[Flight]) -> Episodes | None:
     """Long episodes may not have ended, and the env's time limit then stands for their length."""
     ended = [episode for flight in flights for episode in flight.episodes]
-    rewards = np.concatenate([flight.rewards for flight in flights])
-    rewarded = float((rewards != np.median(rewards)).mean()) if len(rewards) else 0.0
+    rewarded = _rewarded(flights)
     if not ended:
         return Episodes(limit, "truncated", rewarded, False) if (limit := flights[0].time_limit) else None
     lengths = [episode.length for episode in ended]

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gymnasium import spaces
@@ -16,13 +16,15 @@ from canter.learn.interface.offline import OfflineAlgorithm
 from canter.nets.network import Network
 from canter.nets.readers.boards import board_axis
 from canter.nets.readers.module_encoder import ModuleEncoder
-from canter.plan import correction, games, memory
+from canter.plan import correction, games, memory, start
 from canter.plan.pace import Pace
 from canter.plan.pilot import Budget, EnvFacts
+from canter.plan.probe import Probed
 from canter.store.checkpoint import to_plain
 from canter.store.run import Run
 
 _BOARD_FILTER = 7
+_OFF: dict[str, Any] = {"pair_episodes": False, "start_action": ()}
 _WITHOUT_PACE = Choice("ppo", "it learns the most in a second, unless the env is slow")
 
 
@@ -33,11 +35,13 @@ class Plan:
     Attributes:
         choices: The settings that canter has chosen. Their reasons are for people, and no code reads them.
         unset: While the plan is provisional, the names of the settings that the user has left to canter.
+        probed: What the pilot's trials have shown, for the run's findings.
     """
 
     run: Run
     choices: Mapping[str, Choice]
     unset: Collection[str] = ()
+    probed: Probed = field(default_factory=Probed)
 
 
 def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
@@ -45,9 +49,7 @@ def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
     pace = Pace(facts, facts.step_seconds, budget.seconds) if budget.seconds and facts.step_seconds else None
     choices, algorithm = dict[str, Choice](), run.algorithm
     if algorithm is None:
-        choices["algorithm"] = (
-            pace.algorithm() if pace and not run.critic_keys and run.base_policy is None else _WITHOUT_PACE
-        )
+        choices["algorithm"] = _algorithm(run, facts, pace)
         algorithm = ALGORITHMS[choices["algorithm"].value]()
     num_envs = facts.fixed_num_envs or algorithm.default_num_envs
     if pace and not facts.fixed_num_envs and (choice := pace.num_envs(algorithm)):
@@ -56,20 +58,29 @@ def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
     of_run = _game_choices(run, facts, algorithm)
     if correction.is_unset(run, facts.groups[0]):
         of_run["correction_scale"] = correction.scale(facts.groups[0], facts.steps)
-    if correction.may_pair(run):
-        of_run["pair_episodes"] = correction.pairing(facts.seeds_decide)
-    decided = dataclasses.replace(run, algorithm=algorithm, num_envs=num_envs, **_values(of_run))
+    decided = dataclasses.replace(run, algorithm=algorithm, num_envs=num_envs)
+    of_run |= dict(start.choices(decided, facts.groups[0], facts.probed))
+    off = {name: value for name, value in _OFF.items() if getattr(run, name) is None}
+    decided = dataclasses.replace(decided, **off | _values(of_run))
     of_network = dict(_network_choices(decided, facts))
     network = dataclasses.replace(run.network or algorithm.default_network, **_values(of_network)).settled()
     decided = dataclasses.replace(decided, network=network)
 
     steps = min(budget.steps or math.inf, pace.steps(num_envs) if pace else math.inf)
-    defaults = algorithm.defaults(_for_algorithm(decided, facts, None if steps == math.inf else int(steps)))
+    defaults = algorithm.defaults(_for_algorithm(decided, facts, None if steps == math.inf else int(steps), pace))
     defaults = {name: choice for name, choice in defaults.items() if getattr(algorithm, name, 0) is None}
     defaults |= dict(pace.limits(defaults, algorithm, num_envs)) if pace else {}
     decided = dataclasses.replace(decided, algorithm=replaced(algorithm, _values(defaults)))
     every = choices | of_run | of_network | defaults
-    return Plan(decided, {name: Choice(*to_plain(list(choice))) for name, choice in every.items()})
+    return Plan(decided, {name: Choice(*to_plain(list(choice))) for name, choice in every.items()}, probed=facts.probed)
+
+
+def _algorithm(run: Run, facts: EnvFacts, pace: Pace | None) -> Choice:
+    if pace is None or run.critic_keys or run.base_policy is not None:
+        return _WITHOUT_PACE
+    if run.pair_episodes or run.start_action or any(start.choices(run, facts.groups[0], facts.probed)):
+        return Choice("ppo", "it can pair episodes and start at a chosen action")
+    return pace.algorithm()
 
 
 def _values(choices: Mapping[str, Choice]) -> dict[str, Any]:
@@ -100,11 +111,11 @@ def _network_choices(run: Run, facts: EnvFacts) -> Iterator[tuple[str, Choice]]:
         yield "activation", Choice("relu", "a game has many positions to tell apart")
 
 
-def _for_algorithm(run: Run, facts: EnvFacts, steps: int | None) -> Facts:
+def _for_algorithm(run: Run, facts: EnvFacts, steps: int | None, pace: Pace | None) -> Facts:
     assert run.network is not None
     groups = facts.groups
     boxes = [[leaf for leaf in group.action.leaves if isinstance(leaf.space, spaces.Box)] for group in groups]
-    size = max(sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in group.obs.leaves) for group in groups)
+    size = max(group.obs.nbytes for group in groups)
     is_dense = all(group.obs.dense == group.obs.leaves for group in groups)
     return Facts(
         num_envs=run.num_envs or 1,
@@ -115,6 +126,9 @@ def _for_algorithm(run: Run, facts: EnvFacts, steps: int | None) -> Facts:
         has_constraints=bool(run.constraints),
         has_module=isinstance(run.network.encoder, ModuleEncoder),
         episodes=facts.episodes,
+        is_slow=pace is not None and pace.is_slow,
+        is_paired=bool(run.pair_episodes),
+        effects=facts.probed.effects,
         game=run.game if run.self_play and all(group.has_choices for group in groups) else None,
         has_board=_has_board(facts),
     )
@@ -123,7 +137,7 @@ def _for_algorithm(run: Run, facts: EnvFacts, steps: int | None) -> Facts:
 def unset_in(run: Run, plan: Plan) -> list[str]:
     """The names that `without` needs, to get the user's `run` back from its plan."""
     network = run.network or Network()
-    of_run = [name for name in ("algorithm", "network", "num_envs") if getattr(run, name) is None]
+    of_run = [name for name in ("algorithm", "network", "num_envs", *_OFF) if getattr(run, name) is None]
     of_network = ["frames"] * memory.is_unset(network) + ["pointer"] * (network.pointer is None)
     return sorted({*plan.choices, *of_run, *of_network})
 
@@ -135,5 +149,5 @@ def without(run: Run, unset: Collection[str]) -> Run:
     of_network |= {"pointer": None if "pointer" in unset else run.network.pointer or ""}
     algorithm = replaced(run.algorithm, dict.fromkeys(run.algorithm.__dataclass_fields__.keys() & set(unset)))
     changes: dict[str, Any] = {"algorithm": algorithm, "network": dataclasses.replace(run.network, **of_network)}
-    changes |= dict.fromkeys({"algorithm", "network", "num_envs", "correction_scale", "pair_episodes"} & set(unset))
+    changes |= dict.fromkeys({"algorithm", "network", "num_envs", "correction_scale", *_OFF} & set(unset))
     return dataclasses.replace(run, **changes)

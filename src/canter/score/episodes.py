@@ -1,7 +1,5 @@
 """Playing the episodes of an evaluation. This runs in a worker."""
 
-import hashlib
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +10,13 @@ from canter.collect.weights import WeightUpdate
 from canter.data.batch import Episode
 from canter.data.constraints import Constraint
 from canter.data.group import INFO, Agent, Group
-from canter.data.ragged import arrays_of
+from canter.data.ragged import Array, arrays_of
 from canter.data.trajectory import Trajectory
 from canter.envs.env_batch import EnvBatch
 from canter.envs.global_random import seeded_globals
 from canter.errors import ContractError
 from canter.nets.model import Model
+from canter.score.movement import Movement, Movements
 from canter.score.tally import Tally, with_totals
 from canter.score.trace import Row, rows_of
 from canter.workers.worker import Worker
@@ -39,15 +38,16 @@ class Rules(NamedTuple):
 class Played(NamedTuple):
     """One episode, with each agent's last info and, if it was traced, its steps.
 
-    `start` is a digest of its first observations.
+    `start` has its first observations, and `movement` is that of its continuous actions.
     """
 
     seed: int
-    start: bytes
+    start: list[Array]
     episode: Episode
     has_ended: bool
     infos: dict[Agent, Any]
     rows: list[Row]
+    movement: Movement
 
 
 Cast = tuple[Rules, Sequence[WeightUpdate]]
@@ -69,7 +69,7 @@ def play(worker: Worker, casts: Sequence[Cast], waves: Sequence[Wave]) -> list[l
 def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wave: dict[int, int]) -> Iterator[Played]:
     places, groups = range(len(envs.indices)), [buffers.group for buffers in envs.group_buffers]
     envs.reset({at: (wave.get(at), None) for at in places})
-    starts = {at: _digest(envs, at) for at in wave}
+    starts = {at: _first_observations(envs, at) for at in wave}
     loop = RolloutLoop(envs, rules.spec._replace(entropy=tuple(wave.values())))
     loop.set_weights(updates)
     tracker, waiting, steps = EpisodeTracker(groups, len(places), rules.names), dict(wave), 0
@@ -77,6 +77,7 @@ def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wa
     tallies = [Tally(rules.measures, len(places) * len(group.agents)) for group in groups]
     infos: list[dict[Agent, Any]] = [{} for _ in places]
     rows: list[list[Row]] = [[] for _ in places]
+    movements = Movements(groups[0], len(places))
     while waiting and steps < rules.max_steps:
         if rules.watch:
             rules.watch(envs.envs[0])
@@ -96,10 +97,11 @@ def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wa
                 )
             for env, agent, info in _final_infos(group, trajectory):
                 infos[env] = infos[env] | {agent: with_totals(info, rules.measures)}
+        movements.add(trajectories[0])
         steps += trajectories[0].steps
         for episode in tracker.add(trajectories, places):
             if (env := episode.env) in waiting:
-                yield Played(waiting.pop(env), starts[env], episode, True, infos[env], rows[env])
+                yield Played(waiting.pop(env), starts[env], episode, True, infos[env], rows[env], movements.of(env))
     for episode in tracker.cut(places):
         if (env := episode.env) in waiting:
             latest = {
@@ -108,18 +110,17 @@ def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wa
                 for column, agent in enumerate(buffers.group.agents, env * len(buffers.group.agents))
                 if INFO in buffers.inputs
             }
-            yield Played(waiting[env], starts[env], episode, False, latest | infos[env], rows[env])
+            yield Played(waiting[env], starts[env], episode, False, latest | infos[env], rows[env], movements.of(env))
 
 
-def _digest(envs: EnvBatch, at: int) -> bytes:
-    """Of what the agents that act first in an env observe. The cells of the others are stale."""
-    digest = hashlib.blake2b(digest_size=8)
+def _first_observations(envs: EnvBatch, at: int) -> list[Array]:
+    """Those of the agents that act first in an env. The cells of the others are stale."""
+    arrays = list[Array]()
     for buffers in envs.group_buffers:
         columns = buffers.group.columns(range(at, at + 1))
         for leaf in buffers.group.obs.leaves:
-            for array in arrays_of(leaf.pack(buffers.inputs[leaf.name][columns][buffers.ready()[columns]])):
-                digest.update(pickle.dumps(array) if array.dtype.hasobject else array.tobytes())
-    return digest.digest()
+            arrays += arrays_of(leaf.pack(buffers.inputs[leaf.name][columns][buffers.ready()[columns]]))
+    return arrays
 
 
 def _final_infos(group: Group, trajectory: Trajectory) -> Iterator[tuple[int, Agent, Any]]:

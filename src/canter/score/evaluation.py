@@ -11,6 +11,7 @@ from canter.data.constraints import Constraint
 from canter.data.group import RANDOM_POLICY, Agent
 from canter.data.outcomes import Outcome
 from canter.score.infos import as_number, mean_of_all
+from canter.score.movement import Movement
 from canter.score.rating import Rating
 from canter.score.verdicts import Difference, standard_error
 from canter.store.folder import info_title
@@ -64,6 +65,7 @@ class Evaluation:
             `low` and `high` of its 95% interval, and a `verdict`.
         rating: In a league's own evaluations, the policy's `value` on Elo's scale, and its standard `error`.
         is_unfinished: For each episode, whether it was stopped at `max_steps`.
+        movement: How a single agent's continuous actions changed from step to step, for the finding `chatter`.
     """
 
     episodes: list[Episode]
@@ -75,6 +77,7 @@ class Evaluation:
     versus_baseline: Difference | None = None
     rating: Rating | None = None
     is_unfinished: Sequence[bool] = ()
+    movement: Movement | None = None
 
     def verdicts(self) -> dict[str, str]:
         """In words, how it stands to the baseline and to each constraint."""

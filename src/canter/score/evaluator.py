@@ -15,13 +15,16 @@ from canter.collect.reuse import Reusable
 from canter.collect.rollout_loop import ActorSpec
 from canter.collect.sampler import prepare_for
 from canter.collect.weights import Lineup, PolicySet
+from canter.data.batch import Episode
 from canter.data.group import Group
+from canter.data.ragged import are_close
 from canter.envs.base_action import is_nested, plain_columns
 from canter.envs.global_random import restoring_globals
 from canter.errors import ContractError, UsageError, require_count, whole
 from canter.score.episodes import Played, Rules, play
 from canter.score.evaluation import Evaluation, counted_agents
 from canter.score.infos import KeyWatch, as_number, mean_of_all
+from canter.score.movement import Movement
 from canter.score.players import Players, fitted, seated, stand_in
 from canter.score.trace import Row, trace_file, write_trace
 from canter.score.verdicts import Difference
@@ -182,14 +185,11 @@ class Evaluator:
 
     def _seeds_repeat(self, pool: WorkerPool, cast: _Cast, ours: Sequence[Played], theirs: Sequence[Played]) -> bool:
         """Whether each pair of episodes started alike, and the policy's first wave goes the same way a second time."""
-        if any(one.start != other.start for one, other in zip(ours, theirs, strict=True)):
+        if not all(are_close(one.start, other.start) for one, other in zip(ours, theirs, strict=True)):
             return False
         cast, before = cast._replace(rules=cast.rules._replace(traced=False, watch=None)), ours[: pool.num_envs]
         again = _play_all(pool, [cast], [(0, [one.seed for one in before])])
-        return all(
-            one.episode.length == other.episode.length and one.episode.returns.items() >= other.episode.returns.items()
-            for one, other in zip(before, again, strict=True)
-        )
+        return all(_went_alike(one.episode, other.episode) for one, other in zip(before, again, strict=True))
 
     def _evaluation(self, played: Sequence[Played], opponents: Collection[str]) -> Evaluation:
         run, is_unfinished = self.run, [not one.has_ended for one in played]
@@ -201,9 +201,8 @@ class Evaluator:
             # An episode that never finished is no success.
             pairs = zip(info[run.best_by], is_unfinished, strict=True)
             info[run.best_by] = [float(run.minimize) if is_cut else value for value, is_cut in pairs]
-        return Evaluation(
-            [one.episode for one in played], sum(is_unfinished), info, opponents, is_unfinished=is_unfinished
-        )
+        episodes, movement = [one.episode for one in played], Movement.total([one.movement for one in played])
+        return Evaluation(episodes, sum(is_unfinished), info, opponents, is_unfinished=is_unfinished, movement=movement)
 
     def alone(self, baseline: FixedPlayer) -> Players:
         """Players for which no run is needed: the baseline in every seat."""
@@ -284,6 +283,11 @@ def _play_all(pool: WorkerPool, casts: Sequence[_Cast], turns: Sequence[tuple[in
             for at, played in zip(own[worker], reply, strict=True):
                 by_turn[at] |= {one.seed: one for one in played}
     return [found[seed] for (_, seeds), found in zip(turns, by_turn, strict=True) for seed in seeds]
+
+
+def _went_alike(one: Episode, again: Episode) -> bool:
+    returns = np.array([(one.returns.get(agent, math.nan), value) for agent, value in again.returns.items()]).T
+    return one.length == again.length and are_close(list(returns[:1]), list(returns[1:]))
 
 
 def _with_seats(played: Played, lineup: Lineup, learners: Collection[str]) -> Played:

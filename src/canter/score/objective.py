@@ -57,6 +57,7 @@ class Objective:
     Attributes:
         share: The steps that the run's own evaluations may take, for each step of training.
         least_episodes: The fewest in one of those evaluations.
+        least_midway: The fewest in one before the run's end. Where that many are too dear, the last gets them all.
         most_episodes: The most that are worth playing in one of them.
         may_sample: Whether the run may find that sampled actions do better than the likeliest.
     """
@@ -67,6 +68,9 @@ class Objective:
         self.run, self.sign = run, -1 if run.minimize else 1
         # A run aims at its constraints by its evaluations, and any noise in those must be left as a margin.
         self.share, self.least_episodes, self.most_episodes = (0.07, 3, 500) if run.constraints else (0.05, 5, 50)
+        self.least_midway = self.least_episodes
+        if run.base_policy is not None:  # A correction gains little, and it takes more episodes to show that.
+            self.share, self.least_midway = 0.07, _EPISODES
 
     def can_compare(self, learners: Collection[str], is_multi_agent: bool) -> bool:
         """Whether a higher score means a better policy. It does not where the opponents learn or change."""

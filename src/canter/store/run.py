@@ -62,6 +62,8 @@ class Run:
     """Your own controller, in any form that baseline takes. The policy starts as that, and learns to correct it."""
     correction_scale: Sequence[float] | None = field(default=None, metadata=FIXED)
     """The unit of a continuous correction: one number, or one for each of the action's. By default measured."""
+    start_action: Sequence[float] | None = field(default=None, metadata=FIXED)
+    """The continuous action that a new PPO policy explores around. By default the best constant one, or none: []."""
     demonstrations: str | Any = field(default=None, metadata=APART)
     """What to start from: a log or a folder of logs, a Minari id, a rule or a run. In Python also a `Dataset`."""
     columns: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
@@ -77,7 +79,7 @@ class Run:
     overlap: bool | None = None
     """Collect with weights one round old while the learner updates. By default if off-policy and workers act."""
     pair_episodes: bool | None = None
-    """Have groups of four envs play the same episodes, to cancel luck. By default with base_policy, if seeds allow."""
+    """Have groups of four envs play the same episodes, to cancel luck. By default where the pilot finds much luck."""
     eval_env: EnvLike | None = field(default=None, metadata=APART)
     """The env to evaluate on, if it is not the one trained on."""
     eval_env_kwargs: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
@@ -171,6 +173,9 @@ class Run:
             require_positive("correction_scale", unit)
         if scale is not None and self.base_policy is None:
             raise UsageError("correction_scale is the size of a correction to base_policy, which is not set.")
+        start = None if self.start_action is None else tuple(np.ravel(self.start_action).tolist())
+        for number in start or ():
+            require_between("start_action", number, -math.inf)
         can_stop = self.stop_at is not None or self.patience
         if can_stop and self.eval_every == 0:
             raise UsageError("stop_at and patience go by evaluations, and with eval_every=0 there are none.")
@@ -182,6 +187,7 @@ class Run:
             "eval_every": self.eval_every or (_EVAL_EVERY_TO_STOP if can_stop else self.eval_every),
             "info_keys": tuple(dict.fromkeys([*keys, self.best_by] if self.best_by else keys)),
             "correction_scale": scale,
+            "start_action": start,
             "critic_keys": tuple(self.critic_keys),
             "constraints": tuple(dict.fromkeys(Constraint.parse(text).text for text in texts)),
         }

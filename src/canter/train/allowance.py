@@ -58,6 +58,7 @@ class Allowance:
             is_due = left >= (0 if self.spent else least)
             is_due |= has_unscored_candidate and 2 * least <= _SHARE_FOR_CANDIDATE * clock.steps + max(left, 0)
         else:
+            least = max(least, 0 if run.eval_episodes else self._objective.least_midway * self.episode_steps)
             leaves_last = left + self._objective.share * (total - clock.steps) >= 2 * least
             is_due = left >= least and leaves_last and clock.steps - self.evaluated_at >= total / _MOST_EVALUATIONS
         return Due(self.episodes(), history.longest_to_play) if is_due else None

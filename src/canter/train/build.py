@@ -21,6 +21,7 @@ from canter.learn.interface.offline import OfflineAlgorithm
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.population import Population
 from canter.learn.sources.hindsight import Hindsight
+from canter.nets.actions.distributions import units_around
 from canter.nets.model import Model
 from canter.nets.network import Network
 from canter.nets.readers.features import select
@@ -99,6 +100,7 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
         obs_keys=run.obs_keys or header["settings"]["obs_keys"],
         critic_keys=run.critic_keys or header["settings"]["critic_keys"],
         correction_scale=header["settings"]["correction_scale"],
+        start_action=header["settings"].get("start_action") or (),
         start_from=source.path,
     )
 
@@ -175,7 +177,8 @@ def _stored_scaling(source: Checkpoint | None) -> list[dict[str, Any]]:
 def _model(run: Run, group: Group, scaling: Mapping[str, Any] | None) -> Model:
     assert run.network is not None
     run.algorithm.check(group.action.space, run.network)
-    scaling = scaling or {"normalize": run.normalize is not False, "standardize": _standardizes(run, group)}
+    scaling = dict(scaling or {"normalize": run.normalize is not False, "standardize": _standardizes(run, group)})
+    scaling["action_units"] = scaling.get("action_units") or _action_units(run, group)
     options: dict[str, Any] = {"kind": run.algorithm.policy_kind, "obs_keys": _actor_keys(run, group)}
     options["on_policy"] = isinstance(run.algorithm, OnPolicyAlgorithm)
     if run.base_policy is not None:
@@ -185,6 +188,15 @@ def _model(run: Run, group: Group, scaling: Mapping[str, Any] | None) -> Model:
     model = Model(group.obs.space, group.action.space, run.network, masks=run.masks, **scaling, **options)
     model.features.require_independent_rows()
     return model
+
+
+def _action_units(run: Run, group: Group) -> dict[str, Any] | None:
+    if not run.start_action:
+        return None
+    is_plain = isinstance(run.algorithm, OnPolicyAlgorithm) and run.base_policy is None
+    if not (is_plain and isinstance(group.action.space, spaces.Box)):
+        raise UsageError("start_action needs a Box action and an on-policy algorithm such as PPO, and no base_policy.")
+    return {group.action.leaves[0].name: list(units_around(group.action.space, run.start_action))}
 
 
 def _say_what_is_read(group: Group, model: Model) -> None:

@@ -21,6 +21,7 @@ from canter.train.history import mean
 from canter.train.progress import Progress
 from canter.train.referee import Referee
 from canter.train.runner import Runner
+from canter.train.shortfalls import shortfalls
 
 _LEAST_STEPS_TO_JUDGE, _NEAR_END = 20_000, 0.9
 _FIRST_PROFILE, _MOST_SECONDS_BETWEEN_PROFILES = 4.0, 60.0
@@ -102,6 +103,10 @@ class Diagnosis(Feature):
         if outlook and is_end and (is_judged or outlook.kind == "no_updates"):
             for finding in self.monitor.only_new([outlook]):
                 control.report(finding)
+        if is_end and control.steps >= _LEAST_STEPS_TO_JUDGE:
+            for finding in self.monitor.only_new(list(shortfalls(self._runner, self._referee))):
+                control.report(finding)
+            self._runner.resources.require_open(control.steps)  # The training envs may have made room.
 
     def _never_updated(self) -> Finding | None:
         policies, warmup = self._policies, getattr(self._run.algorithm, "warmup_steps", 0)

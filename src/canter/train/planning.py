@@ -44,9 +44,8 @@ class Planner:
         given = self._given
         if runner.clock.rounds or not runner.policies.are_default:  # There are weights that must not be lost.
             network = without(runner.run, ()).network
-            given = dataclasses.replace(
-                given, network=network, algorithm=given.algorithm or type(runner.run.algorithm)()
-            )
+            algorithm, start = given.algorithm or type(runner.run.algorithm)(), runner.run.start_action
+            given = dataclasses.replace(given, network=network, algorithm=algorithm, start_action=start)
         try:
             plan = self._decided(given, budget, runner.clock.steps)
         except BaseException:  # As after an error in training, the folder can be resumed.

@@ -121,6 +121,8 @@ class Minibatch(_PaddedRows):
     """`[B]`, the index of a discrete action; or `[B, width]`, in units where any bounds are -1 and 1."""
     log_prob: Tensor = None
     entropy: Tensor = None
+    overshoot: Tensor = None
+    """The squared distance by which the mean of a continuous action lies outside its bounds."""
     value: Tensor = None
     heads: dict[str, Callable[..., Any]] = field(default_factory=dict)
     """Each of the actor-critic's `heads`, as a function of any further arguments that its `apply` takes."""
@@ -179,6 +181,7 @@ class OnPolicyAlgorithm(Algorithm):
         outputs = nets.policy(batch.obs, batch.memory_starts)
         log_prob, entropy = outputs.distribution.log_prob(batch.action), outputs.distribution.entropy()
         found = {"value": outputs.value, "heads": outputs.heads, "params": outputs.params}
+        found["overshoot"] = outputs.distribution.overshoot()
         return self.loss(dataclasses.replace(batch, log_prob=log_prob, entropy=entropy, **found))
 
     def read_minibatches(

@@ -49,6 +49,10 @@ class ActionDistribution:
     def entropy(self) -> Tensor:
         return self._head.entropy(jnp, self._out, self._constant)
 
+    def overshoot(self) -> Tensor:
+        """`[B]`, the squared distance by which a Gaussian's mean lies outside the action's bounds."""
+        return self._head.overshoot(jnp, self._out)
+
     def log_probs(self) -> Tensor:
         """`[B, actions]`, of each action of a `Discrete`. Those that are masked have a probability of 0."""
         if not self._head.is_index:

@@ -13,6 +13,7 @@ import numpy as np
 
 from canter.data.layout import Leaf
 from canter.data.ragged import Array
+from canter.errors import UsageError
 from canter.nets.ops import Ops, Tensor
 
 ILLEGAL = -1e9
@@ -20,9 +21,36 @@ ILLEGAL = -1e9
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _WIDEST_REAL_RANGE = 1e9  # Envs write huge numbers to mean "no bound".
+_UNITS_OF_DISTANCE = 3
 
 # A clone must still explore: this much noise is left on a continuous action, and about 2% on each other choice.
 _CLONES_DEVIATION, _CLONES_ENTROPY_BONUS = 0.15, 0.25
+
+
+def has_bounds(space: Any) -> Array:
+    """Whether each number of a `Box` has both."""
+    return space.high.astype(np.float64) / 2 - space.low.astype(np.float64) / 2 < _WIDEST_REAL_RANGE / 2  # type: ignore[no-any-return]
+
+
+def idle_action(space: Any) -> Array:
+    """The action of a `Box` that is nearest to 0."""
+    return np.asarray(np.clip(0.0, space.low.astype(np.float64), space.high.astype(np.float64)))
+
+
+def units_around(space: Any, action: Any) -> tuple[list[float], list[float]]:
+    """The `units` of a policy that starts at an action. They follow its distance from idling, where it has any."""
+    idle, size = idle_action(space).ravel(), math.prod(space.shape)
+    if len(action) not in (1, size):
+        raise UsageError(f"start_action needs one number, or {size} for this action, and has {len(action)}.")
+    centre = np.clip(np.broadcast_to(action, size), space.low.ravel(), space.high.ravel())
+    usual = np.where(has_bounds(space), space.high.astype(np.float64) / 2 - space.low / 2, 1.0).ravel()
+    unit = np.where(centre == idle, usual, _UNITS_OF_DISTANCE * abs(centre - idle))
+    return centre.tolist(), np.where(has_bounds(space).ravel(), np.minimum(unit, usual), unit).tolist()
+
+
+def first_deviation(width: int) -> float:
+    """One or two numbers must swing fully to explore. With more, that much noise in each drowns what any one does."""
+    return min(max(math.sqrt(2 / max(width, 1)), 0.4), 1.0)
 
 
 class Distribution(ABC):
@@ -82,6 +110,10 @@ class Stochastic(Distribution):
     @abstractmethod
     def entropy(self, xp: Any, out: Tensor, constant: Tensor) -> Tensor:
         """`[...]`, summed likewise."""
+
+    def overshoot(self, xp: Any, out: Tensor) -> Tensor:
+        """`[...]`: the squared distance by which the likeliest sample lies outside the action's bounds."""
+        return xp.zeros(out.shape[:-1])
 
     def imitation_loss(self, ops: Ops, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
         return -self.log_prob(ops.xp, out, constant, sample) - _CLONES_ENTROPY_BONUS * self.entropy(
@@ -181,7 +213,7 @@ class Continuous(Distribution):
         self.noises = 2 * self.width
         self._low, self._high = leaf.space.low.reshape(1, -1), leaf.space.high.reshape(1, -1)
         low, high = self._low.astype(np.float64), self._high.astype(np.float64)
-        self.bounded, start = high / 2 - low / 2 < _WIDEST_REAL_RANGE / 2, np.clip(0.0, low, high)
+        self.bounded, start = has_bounds(leaf.space).reshape(1, -1), idle_action(leaf.space).reshape(1, -1)
         low, high = np.where(self.bounded, low, start), np.where(self.bounded, high, start)
         units = units or ((high + low) / 2, np.where(self.bounded, (high - low) / 2, 1.0))
         precision = np.float32 if np.can_cast(leaf.dtype, np.float32) else np.float64
@@ -229,8 +261,7 @@ class Gaussian(Continuous, Stochastic):
     def __init__(self, leaf: Leaf, units: Any = None) -> None:
         super().__init__(leaf, units)
         self.outputs = self.width
-        # One or two numbers must swing fully to explore. With more, that much noise in each drowns what any one does.
-        deviation = min(max(math.sqrt(2 / max(self.width, 1)), 0.4), 1.0)
+        deviation = first_deviation(self.width)
         self.constant = (f"actor/log_std/{leaf.name}", np.full(self.width, math.log(deviation), np.float32))
 
     def sample(self, out: Array, constant: Array, noise: Array, xp: Any = np) -> Array:
@@ -241,6 +272,11 @@ class Gaussian(Continuous, Stochastic):
 
     def entropy(self, xp: Any, out: Tensor, constant: Tensor) -> Tensor:
         return xp.broadcast_to(constant + 0.5 + HALF_LOG_TWO_PI, out.shape).sum(-1)
+
+    def overshoot(self, xp: Any, out: Tensor) -> Tensor:
+        with np.errstate(over="ignore"):  # A huge bound becomes an infinite one.
+            low, high = (self.sample_of(bound)[0].astype(np.float32) for bound in (self._low, self._high))
+        return ((out - xp.clip(out, low, high)) ** 2).sum(-1)
 
     def _mode_and_log_std(self, xp: Any, out: Tensor, constant: Tensor) -> tuple[Tensor, Tensor]:
         return out, constant

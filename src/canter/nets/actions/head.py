@@ -121,6 +121,9 @@ class Head:
     def entropy(self, xp: Any, out: Tensor, constant: Tensor) -> Tensor:
         return sum(p.distribution.entropy(xp, out[..., p.out], constant[..., p.constant]) for p in self._parts)
 
+    def overshoot(self, xp: Any, out: Tensor) -> Tensor:
+        return sum(p.distribution.overshoot(xp, out[..., p.out]) for p in self._parts)
+
 
 def _slices(widths: Iterable[int]) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(widths, initial=0))))
