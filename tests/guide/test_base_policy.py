@@ -128,7 +128,7 @@ def test_a_rule_that_cannot_be_beaten_is_what_the_user_gets(tmp_path):
         summary = trainer.train(8192)
         assert trainer.evaluate(5).mean < -0.01
     assert (summary.best_steps, summary.outlook.kind) == (0, "rule_is_best")
-    assert summary.choices["correction_scale"].value == pytest.approx([0.3 * 10 / 3**0.5], rel=0.1)
+    assert summary.choices["correction_scale"].value == pytest.approx([10 / 3**0.5], rel=0.1)
     with canter.load(tmp_path, Valve, base_policy=perfect, workers=0) as trainer:
         assert trainer.train(1024).best_steps == 0
         assert list(trainer.settings.correction_scale) == summary.choices["correction_scale"].value
@@ -194,7 +194,7 @@ def test_the_command_takes_it_with_seeds_constraints_a_trace_and_export(tmp_path
     result = _run("train", words)[1]
     assert "The best policy is base_policy itself" in capsys.readouterr().out
     assert [run["versus_baseline"]["mean"] for run in result["runs"]] == [0, 0]
-    assert result["runs"][0]["choices"]["correction_scale"]["value"][0] < 2
+    assert result["runs"][0]["choices"]["correction_scale"]["value"] == pytest.approx([10 / 3**0.5], rel=0.1)
     trace, other = str(tmp_path / "trace.csv"), ["--baseline", f"{__file__}:biased"]
     scored = _run("eval", [result["best"], "--env", env, *rule, *other, "--trace", trace])[1]
     assert scored["versus_baseline"]["mean"] == pytest.approx(30)

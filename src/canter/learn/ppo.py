@@ -34,7 +34,7 @@ class PPO(OnPolicyAlgorithm):
     value_coef: float = 0.5
     """The weight of the critic's squared error."""
     bounds_coef: float | None = None
-    """The weight of a penalty on a mean action outside its bounds. By default none, unless episodes are paired."""
+    """The weight of a penalty on a mean action that nears a bound. By default none, unless episodes are paired."""
     target_kl: float | None = None
     """A round's learning stops once a minibatch's KL divergence passes 1.5 times this. A default rate may set it."""
     anneal: bool | None = None
@@ -116,25 +116,24 @@ class PPO(OnPolicyAlgorithm):
             choices["minibatch_size"] = Choice(128, "few or discrete actions learn sooner from small steps")
             choices["gae_lambda"] = Choice(0.98, "few or discrete actions can be judged by long sums of rewards")
             choices["entropy_coef"] = Choice([(0, 0.01), (0.8, 0)], "it explores at first, and settles before the end")
+        if facts.is_paired and 0 < facts.continuous_actions <= 2:
+            choices |= _for_luck()
         if facts.is_slow and facts.effects:  # The trials are made only where most steps say something.
             few = "the env is slow, so the few steps that there are must each teach more"
-            rate = 2e-3 if facts.continuous_actions else 3e-3
+            rate = 1e-3 if facts.continuous_actions else 3e-3
             choices |= {"minibatch_size": Choice(64, few), "gae_lambda": Choice(0.7, few)}
         is_falling = self.anneal is None
         choices["learning_rate"] = self.falling_rate(rate) if is_falling else Choice(rate, "it suits these actions")
-        if facts.is_paired and facts.continuous_actions:
-            choices |= _for_luck(facts)
         return choices | (_for_game(facts) if facts.game else {})
 
 
-def _for_luck(facts: Facts) -> dict[str, Choice]:
-    """Where actions are a small part of the reward, a policy is easily stuck: at a bound, or with no noise left."""
-    choices = {"bounds_coef": Choice(0.1, "past a bound, every sample gives the same action and nothing is learnt")}
-    if facts.continuous_actions <= 2:
-        choices["entropy_coef"] = Choice(0.03, "paired envs learn only from how their actions differ")
-    if facts.continuous_actions <= 2 and not facts.is_slow:
-        choices["gae_lambda"] = Choice(0.95, "long sums of rewards are noisy")
-    return choices
+def _for_luck() -> dict[str, Choice]:
+    """Where one or two numbers are a small part of the reward, a policy gets stuck at a bound or with no noise left."""
+    return {
+        "bounds_coef": Choice(0.1, "past a bound, every sample gives the same action and nothing is learnt"),
+        "entropy_coef": Choice(0.03, "paired envs learn only from how their actions differ"),
+        "gae_lambda": Choice(0.95, "long sums of rewards are noisy"),
+    }
 
 
 def _for_game(facts: Facts) -> dict[str, Choice]:

@@ -70,6 +70,8 @@ class Questions(NamedTuple):
         def is_unset(*names: str) -> bool:
             return algorithm is None or any(getattr(algorithm, name, 0) is None for name in names)
 
+        # A user who needs the env's exact steps rules a pilot out by setting gamma and frames.
+        allows_pilot = run.base_policy is not None or is_unset("gamma") or memory.is_unset(network)
         return cls(
             episodes=is_unset("gamma", "n_steps"),
             pace=bool(budget.seconds) and (facts.fixed_num_envs is None or is_unset("rollout_steps", "warmup_steps")),
@@ -77,10 +79,7 @@ class Questions(NamedTuple):
             pointer=sets.candidate(run, group) is not None,
             game=games.is_undecided(run, facts.groups),
             correction=correction.is_unset(run, group),
-            # A user who has set every hyperparameter gets just the algorithm that those describe.
-            trials=(start.may_pair(run) or start.may_start(run, group))
-            and not group.multi_agent
-            and (run.base_policy is not None or is_unset("gamma", "learning_rate", "rollout_steps", "entropy_coef")),
+            trials=(start.may_pair(run) or start.may_start(run, group)) and not group.multi_agent and allows_pilot,
         )
 
 

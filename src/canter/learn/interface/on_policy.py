@@ -122,7 +122,7 @@ class Minibatch(_PaddedRows):
     log_prob: Tensor = None
     entropy: Tensor = None
     overshoot: Tensor = None
-    """The squared distance by which the mean of a continuous action lies outside its bounds."""
+    """The squared distance by which the mean of a continuous action is more than halfway to a bound."""
     value: Tensor = None
     heads: dict[str, Callable[..., Any]] = field(default_factory=dict)
     """Each of the actor-critic's `heads`, as a function of any further arguments that its `apply` takes."""

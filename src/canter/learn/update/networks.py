@@ -50,7 +50,7 @@ class ActionDistribution:
         return self._head.entropy(jnp, self._out, self._constant)
 
     def overshoot(self) -> Tensor:
-        """`[B]`, the squared distance by which a Gaussian's mean lies outside the action's bounds."""
+        """`[B]`, the squared distance by which a Gaussian's mean is more than halfway to a bound."""
         return self._head.overshoot(jnp, self._out)
 
     def log_probs(self) -> Tensor:

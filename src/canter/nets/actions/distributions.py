@@ -42,7 +42,9 @@ def units_around(space: Any, action: Any) -> tuple[list[float], list[float]]:
     idle, size = idle_action(space).ravel(), math.prod(space.shape)
     if len(action) not in (1, size):
         raise UsageError(f"start_action needs one number, or {size} for this action, and has {len(action)}.")
-    centre = np.clip(np.broadcast_to(action, size), space.low.ravel(), space.high.ravel())
+    centre = np.broadcast_to(np.asarray(action, np.float64), size)
+    if not np.allclose(centre, np.clip(centre, space.low.ravel(), space.high.ravel())):
+        raise UsageError(f"start_action is {list(action)}, which is outside the action space, {space}.")
     usual = np.where(has_bounds(space), space.high.astype(np.float64) / 2 - space.low / 2, 1.0).ravel()
     unit = np.where(centre == idle, usual, _UNITS_OF_DISTANCE * abs(centre - idle))
     return centre.tolist(), np.where(has_bounds(space).ravel(), np.minimum(unit, usual), unit).tolist()
@@ -112,7 +114,7 @@ class Stochastic(Distribution):
         """`[...]`, summed likewise."""
 
     def overshoot(self, xp: Any, out: Tensor) -> Tensor:
-        """`[...]`: the squared distance by which the likeliest sample lies outside the action's bounds."""
+        """`[...]`: the squared distance by which the likeliest sample is more than halfway from 0 to a bound."""
         return xp.zeros(out.shape[:-1])
 
     def imitation_loss(self, ops: Ops, out: Tensor, constant: Tensor, sample: Tensor) -> Tensor:
@@ -276,7 +278,7 @@ class Gaussian(Continuous, Stochastic):
     def overshoot(self, xp: Any, out: Tensor) -> Tensor:
         with np.errstate(over="ignore"):  # A huge bound becomes an infinite one.
             low, high = (self.sample_of(bound)[0].astype(np.float32) for bound in (self._low, self._high))
-        return ((out - xp.clip(out, low, high)) ** 2).sum(-1)
+        return ((out - xp.clip(out, low / 2, high / 2)) ** 2).sum(-1)
 
     def _mode_and_log_std(self, xp: Any, out: Tensor, constant: Tensor) -> tuple[Tensor, Tensor]:
         return out, constant
