@@ -70,8 +70,9 @@ class Questions(NamedTuple):
         def is_unset(*names: str) -> bool:
             return algorithm is None or any(getattr(algorithm, name, 0) is None for name in names)
 
-        # A user who needs the env's exact steps rules a pilot out by setting gamma and frames.
-        allows_pilot = run.base_policy is not None or is_unset("gamma") or memory.is_unset(network)
+        # With gamma set, trials alone are worth a pilot only for continuous actions, and frames then rules it out.
+        is_worth_it = memory.is_unset(network) and not group.has_choices
+        allows_pilot = run.base_policy is not None or is_unset("gamma") or is_worth_it
         return cls(
             episodes=is_unset("gamma", "n_steps"),
             pace=bool(budget.seconds) and (facts.fixed_num_envs is None or is_unset("rollout_steps", "warmup_steps")),

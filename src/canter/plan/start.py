@@ -26,7 +26,7 @@ def may_start(run: Run, group: Group) -> bool:
 
 
 def choices(run: Run, group: Group, probed: Probed) -> Iterator[tuple[str, Choice]]:
-    """It gives none for a setting that stays off."""
+    """It gives none for a setting that stays off, unless a base policy would lead one to expect it."""
     if may_start(run, group) and probed.constant and probed.constant.is_start:
         action = [float(f"{number:.6g}") for number in probed.constant.action.ravel()]
         reason = "that constant action clearly beats random play, and is a small part of the range"
@@ -36,3 +36,5 @@ def choices(run: Run, group: Group, probed: Probed) -> Iterator[tuple[str, Choic
             "pair_episodes",
             Choice(True, "a seed repeats an episode, so envs can share their luck and it cancels out"),
         )
+    elif may_pair(run) and run.base_policy is not None:
+        yield "pair_episodes", Choice(False, "the pilot has not shown that a seed decides an episode")
