@@ -111,6 +111,16 @@ def test_the_horizon_follows_the_episodes_and_where_their_rewards_fall(episodes,
     assert make_plan(run, facts, Budget(100_000)).run.algorithm.gamma == gamma
 
 
+@pytest.mark.parametrize(("her", "length", "gamma"), [(4, 20, 0.95), (4, 3, 0.9), (4, 500, 0.99), (0, 20, 0.99)])
+def test_hindsight_looks_no_further_than_an_episode(her, length, gamma):
+    run = canter.Run(env="CartPole-v1", workers=0)
+    with canter.Trainer(run) as trainer:
+        facts = trainer._resources.envs.facts(run)
+    facts = dataclasses.replace(facts, episodes=Episodes(length, "truncated", 0.0, False))
+    run = dataclasses.replace(run, algorithm=canter.DQN(her=her))
+    assert make_plan(run, facts, Budget(100_000)).run.algorithm.gamma == gamma
+
+
 def test_a_default_rate_falls_over_the_budget_and_a_run_that_goes_past_it_still_learns():
     moves = []
 

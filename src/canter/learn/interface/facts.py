@@ -105,7 +105,7 @@ def _by_length(episodes: Episodes | None, longest: int) -> tuple[float, str]:
         return horizon, f"{lasting} and most steps are rewarded"
     if not episodes.rewarded and episodes.returns_differ and length > _USUAL_HORIZON:
         return min(length, _LONGEST_HORIZON), f"{lasting} and only the last step is rewarded"
-    return min(max(length, _SHORTEST_HORIZON), _USUAL_HORIZON), f"{lasting} and the reward seldom changes"
+    return _USUAL_HORIZON, f"{lasting} and the reward seldom changes"
 
 
 def _by_effects(effects: Effects, episodes: Episodes | None, longest: int, usual: float) -> tuple[float, str] | None:

@@ -114,13 +114,17 @@ class OffPolicyAlgorithm(Algorithm):
 
     def defaults(self, facts: Facts) -> dict[str, Choice]:
         warm_up = min(max((facts.steps or 0) // 20, 1_000), 10_000)
+        # Q-learning's errors add up over the horizon, so it looks less far ahead than a policy gradient may.
+        gamma = facts.gamma(longest_horizon=100)
+        if self.her and facts.episodes and (horizon := max(facts.episodes.length, 10)) < 1 / (1 - gamma.value):
+            reason = f"a relabelled goal is reached within its episode, so it looks {horizon:.0f} steps ahead"
+            gamma = Choice(round(1 - 1 / horizon, 4), reason)
         return super().defaults(facts) | {
             "rollout_steps": Choice(64, "the usual round for this algorithm"),
             "warmup_steps": Choice(
                 warm_up, "after a short warm-up, a policy often settles on the first thing it finds"
             ),
-            # Q-learning's errors add up over the horizon, so it looks less far ahead than a policy gradient may.
-            "gamma": facts.gamma(longest_horizon=100),
+            "gamma": gamma,
         }
 
     def check(self, action_space: Space, network: Network) -> None:
