@@ -25,6 +25,8 @@ SUITE = {
     "motor": (12, -11.74),
     "greenhouse": (1, -23.9),
 }
+# These were picked beforehand, and had no part in any default. `floor` gives their second numbers.
+HELD_OUT = {"reactor": (20, -23.54), "insulin": (8, 160.9), "highway": (30, 20.73)}
 FIRST_SEED, SECONDS = 10_000, 60
 
 
@@ -48,19 +50,34 @@ def follow(rule, obs, playing):
     return playing(obs, None), playing
 
 
+def floor(env, episodes):
+    """The mean return of random play or, if that is better, of the best of some constant actions."""
+    (space := env.action_space).seed(0)
+    is_discrete, shares = hasattr(space, "n"), (0, 1 / 8192, 1 / 2048, 1 / 512, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
+    actions = range(space.n) if is_discrete else [space.low + share * (space.high - space.low) for share in shares]
+    acts = [lambda obs, state, action=action: (action, None) for action in actions]
+    return max(mean_return(env, act, episodes) for act in [*acts, lambda obs, state: (space.sample(), None)])
+
+
 def score(name, corrects):
-    module, (episodes, floor) = importlib.import_module(f"benchmarks.applied.{name}"), SUITE[name]
+    """`better` and `worse` are 1 if that is canter's verdict against the rule, on 50 further episodes."""
+    module, (episodes, zero) = importlib.import_module(f"benchmarks.applied.{name}"), (SUITE | HELD_OUT)[name]
+    make_test = getattr(module, "make_test", module.make)
     with canter.Trainer(module.make, seed=seed(), base_policy=module.rule if corrects else None) as trainer:
         summary, policy = trainer.train(time=SECONDS), trainer.best_policy
-    env = getattr(module, "make_test", module.make)()
+        figures = {"steps": summary.steps, "best at": summary.best_steps}
+        # There is nothing to compare if the best policy is the rule itself, or if every episode is the same.
+        if corrects and (summary.best_steps or trainer.settings.is_trimmed) and episodes > 1:
+            verdict = trainer.evaluate(best=True, env=make_test).versus_baseline.verdict
+            figures |= {word: float(verdict == word) for word in ("better", "worse")}
+    env = make_test()
     ours, theirs = (mean_return(env, act, episodes) for act in (policy.act, partial(follow, module.rule)))
-    figures = {"return": ours, "rule": theirs, "steps": summary.steps, "best at": summary.best_steps}
-    return {"value": (ours - floor) / (theirs - floor), **figures}
+    return {"value": (ours - zero) / (theirs - zero), "return": ours, "rule": theirs, **figures}
 
 
 WORKLOADS = {
-    f"applied-{name}": Workload(
+    f"{'applied' if name in SUITE else 'unseen-applied'}-{name}": Workload(
         "score", {"canter": partial(score, name, False), "base_policy": partial(score, name, True)}, seeds=3
     )
-    for name in SUITE
+    for name in SUITE | HELD_OUT
 }

@@ -153,7 +153,9 @@ def introduce(checkpoint: Checkpoint, which: str) -> None:
         rated = "" if rating is None else f" It is rated {rating:,.0f}, where random play is 0."
         samples = "" if header["deterministic"] else f" It samples its actions: {cause}."
         is_rule = has_base_policy(checkpoint) and not (checkpoint.steps or header["start_from"])
-        what = "base_policy itself, with no correction" if is_rule else f"that of step {checkpoint.steps:,}"
+        is_trimmed = header["settings"].get("base_gain") or header["settings"].get("base_offset")
+        rule = "base_policy with base_gain and base_offset" if is_trimmed else "base_policy itself"
+        what = f"{rule}, with no correction" if is_rule else f"that of step {checkpoint.steps:,}"
         print(f"The {which} policy is {what}.{rated}{samples}")
 
 

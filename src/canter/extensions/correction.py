@@ -9,7 +9,7 @@ from canter.train.runner import Runner
 
 
 class Correction(Feature):
-    """A new policy acts exactly as the rule does, so the weights of step 0 stand for the rule."""
+    """A new policy acts exactly as the rule does, with any gain and offset. So the weights of step 0 stand for that."""
 
     name = "correction"
 
@@ -27,14 +27,16 @@ class Correction(Feature):
     def finish(self, control: Control, error: BaseException | None) -> None:
         if error is not None or self._run.start_from or not (best := self._best.chosen) or best.steps:
             return
-        message, advice = "The run was too short to compare a correction with base_policy.", "Train for longer."
+        rule = "base_policy with its gain and offset" if self._run.is_trimmed else "base_policy"
+        message, advice = f"The run was too short to compare a correction with {rule}.", "Train for longer."
         if best.score and self._last:
             key = self._run.best_by
             ours, theirs = self._last.scores(key), best.score.evaluation.scores(key)
             count = min(len(ours), len(theirs))
             message = (
-                f"No correction was shown to be better than base_policy. Over the same {count} episodes, the last one "
+                f"No correction was shown to be better than {rule}. Over the same {count} episodes, the last one "
                 f"scored {sum(ours[:count]) / count:.5g} and the rule {sum(theirs[:count]) / count:.5g}."
             )
             advice = ""
-        control.conclude(Finding("rule_is_best", f"{message} So the best policy is the rule itself.", advice))
+        best_is = "the rule with base_gain and base_offset" if self._run.is_trimmed else "the rule itself"
+        control.conclude(Finding("rule_is_best", f"{message} So the best policy is {best_is}.", advice))

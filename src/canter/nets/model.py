@@ -12,7 +12,7 @@ from canter.data.layout import Layout, Space
 from canter.data.spaces import first_difference, plain_key, same_form, to_json
 from canter.errors import UsageError
 from canter.machine import require_memory
-from canter.nets.actions.correction import correction_for
+from canter.nets.actions.correction import Trim, correction_for
 from canter.nets.actions.head import Head, Kind
 from canter.nets.frames import Frames
 from canter.nets.layers import LSTM, MLP
@@ -42,6 +42,7 @@ class Model:
         on_policy: Whether it is an on-policy algorithm's.
         action_units: For some leaves of the action, by name, the `units` of `Continuous`.
         correction: If it corrects the base action in its observation, the scale of a continuous correction.
+        trim: The gains and the offsets of that base action, if it has any.
     """
 
     def __init__(
@@ -58,12 +59,14 @@ class Model:
         on_policy: bool = True,
         action_units: Mapping[str, Any] | None = None,
         correction: Sequence[float] | None = None,
+        trim: Sequence[Sequence[float]] = (),
     ) -> None:
         self.observation_space = observation_space
         self.network = network = network.settled()
         self.options: dict[str, Any] = {"kind": kind, "normalize": normalize, "obs_keys": obs_keys, "masks": masks}
         self.options |= {"standardize": standardize, "on_policy": on_policy, "action_units": action_units}
         self.options |= {} if correction is None else {"correction": list(correction)}
+        self.options |= {"trim": list(map(list, trim))} if trim else {}
         self.normalize, self._standardize = normalize, standardize
         self.action = Layout(action_space, "action")
         keys = list(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else []
@@ -74,7 +77,7 @@ class Model:
         self.obs = Layout(select(observation_space, obs_keys), "obs")
         self.frames = Frames(self.obs, network.frames or 1)
         self.features = self.new_features("encoder")
-        self.correction = None if correction is None else correction_for(self.action, kind, correction)
+        self.correction = None if correction is None else correction_for(self.action, kind, correction, Trim(*trim))
         self.head = self.correction.head if self.correction else Head(self.action, kind, action_units or {})
         if network.pointer is not None and not isinstance(action_space, spaces.Discrete):
             raise UsageError(f"pointer needs a Discrete action, and this env's are {action_space}.")

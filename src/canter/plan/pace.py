@@ -14,7 +14,8 @@ from canter.plan.pilot import EnvFacts
 
 # About what an off-policy update costs for each step. Beside a slower env, its thrift with steps comes cheap.
 _SLOW_STEP = 7e-4
-_MILLISECOND, _MOST_NUMBERS = 1e-3, 1024
+_IDLE_LEARNER = 5e-4  # Beside a slower step, even PPO's smallest minibatches take little of the time.
+_MOST_NUMBERS = 1024
 _LEAST_ROUNDS, _LEAST_ROLLOUT, _USEFUL_ROLLOUT, _EPISODES_FOR_EACH_ENV = 50, 4, 16, 4
 _SHARE_TO_WARM_UP, _LEAST_WARM_UP = 0.1, 16
 
@@ -28,7 +29,7 @@ class Pace:
 
     @property
     def is_slow(self) -> bool:
-        return self._step_seconds >= _MILLISECOND
+        return self._step_seconds >= _IDLE_LEARNER
 
     def steps(self, num_envs: int) -> int:
         """The most that the budget can hold."""

@@ -12,13 +12,14 @@ import numpy as np
 from canter.data.group import Group
 from canter.datasets.steps import Steps, joined
 from canter.learn.interface.facts import Episodes
-from canter.plan import correction, games, memory, sets, start
+from canter.plan import correction, games, memory, sets, start, trim
 from canter.plan.flight import Flight, Orders, fly
 from canter.plan.probe import Brief, Probed, probe
 from canter.store.run import Purpose, Run
 from canter.workers.pool import WorkerPool
 
 _SHARE_OF_STEPS, _SHARE_OF_TIME, _SHARE_FOR_TRIALS, _LEAST_REWARDED = 0.05, 0.1, 0.05, 0.1
+_SHARE_FOR_TRIM = 0.1
 _USUAL_STEPS, _MOST_STEPS, _LEAST_IN_GAME = 2048, 16_384, 4096
 _MOST_FLIGHTS, _EPISODES, _GAMES = 4, 8, 48
 
@@ -48,6 +49,7 @@ class EnvFacts:
     """The field of which the action picks one item."""
     game: games.Game | None = None
     probed: Probed = dataclasses.field(default_factory=Probed)
+    trimming: trim.Trimming | None = None
     steps: Steps | None = None
     """The pilot's first steps, for a replay buffer."""
 
@@ -73,6 +75,7 @@ class Questions(NamedTuple):
         # With gamma set, trials alone are worth a pilot only for continuous actions, and frames then rules it out.
         is_worth_it = memory.is_unset(network) and not group.has_choices
         allows_pilot = run.base_policy is not None or is_unset("gamma") or is_worth_it
+        has_trials = start.may_pair(run) or start.may_start(run, group) or trim.may_search(run, group)
         return cls(
             episodes=is_unset("gamma", "n_steps"),
             pace=bool(budget.seconds) and (facts.fixed_num_envs is None or is_unset("rollout_steps", "warmup_steps")),
@@ -80,7 +83,7 @@ class Questions(NamedTuple):
             pointer=sets.candidate(run, group) is not None,
             game=games.is_undecided(run, facts.groups),
             correction=correction.is_unset(run, group),
-            trials=(start.may_pair(run) or start.may_start(run, group)) and not group.multi_agent and allows_pilot,
+            trials=has_trials and not group.multi_agent and allows_pilot,
         )
 
 
@@ -116,7 +119,13 @@ def pilot(pool: WorkerPool, run: Run, facts: EnvFacts, budget: Budget, first_see
     if group.multi_agent or pool.is_batched or not (has_signal and (questions.trials or questions.episodes)):
         return facts
     brief = _brief(run, facts, budget, (seeds[0], first_seeds[0]))
-    return dataclasses.replace(facts, probed=pool.ask({0: (probe, brief)})[0])
+    facts = dataclasses.replace(facts, probed=pool.ask({0: (probe, brief)})[0])
+    if not (trim.may_search(run, group) and facts.probed.seeds_decide and facts.episodes):
+        return facts
+    steps, seconds = (_SHARE_FOR_TRIM * (limit or math.inf) for limit in budget)
+    search = trim.Search(pool, [one.seeds[-1] for one in orders], facts.episodes.length, steps, seconds)
+    scale = np.broadcast_to(np.asarray(brief.correction, float), math.prod(group.action.space.shape or ()))
+    return dataclasses.replace(facts, trimming=search.best(scale, seeds[1] // 2, facts.step_seconds or 0.0))
 
 
 def _brief(run: Run, facts: EnvFacts, budget: Budget, seeds: tuple[int, int]) -> Brief:
@@ -132,7 +141,7 @@ def _brief(run: Run, facts: EnvFacts, budget: Budget, seeds: tuple[int, int]) ->
         has_rule=run.base_policy is not None,
         correction=None if scale is None or group.has_choices else np.array(scale),
         may_start=start.may_start(run, group),
-        may_pair=start.may_pair(run),
+        may_pair=start.may_pair(run) or trim.may_search(run, group),
         indexed=next((one.name for one in group.obs.leaves if pointer and one.field_name == pointer), None),
     )
 

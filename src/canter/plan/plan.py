@@ -21,10 +21,10 @@ from canter.plan.pace import Pace
 from canter.plan.pilot import Budget, EnvFacts
 from canter.plan.probe import Probed
 from canter.store.checkpoint import to_plain
-from canter.store.run import Run
+from canter.store.run import STARTS, Run
 
 _BOARD_FILTER = 7
-_OFF: dict[str, Any] = {"pair_episodes": False, "start_action": ()}
+_OFF: dict[str, Any] = {"pair_episodes": False, **dict.fromkeys(STARTS, ())}
 _WITHOUT_PACE = Choice("ppo", "it learns the most in a second, unless the env is slow")
 
 
@@ -58,6 +58,7 @@ def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
     of_run = _game_choices(run, facts, algorithm)
     if correction.is_unset(run, facts.groups[0]):
         of_run["correction_scale"] = correction.scale(facts.groups[0], facts.steps)
+    of_run |= facts.trimming.choices() if facts.trimming else {}
     decided = dataclasses.replace(run, algorithm=algorithm, num_envs=num_envs)
     of_run |= dict(start.choices(decided, facts.groups[0], facts.probed))
     off = {name: value for name, value in _OFF.items() if getattr(run, name) is None}

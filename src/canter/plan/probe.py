@@ -32,7 +32,7 @@ class Brief(NamedTuple):
         has_rule: Whether there is a base policy.
         correction: The scale of a continuous correction to that.
         may_start: Whether the policy will start at the best constant action, if that is clearly good.
-        may_pair: Whether episodes will be paired, if that is found to be sound and useful.
+        may_pair: Whether training or a search will pair episodes, if that is found to be sound and useful.
         indexed: The name of the set that the action indexes.
     """
 

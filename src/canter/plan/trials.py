@@ -15,6 +15,7 @@ from canter.data.ragged import Array, are_close, arrays_of
 from canter.data.trajectory import Trajectory, join_steps
 from canter.envs.base_action import base_action
 from canter.envs.env_batch import EnvBatch
+from canter.nets.actions.correction import Trim
 
 _MOST_BYTES = 8192
 
@@ -75,6 +76,18 @@ class Around:
             return np.asarray(action if space.dtype.kind == "f" else action.round(), space.dtype)
 
         return act
+
+
+@dataclass(frozen=True)
+class Trimmed:
+    """The base policy's action with a gain and an offset."""
+
+    space: Any
+    trim: Trim
+
+    def __call__(self, entropy: int) -> Acting:
+        corrected = self.trim.bind(self.space)
+        return lambda obs: corrected(base_action(obs), np.float32(0))
 
 
 class Trials:

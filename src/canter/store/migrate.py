@@ -120,7 +120,8 @@ def _record_from_5(record: Header) -> None:
     if "game" in choices:
         choices["game"]["value"] = {"open": "perfect", "hidden": "imperfect"}[choices["game"]["value"]]
     settings["game"] = choices["game"]["value"] if "game" in choices else None
-    settings |= {"bypass_checks": True, "correction_scale": None, "pair_episodes": False, "start_action": []}
+    settings |= {"bypass_checks": True, "correction_scale": None, "pair_episodes": False}
+    settings |= {"start_action": [], "base_gain": [], "base_offset": []}
     settings["negamax"] = "negamax" in choices if settings["game"] else None
     unset = {"network" if name == "layers" else name for name in record.pop("open") if name != "game"}
     record["unset"] = sorted(unset | choices.keys())

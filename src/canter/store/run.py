@@ -27,6 +27,9 @@ FIXED = {"fixed": True}
 APART = {"apart": True}
 """Marks a field that is not among the header's plain `settings`: it has an entry of its own, or is not stored."""
 
+STARTS = ("start_action", "base_gain", "base_offset")
+"""The settings that say how a new policy acts. Each is some numbers, and is empty if it is off."""
+
 _EVAL_EVERY_TO_STOP, _EVAL_EPISODES, _EPISODES_TO_JUDGE, _GAMES = 20_000, 10, 50, 200
 
 
@@ -62,6 +65,10 @@ class Run:
     """Your own controller, in any form that baseline takes. The policy starts as that, and learns to correct it."""
     correction_scale: Sequence[float] | None = field(default=None, metadata=FIXED)
     """The unit of a continuous correction: one number, or one for each of the action's. By default measured."""
+    base_gain: Sequence[float] | None = field(default=None, metadata=FIXED)
+    """What base_policy's continuous action is multiplied by. By default what a search finds best, or none: []."""
+    base_offset: Sequence[float] | None = field(default=None, metadata=FIXED)
+    """What is then added to it. canter searches for the two only if neither is set."""
     start_action: Sequence[float] | None = field(default=None, metadata=FIXED)
     """The continuous action that a new PPO policy explores around. By default the best constant one, or none: []."""
     demonstrations: str | Any = field(default=None, metadata=APART)
@@ -173,9 +180,13 @@ class Run:
             require_positive("correction_scale", unit)
         if scale is not None and self.base_policy is None:
             raise UsageError("correction_scale is the size of a correction to base_policy, which is not set.")
-        start = None if self.start_action is None else tuple(np.ravel(self.start_action).tolist())
-        for number in start or ():
-            require_between("start_action", number, -math.inf)
+        given = {name: getattr(self, name) for name in STARTS if getattr(self, name) is not None}
+        starts = {name: tuple(np.ravel(numbers).tolist()) for name, numbers in given.items()}
+        for name, numbers in starts.items():
+            for number in numbers:
+                require_between(name, number, -math.inf)
+        if (starts.get("base_gain") or starts.get("base_offset")) and self.base_policy is None:
+            raise UsageError("base_gain and base_offset change the action of base_policy, which is not set.")
         can_stop = self.stop_at is not None or self.patience
         if can_stop and self.eval_every == 0:
             raise UsageError("stop_at and patience go by evaluations, and with eval_every=0 there are none.")
@@ -187,12 +198,17 @@ class Run:
             "eval_every": self.eval_every or (_EVAL_EVERY_TO_STOP if can_stop else self.eval_every),
             "info_keys": tuple(dict.fromkeys([*keys, self.best_by] if self.best_by else keys)),
             "correction_scale": scale,
-            "start_action": start,
+            **starts,
             "critic_keys": tuple(self.critic_keys),
             "constraints": tuple(dict.fromkeys(Constraint.parse(text).text for text in texts)),
         }
         for name, value in tidied.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def is_trimmed(self) -> bool:
+        """Whether a new policy is the base policy with a gain or an offset, and not the base policy itself."""
+        return bool(self.base_gain or self.base_offset)
 
     @property
     def episodes_to_score(self) -> int:

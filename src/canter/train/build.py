@@ -31,7 +31,7 @@ from canter.plan.plan import Plan
 from canter.store.checkpoint import Checkpoint, handed_over, to_plain
 from canter.store.header import Record
 from canter.store.policies import describe_network, has_base_policy, read_network
-from canter.store.run import Run
+from canter.store.run import STARTS, Run
 from canter.train import state
 from canter.train.clock import Clock
 from canter.train.offline import with_dataset
@@ -93,6 +93,7 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
     normalize = header["groups"][0]["model"]["options"]["normalize"]
     if run.normalize not in (None, normalize):
         raise UsageError(f"{source.path} has normalize={normalize}, and its weights count on that.")
+    starts: dict[str, Any] = {name: header["settings"].get(name) or () for name in STARTS}
     return dataclasses.replace(
         run,
         algorithm=run.algorithm or recall_algorithm(header["algorithm"], None),
@@ -100,7 +101,7 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
         obs_keys=run.obs_keys or header["settings"]["obs_keys"],
         critic_keys=run.critic_keys or header["settings"]["critic_keys"],
         correction_scale=header["settings"]["correction_scale"],
-        start_action=header["settings"].get("start_action") or (),
+        **starts,
         start_from=source.path,
     )
 
@@ -183,6 +184,10 @@ def _model(run: Run, group: Group, scaling: Mapping[str, Any] | None) -> Model:
     options["on_policy"] = isinstance(run.algorithm, OnPolicyAlgorithm)
     if run.base_policy is not None:
         options["correction"] = run.correction_scale or ()
+        if run.is_trimmed:
+            if not isinstance(group.action.space, spaces.Box):
+                raise UsageError(f"base_gain and base_offset need a Box action, not {group.action.space}.")
+            options["trim"] = run.base_gain or [1.0], run.base_offset or [0.0]
         if options["obs_keys"] is not None:
             options["obs_keys"] = list(dict.fromkeys([*options["obs_keys"], BASE_KEY]))
     model = Model(group.obs.space, group.action.space, run.network, masks=run.masks, **scaling, **options)

@@ -7,7 +7,7 @@ from canter.learn.interface.off_policy import OffPolicyAlgorithm
 from canter.plan.pilot import Budget, EnvFacts, Questions
 from canter.plan.plan import Plan, make_plan, unset_in, without
 from canter.store.checkpoint import Checkpoint
-from canter.store.run import Run
+from canter.store.run import STARTS, Run
 from canter.train.assembly import build_runner
 from canter.train.checkpoints import Checkpoints
 from canter.train.resources import Resources
@@ -44,8 +44,9 @@ class Planner:
         given = self._given
         if runner.clock.rounds or not runner.policies.are_default:  # There are weights that must not be lost.
             network = without(runner.run, ()).network
-            algorithm, start = given.algorithm or type(runner.run.algorithm)(), runner.run.start_action
-            given = dataclasses.replace(given, network=network, algorithm=algorithm, start_action=start)
+            algorithm = given.algorithm or type(runner.run.algorithm)()
+            starts = {name: getattr(runner.run, name) for name in STARTS}
+            given = dataclasses.replace(given, network=network, algorithm=algorithm, **starts)
         try:
             plan = self._decided(given, budget, runner.clock.steps)
         except BaseException:  # As after an error in training, the folder can be resumed.

@@ -67,7 +67,7 @@ class Facts:
     effects: Effects | None = None
     """What the pilot's trials saw of the actions' effects, or None if there were too few."""
     is_slow: bool = False
-    """Whether a step takes a millisecond or more, so that learning is idle. Only a budget of time can find that."""
+    """Whether a step takes 0.5 ms or more, so that learning is idle. Only a budget of time can find that."""
     is_paired: bool = False
     """Whether groups of envs play the same episodes, as they do where luck is most of the reward."""
     game: Literal["perfect", "imperfect"] | None

@@ -1,14 +1,15 @@
-"""How a network corrects the action of a base policy. Outputs of zero leave that action exactly as it is."""
+"""How a network corrects the action of a base policy. Outputs of zero add nothing to that action."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from canter.data.group import choice_counts
 from canter.data.layout import Layout
+from canter.data.ragged import Array
 from canter.errors import UsageError
 from canter.nets.actions.distributions import ILLEGAL
 from canter.nets.actions.head import Head, Kind
@@ -17,6 +18,31 @@ from canter.nets.ops import Tensor
 # The bound on a residual, in units of its scale. A squashed policy explores its whole range, so it gets less.
 _REACH, _SQUASHED_REACH = 8.0, 3.0
 _ODDS = 5  # At first, of following the rule in every part of an action.
+
+
+class Trim(NamedTuple):
+    """What a continuous base action is multiplied by, and what is then added. Each is one number, or one for each."""
+
+    gain: Any = (1.0,)
+    offset: Any = (0.0,)
+
+    def bind(self, space: Any) -> Callable[[Tensor, Tensor], Tensor]:
+        """From base actions and residuals `[N, ...]` to actions in the space."""
+        gain, offset = _for_each("base_gain", self.gain, space), _for_each("base_offset", self.offset, space)
+        changes = (gain != 1).any() or offset.any()
+
+        def corrected(base: Tensor, residual: Tensor) -> Tensor:
+            change = residual + (base * (gain - 1) + offset) if changes else residual
+            whole = change if space.dtype.kind == "f" else change.round()
+            return np.minimum(np.maximum(base + whole, space.low), space.high).astype(space.dtype)
+
+        return corrected
+
+
+def _for_each(name: str, numbers: Sequence[float], space: Any) -> Array:
+    if len(numbers) not in (1, size := math.prod(space.shape)):
+        raise UsageError(f"{name} needs one number, or {size} for this action, and has {len(numbers)}.")
+    return np.broadcast_to(np.array(numbers, np.float32), size).reshape(space.shape)
 
 
 class Correction:
@@ -37,19 +63,15 @@ class Correction:
 class Residual(Correction):
     """For a `Box`, the head chooses a bounded amount to add. `scale` is its unit, for each number of the action."""
 
-    def __init__(self, action: Layout, kind: Kind, scale: Sequence[float]) -> None:
-        self._leaf = leaf = action.leaves[0]
-        if len(scale) not in (1, size := math.prod(leaf.shape)):
-            raise UsageError(f"correction_scale needs one number, or {size} for this action, and has {len(scale)}.")
-        unit = np.broadcast_to(np.array(scale, np.float32), size)
-        reach = ((_REACH if kind == "stochastic" else _SQUASHED_REACH) * unit).reshape(leaf.shape)
-        units = {leaf.name: (np.zeros(size), unit)} if kind == "stochastic" else {}
+    def __init__(self, action: Layout, kind: Kind, scale: Sequence[float], trim: Trim) -> None:
+        leaf = action.leaves[0]
+        unit, self._corrected = _for_each("correction_scale", scale, leaf.space), trim.bind(leaf.space)
+        reach = np.asarray((_REACH if kind == "stochastic" else _SQUASHED_REACH) * unit)
+        units = {leaf.name: (np.zeros(unit.size), unit.ravel())} if kind == "stochastic" else {}
         super().__init__(Layout(spaces.Box(-reach, reach, leaf.shape), leaf.name), kind, units)
 
     def of_action(self, action: Tensor, base: Tensor) -> Tensor:
-        leaf = self._leaf
-        whole = action if leaf.dtype.kind == "f" else action.round()
-        return np.minimum(np.maximum(base + whole, leaf.space.low), leaf.space.high).astype(leaf.dtype)
+        return self._corrected(base, action)
 
 
 class Overrule(Correction):
@@ -77,5 +99,5 @@ class Overrule(Correction):
         return out + xp.where(base[..., self._part] == self._value, lead, zero)
 
 
-def correction_for(action: Layout, kind: Kind, scale: Sequence[float]) -> Correction:
-    return Residual(action, kind, scale) if isinstance(action.space, spaces.Box) else Overrule(action, kind)
+def correction_for(action: Layout, kind: Kind, scale: Sequence[float], trim: Trim) -> Correction:
+    return Residual(action, kind, scale, trim) if isinstance(action.space, spaces.Box) else Overrule(action, kind)
