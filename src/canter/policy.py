@@ -35,7 +35,8 @@ class _RuleState(NamedTuple):
     """The state of a policy that corrects a rule: this episode's copy of the rule, and the network's memory."""
 
     rule: Rule
-    memory: Array | None
+    check: ActionCheck
+    memory: State
 
 
 class Policy:
@@ -104,14 +105,14 @@ class Policy:
         """
         if not self.model.correction:
             return self._act(obs, state, deterministic, mask)
-        rule, memory = self._rule_and_memory(state)
+        rule, check, memory = self._rule_state(state)
         mask = obs.get(MASK_KEY) if mask is None and self.model.mask_in_obs else mask
         legal = None if mask is None else self._checked(flat_mask(mask, self.model.action.space)[None])[0]
-        base = asked(rule, ActionCheck(self.model.action, "base_policy"), obs, legal)
+        base = asked(rule, check, obs, legal)
         action, memory = self._act(self._extended(obs, base), memory, deterministic, mask)
-        return action, _RuleState(rule, memory)
+        return action, _RuleState(rule, check, memory)
 
-    def _rule_and_memory(self, state: Any) -> tuple[Rule, State]:
+    def _rule_state(self, state: Any) -> _RuleState:
         if (rule := self.base_policy) is None:
             raise UsageError(
                 "This policy corrects a base policy, which is code and is not stored. "
@@ -123,7 +124,8 @@ class Policy:
             raise UsageError(f"This policy's base policy may keep state, so the policy needs its state. {_PASS_STATE}")
         if not (state is None or state is ...):
             raise UsageError(_WRONG_STATE)
-        return for_new_episode(Copier(rule, [int(self._rng.integers(1 << 32))])), state
+        own = for_new_episode(Copier(rule, [int(self._rng.integers(1 << 32))]))
+        return _RuleState(own, ActionCheck(self.model.action, "base_policy"), state)
 
     def _extended(self, obs: Tree, base: Any) -> Tree:
         return with_base(obs, base, is_nested(self.model.observation_space))

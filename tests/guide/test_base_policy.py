@@ -1,6 +1,9 @@
 """A policy that starts as the user's rule, learns a correction to it, and is never handed over if that is worse."""
 
 import dataclasses
+import threading
+import tomllib
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -179,6 +182,7 @@ def test_a_rule_that_fails_is_named_and_the_checkpoint_stays_good(result, kind, 
         ({"network": canter.Network(frames=2)}, "cannot go with frames"),
         ({"env": "classic/tictactoe-v3"}, "single Gymnasium env"),
         ({"correction_scale": [1, 2]}, "needs one number, or 1"),
+        ({"baseline": partial(lambda lock, obs, mask: [0], threading.Lock())}, "Open files, locks"),
         ({"correction_scale": -1}, "correction_scale"),
         ({"base_policy": lambda obs: 0}, r"function of \(obs, mask\)"),
     ],
@@ -205,5 +209,6 @@ def test_the_command_takes_it_with_seeds_constraints_a_trace_and_export(tmp_path
 def test_tuning_searches_for_the_best_correction(tmp_path):
     space = {"learning_rate": [1e-3, 1e-2]}
     options = {"trials": 2, "steps": 1024, "final_seeds": 0, "base_policy": f"{__file__}:biased", **QUICK}
-    tuning = canter.tune(f"{__file__}:Valve", out=tmp_path, space=space, **options)
+    tuning = canter.tune(f"{__file__}:Valve", out=tmp_path, space=space, base_offset=[-1], **options)
+    assert tomllib.loads(tuning.config.read_text())["base_offset"] == [-1]
     assert (tuning.score > -30, "base_policy" in tuning.config.read_text()) == (True, True)

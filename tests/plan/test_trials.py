@@ -10,8 +10,10 @@ from gymnasium import spaces
 
 import canter
 from canter.diagnose.control_checks import chatter
+from canter.learn.interface.facts import Effects
 from canter.plan.pilot import Budget
 from canter.plan.plan import make_plan
+from canter.plan.probe import _is_mostly_luck
 
 
 class Task(gymnasium.Env):
@@ -218,3 +220,10 @@ def test_a_run_says_that_its_control_chatters():
 def test_chatter_takes_both_reversals_and_size(change, reversals, count):
     sums = np.array([[200.0], [change], [reversals]])
     assert len(list(chatter(Task.action_space, *sums))) == count
+
+
+@pytest.mark.parametrize(
+    ("luck", "share", "pairs"), [(0.8, 0.9, True), (0.6, 0.1, True), (0.6, 0.5, False), (0.3, 0.1, False)]
+)
+def test_less_luck_in_the_rewards_is_enough_to_pair_where_actions_explain_little_of_the_returns(luck, share, pairs):
+    assert _is_mostly_luck(Effects(luck, share, 0, None, None)) is pairs

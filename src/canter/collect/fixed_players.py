@@ -64,7 +64,9 @@ def as_baseline(source: Any, has_base_policy: bool) -> FixedPlayer | None:
         return None if source is None else as_player("baseline", source)
     if source is None:
         return Script("baseline", base_action)
-    return Script("baseline", as_rule("baseline", source), is_per_episode=True, view=without_base)
+    player = Script("baseline", as_rule("baseline", source), is_per_episode=True, view=without_base)
+    as_weights("baseline", player)  # One that cannot be sent is refused now.
+    return player
 
 
 def as_weights(name: str, player: FixedPlayer) -> Array:

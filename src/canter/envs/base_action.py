@@ -12,8 +12,8 @@ from canter.data.group import BASE_KEY, SOLE_AGENT, mask_size
 from canter.data.layout import Layout, Space
 from canter.data.ragged import Array, Tree
 from canter.envs.build import Factory
+from canter.envs.contract import STEP_RESULT, call_reset, unpack
 from canter.envs.copier import Copier
-from canter.envs.env_batch import STEP_RESULT, call_reset, unpack
 from canter.envs.observation_writer import mask_of
 from canter.envs.rule_globals import RuleGlobals
 from canter.envs.rules import ActionCheck, Rule, for_new_episode, named_rule

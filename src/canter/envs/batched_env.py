@@ -12,7 +12,8 @@ from canter.data.group import INFO, IS_STAND_IN, MASK, MASK_KEY, RESETTING, Grou
 from canter.data.layout import Dense
 from canter.data.ragged import Array
 from canter.envs import attributes
-from canter.envs.env_batch import STEP_RESULT, Actions, EnvBatch, EnvDescription, call_reset, name_env_in, unpack
+from canter.envs.contract import STEP_RESULT, call_reset, name_env_in, unpack
+from canter.envs.env_batch import Actions, EnvBatch, EnvDescription
 from canter.envs.observation_writer import MASK_METHOD, find_mask, with_all_keys
 from canter.envs.step_timer import Step
 from canter.errors import ContractError

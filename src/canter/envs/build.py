@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 
 from canter.envs.batched_env import BatchedEnv, batch_size_of
-from canter.envs.env_batch import name_env_in
+from canter.envs.contract import name_env_in
 from canter.envs.multi_agent import AECBatch, ParallelBatch
 from canter.envs.single_agent import GymnasiumBatch
 from canter.errors import ContractError, UsageError

@@ -10,7 +10,8 @@ from canter.data.group import INFO, STATUS, Agent, Group, MaskSource
 from canter.envs import attributes
 from canter.envs.buffers import OPENING, READY
 from canter.envs.bypass import for_moves
-from canter.envs.env_batch import Actions, EnvBatch, EnvDescription, as_reward, call_reset, name_env_in, unpack
+from canter.envs.contract import as_reward, call_reset, name_env_in, unpack
+from canter.envs.env_batch import Actions, EnvBatch, EnvDescription
 from canter.envs.observation_writer import MASK_METHOD, find_mask, info_writer
 from canter.envs.state import StateWriter, joint_space, own_state_space
 from canter.envs.step_timer import Step

@@ -9,16 +9,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from canter.data.group import INFO, Group, MaskSource
-from canter.envs.env_batch import (
-    STEP_RESULT,
-    Actions,
-    EnvBatch,
-    as_reward,
-    call_reset,
-    name_env_in,
-    require_flag,
-    unpack,
-)
+from canter.envs.contract import STEP_RESULT, as_reward, call_reset, name_env_in, require_flag, unpack
+from canter.envs.env_batch import Actions, EnvBatch
 from canter.envs.observation_writer import MASK_METHOD, find_mask
 from canter.envs.pairing import PairedEnv, Pairing
 from canter.envs.step_timer import Step

@@ -12,7 +12,7 @@ import numpy as np
 from canter.data.group import Group
 from canter.datasets.steps import Steps, joined
 from canter.learn.interface.facts import Episodes
-from canter.plan import correction, games, memory, sets, start, trim
+from canter.plan import common_mode, correction, games, memory, sets, start, trim
 from canter.plan.flight import Flight, Orders, fly
 from canter.plan.probe import Brief, Probed, probe
 from canter.store.run import Purpose, Run
@@ -63,6 +63,7 @@ class Questions(NamedTuple):
     pointer: bool
     game: bool
     correction: bool
+    common_mode: bool
     trials: bool
 
     @classmethod
@@ -83,6 +84,7 @@ class Questions(NamedTuple):
             pointer=sets.candidate(run, group) is not None,
             game=games.is_undecided(run, facts.groups),
             correction=correction.is_unset(run, group),
+            common_mode=common_mode.is_unset(run, group) and not group.multi_agent and allows_pilot,
             trials=has_trials and not group.multi_agent and allows_pilot,
         )
 
@@ -95,7 +97,8 @@ def pilot(pool: WorkerPool, run: Run, facts: EnvFacts, budget: Budget, first_see
     questions, group = Questions.of(run, facts, budget), facts.groups[0]
     count = min(len(pool.spans), _MOST_FLIGHTS)
     most = min(max(_SHARE_OF_STEPS * (budget.steps or math.inf), memory.LEAST_STEPS), _MOST_STEPS)
-    least = min(_USUAL_STEPS, most) if questions.past or questions.pointer or questions.correction else 0
+    needs_steps = questions.past or questions.pointer or questions.correction or questions.common_mode
+    least = min(_USUAL_STEPS, most) if needs_steps else 0
     indexed = sets.candidate(run, group)
     seeds = run.seeds(Purpose.PILOT, 2 * count)
     orders = [

@@ -16,7 +16,7 @@ from canter.learn.interface.offline import OfflineAlgorithm
 from canter.nets.network import Network
 from canter.nets.readers.boards import board_axis
 from canter.nets.readers.module_encoder import ModuleEncoder
-from canter.plan import correction, games, memory, start
+from canter.plan import common_mode, correction, games, memory, start
 from canter.plan.pace import Pace
 from canter.plan.pilot import Budget, EnvFacts
 from canter.plan.probe import Probed
@@ -24,7 +24,7 @@ from canter.store.checkpoint import to_plain
 from canter.store.run import STARTS, Run
 
 _BOARD_FILTER = 7
-_OFF: dict[str, Any] = {"pair_episodes": False, **dict.fromkeys(STARTS, ())}
+_OFF: dict[str, Any] = {"pair_episodes": False, "common_mode": False, **dict.fromkeys(STARTS, ())}
 _WITHOUT_PACE = Choice("ppo", "it learns the most in a second, unless the env is slow")
 
 
@@ -60,7 +60,7 @@ def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
         of_run["correction_scale"] = correction.scale(facts.groups[0], facts.steps)
     of_run |= facts.trimming.choices() if facts.trimming else {}
     decided = dataclasses.replace(run, algorithm=algorithm, num_envs=num_envs)
-    of_run |= dict(start.choices(decided, facts.groups[0], facts.probed))
+    of_run |= _on_policy_choices(decided, facts)
     off = {name: value for name, value in _OFF.items() if getattr(run, name) is None}
     decided = dataclasses.replace(decided, **off | _values(of_run))
     of_network = dict(_network_choices(decided, facts))
@@ -79,9 +79,14 @@ def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
 def _algorithm(run: Run, facts: EnvFacts, pace: Pace | None) -> Choice:
     if pace is None or run.critic_keys or run.base_policy is not None:
         return _WITHOUT_PACE
-    if run.pair_episodes or run.start_action or any(start.choices(run, facts.groups[0], facts.probed)):
-        return Choice("ppo", "it can pair episodes and start at a chosen action")
+    if run.pair_episodes or run.start_action or run.common_mode or _on_policy_choices(run, facts):
+        return Choice("ppo", "it can pair episodes, and explore as the pilot calls for")
     return pace.algorithm()
+
+
+def _on_policy_choices(run: Run, facts: EnvFacts) -> dict[str, Choice]:
+    group = facts.groups[0]
+    return dict(start.choices(run, group, facts.probed)) | common_mode.choices(run, group, facts.steps)
 
 
 def _values(choices: Mapping[str, Choice]) -> dict[str, Any]:

@@ -18,9 +18,9 @@ from canter.plan.trials import Around, Part, Trials, at_random
 from canter.workers.worker import Worker
 
 _STEPS_OF_CONSTANT, _STEPS_OF_TWIN, _STEPS_TO_COMPARE = 128, 200, 16
-_LEAST_LUCK = (
-    0.7  # The correlation of twins' rewards from which pairing pays for the variety of episodes that it costs.
-)
+# Pairing costs variety of episodes. It pays from this correlation of twins' rewards, or from the second where the
+# actions explain less than that share of the returns.
+_LEAST_LUCK, _LEAST_LUCK_IN_RETURNS, _SMALL_SHARE = 0.7, 0.5, 0.15
 
 
 class Brief(NamedTuple):
@@ -74,9 +74,13 @@ def _probed(trials: Trials, brief: Brief) -> Probed:
     actor, half = _like_new_policy(trials, brief, constant), math.ceil(min(length, _STEPS_OF_TWIN) / 2)
     found = effects.measure(trials, seed, half, half, actor)
     trials.allow(math.inf, math.inf)
-    is_worth_pairing = brief.may_pair and (brief.has_rule or (found is not None and found.luck > _LEAST_LUCK))
+    is_worth_pairing = brief.may_pair and (brief.has_rule or (found is not None and _is_mostly_luck(found)))
     opening = Part(_STEPS_TO_COMPARE, seed, Around(None, None) if brief.has_rule else actor)
     return Probed(constant, found, is_worth_pairing and trials.seeds_decide(seed, opening))
+
+
+def _is_mostly_luck(found: Effects) -> bool:
+    return found.luck > (_LEAST_LUCK_IN_RETURNS if found.share_of_return < _SMALL_SHARE else _LEAST_LUCK)
 
 
 def _like_new_policy(trials: Trials, brief: Brief, constant: Constant | None) -> Callable[[int], Acting]:

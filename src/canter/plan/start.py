@@ -19,10 +19,13 @@ def may_pair(run: Run) -> bool:
     return run.pair_episodes is None and _may_be_on_policy(run)
 
 
-def may_start(run: Run, group: Group) -> bool:
+def shapes_own_noise(run: Run, group: Group) -> bool:
     has_guide = run.base_policy is not None or run.demonstrations is not None or run.start_from is not None
-    is_box = isinstance(group.action.space, spaces.Box)
-    return run.start_action is None and is_box and _may_be_on_policy(run) and not has_guide
+    return isinstance(group.action.space, spaces.Box) and _may_be_on_policy(run) and not has_guide
+
+
+def may_start(run: Run, group: Group) -> bool:
+    return run.start_action is None and shapes_own_noise(run, group)
 
 
 def choices(run: Run, group: Group, probed: Probed) -> Iterator[tuple[str, Choice]]:

@@ -121,7 +121,7 @@ def _record_from_5(record: Header) -> None:
         choices["game"]["value"] = {"open": "perfect", "hidden": "imperfect"}[choices["game"]["value"]]
     settings["game"] = choices["game"]["value"] if "game" in choices else None
     settings |= {"bypass_checks": True, "correction_scale": None, "pair_episodes": False}
-    settings |= {"start_action": [], "base_gain": [], "base_offset": []}
+    settings |= {"start_action": [], "base_gain": [], "base_offset": [], "common_mode": False}
     settings["negamax"] = "negamax" in choices if settings["game"] else None
     unset = {"network" if name == "layers" else name for name in record.pop("open") if name != "game"}
     record["unset"] = sorted(unset | choices.keys())

@@ -71,6 +71,8 @@ class Run:
     """What is then added to it. canter searches for the two only if neither is set."""
     start_action: Sequence[float] | None = field(default=None, metadata=FIXED)
     """The continuous action that a new PPO policy explores around. By default the best constant one, or none: []."""
+    common_mode: bool | None = field(default=None, metadata=FIXED)
+    """Have PPO also move all the numbers of a continuous action together. By default where their sum matters most."""
     demonstrations: str | Any = field(default=None, metadata=APART)
     """What to start from: a log or a folder of logs, a Minari id, a rule or a run. In Python also a `Dataset`."""
     columns: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
@@ -151,7 +153,7 @@ class Run:
         require_counts(self, "eval_every", least=0, optional=True)
         for name in ("masks", "atari", "minimize", "bypass_checks"):
             require_choice(name, getattr(self, name), (False, True))
-        for name in ("normalize", "overlap", "pair_episodes", "self_play", "negamax"):
+        for name in ("normalize", "overlap", "pair_episodes", "common_mode", "self_play", "negamax"):
             require_choice(name, getattr(self, name), (None, False, True))
         require_choice("game", self.game, (None, "perfect", "imperfect"))
         require_choice("act_in", self.act_in, (None, "workers", "caller"))

@@ -1,6 +1,5 @@
 """`tune`: trials, then the best few on fresh seeds, then a settings file."""
 
-import ast
 import contextlib
 import copy
 import itertools
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 from canter.collect.reuse import reusing
 from canter.datasets.dataset import Dataset
 from canter.envs.lookup import EnvLike, as_kwargs
-from canter.errors import ContractError, UsageError, WorkerError, import_extra, require_count, suggest, warn, whole
+from canter.errors import ContractError, UsageError, WorkerError, import_extra, require_count, suggest, whole
 from canter.files import write_text
 from canter.learn.catalogue import describe_algorithm, require_algorithm
 from canter.learn.interface.algorithm import Algorithm
@@ -28,7 +27,7 @@ from canter.store.checkpoint import PathLike, to_plain
 from canter.store.env_record import describe_env, describe_kwargs
 from canter.store.policies import describe_network
 from canter.store.run import SETTINGS, Run
-from canter.store.settings_file import LACKS, to_toml
+from canter.study.best_settings import BEST_SETTINGS, as_config
 from canter.study.space import applied, default_space, finite_choices, present_values, read_space, suggested
 from canter.study.storage import SharedStudy
 from canter.train.progress import Progress
@@ -36,7 +35,6 @@ from canter.train.trainer import Trainer
 
 log = logging.getLogger("canter.tune")
 
-BEST_SETTINGS = "best.toml"
 _QUARTERS, _FIRST_EVALUATED = 4, 2  # Earlier than half way, a slow start would be taken for a bad end.
 _DIVERGED = (FloatingPointError, ContractError, WorkerError)
 _NO_SCORE = "Some episodes of the evaluation ended with no number for best_by."
@@ -226,49 +224,9 @@ class _Runs:
         }
 
     def config(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Every setting, so that the file means the same after defaults have changed. It lists those that are code."""
         algorithm, network, of_run = applied(settings, self.algorithm, self.network)
-        described = describe_algorithm(algorithm)
         options = {"env": self._env, "steps": self._steps, "seed": self.seed} | self._options | of_run
-        options["algo"] = algorithm if described["name"].startswith(":") else described["name"]
-        config, lacks = dict[str, Any](), list(described.get("others", ()))
-        for name, value in options.items():
-            value = os.fspath(value) if isinstance(value, os.PathLike) else value
-            if value is None or name in ("workers", "device", "loggers"):
-                continue
-            if name in ("env_kwargs", "eval_env_kwargs", "eval_lineup", "columns"):
-                literals = describe_kwargs({str(key): entry for key, entry in dict(value).items()})
-                config[name] = {key: to_toml(ast.literal_eval(text)) for key, text in literals.items() if text}
-                lacks += [f"{name}.{key}" for key, text in literals.items() if not text]
-            elif name == "policy_for" and value is str:
-                config["policy_per_agent"] = True
-            elif _is_plain(value := to_plain(value), name):
-                config[name] = value
-            else:
-                lacks.append(name)
-        layers = to_plain(describe_network(network))
-        if layers.pop("encoder"):
-            lacks.append("encoder")
-        if lacks:
-            warn(f"{BEST_SETTINGS} cannot hold {', '.join(lacks)}. To train with it, give that again.")
-        tables = {"algorithm": _table(described["settings"], algorithm), "network": _table(layers, network)}
-        return ({LACKS: lacks} if lacks else {}) | config | tables
-
-
-def _table(settings: Mapping[str, Any], owner: Any) -> dict[str, Any]:
-    """TOML has no None. A setting whose default is None is left out, and any other is written as its flag takes it."""
-    return {
-        name: "None" if value is None else value
-        for name, value in settings.items()
-        if value is not None or owner.__dataclass_fields__[name].default is not None
-    }
-
-
-def _is_plain(value: Any, name: str) -> bool:
-    """Whether a flag could give it. Of the lists, only those of keys or scales can be."""
-    if isinstance(value, list):
-        return name.endswith(("_keys", "constraints", "_scale")) and all(isinstance(one, str | float) for one in value)
-    return isinstance(value, str | int | float)
+        return as_config(algorithm, network, options)
 
 
 def _score(trainer: Trainer, episodes: int | None) -> _Score:

@@ -21,7 +21,7 @@ from canter.learn.interface.offline import OfflineAlgorithm
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.population import Population
 from canter.learn.sources.hindsight import Hindsight
-from canter.nets.actions.distributions import units_around
+from canter.nets.actions.distributions import units_around, usual_units
 from canter.nets.model import Model
 from canter.nets.network import Network
 from canter.nets.readers.features import select
@@ -101,6 +101,7 @@ def _inherit(run: Run, source: Checkpoint) -> Run:
         obs_keys=run.obs_keys or header["settings"]["obs_keys"],
         critic_keys=run.critic_keys or header["settings"]["critic_keys"],
         correction_scale=header["settings"]["correction_scale"],
+        common_mode=bool(header["settings"].get("common_mode")),
         **starts,
         start_from=source.path,
     )
@@ -196,12 +197,16 @@ def _model(run: Run, group: Group, scaling: Mapping[str, Any] | None) -> Model:
 
 
 def _action_units(run: Run, group: Group) -> dict[str, Any] | None:
-    if not run.start_action:
+    if not (run.start_action or run.common_mode):
         return None
-    is_plain = isinstance(run.algorithm, OnPolicyAlgorithm) and run.base_policy is None
-    if not (is_plain and isinstance(group.action.space, spaces.Box)):
-        raise UsageError("start_action needs a Box action and an on-policy algorithm such as PPO, and no base_policy.")
-    return {group.action.leaves[0].name: list(units_around(group.action.space, run.start_action))}
+    space, is_plain = group.action.space, isinstance(run.algorithm, OnPolicyAlgorithm) and run.base_policy is None
+    if not (is_plain and isinstance(space, spaces.Box)):
+        name = "start_action" if run.start_action else "common_mode"
+        raise UsageError(f"{name} needs a Box action and an on-policy algorithm such as PPO, and no base_policy.")
+    units = units_around(space, run.start_action) if run.start_action else usual_units(space)
+    # What the numbers share is then as large as what each has of its own.
+    stretch = [math.sqrt(len(units[0]))] if run.common_mode else []
+    return {group.action.leaves[0].name: [*units, *stretch]}
 
 
 def _say_what_is_read(group: Group, model: Model) -> None:

@@ -45,7 +45,7 @@ class Planner:
         if runner.clock.rounds or not runner.policies.are_default:  # There are weights that must not be lost.
             network = without(runner.run, ()).network
             algorithm = given.algorithm or type(runner.run.algorithm)()
-            starts = {name: getattr(runner.run, name) for name in STARTS}
+            starts = {name: getattr(runner.run, name) for name in (*STARTS, "common_mode")}
             given = dataclasses.replace(given, network=network, algorithm=algorithm, **starts)
         try:
             plan = self._decided(given, budget, runner.clock.steps)

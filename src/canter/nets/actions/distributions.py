@@ -37,6 +37,13 @@ def idle_action(space: Any) -> Array:
     return np.asarray(np.clip(0.0, space.low.astype(np.float64), space.high.astype(np.float64)))
 
 
+def usual_units(space: Any) -> tuple[list[float], list[float]]:
+    """The `units` in which the bounds of a `Box` are -1 and 1. A number that lacks one starts idle, in steps of 1."""
+    bounded, idle = has_bounds(space), idle_action(space)
+    low, high = (np.where(bounded, bound.astype(np.float64), idle) for bound in (space.low, space.high))
+    return ((high + low) / 2).ravel().tolist(), np.where(bounded, (high - low) / 2, 1.0).ravel().tolist()
+
+
 def units_around(space: Any, action: Any) -> tuple[list[float], list[float]]:
     """The `units` of a policy that starts at an action. They follow its distance from idling, where it has any."""
     idle, size = idle_action(space).ravel(), math.prod(space.shape)
@@ -45,7 +52,7 @@ def units_around(space: Any, action: Any) -> tuple[list[float], list[float]]:
     centre = np.broadcast_to(np.asarray(action, np.float64), size)
     if not np.allclose(centre, np.clip(centre, space.low.ravel(), space.high.ravel())):
         raise UsageError(f"start_action is {list(action)}, which is outside the action space, {space}.")
-    usual = np.where(has_bounds(space), space.high.astype(np.float64) / 2 - space.low / 2, 1.0).ravel()
+    usual = np.array(usual_units(space)[1])
     unit = np.where(centre == idle, usual, _UNITS_OF_DISTANCE * abs(centre - idle))
     return centre.tolist(), np.where(has_bounds(space).ravel(), np.minimum(unit, usual), unit).tolist()
 
@@ -53,6 +60,11 @@ def units_around(space: Any, action: Any) -> tuple[list[float], list[float]]:
 def first_deviation(width: int) -> float:
     """One or two numbers must swing fully to explore. With more, that much noise in each drowns what any one does."""
     return min(max(math.sqrt(2 / max(width, 1)), 0.4), 1.0)
+
+
+def _stretched(x: Tensor, factor: float) -> Tensor:
+    """`[..., width]`, with its mean over the last axis multiplied by the factor."""
+    return x if factor == 1 else x + np.float32((factor - 1) / x.shape[-1]) * x.sum(-1, keepdims=True)
 
 
 class Distribution(ABC):
@@ -208,18 +220,18 @@ class Continuous(Distribution):
 
     Args:
         units: The action for a sample of 0, and its change for each 1 of sample, if they are not to follow the bounds.
+            A third entry multiplies the mean of a sample's numbers, and leaves their differences as they are.
     """
 
     def __init__(self, leaf: Leaf, units: Any = None) -> None:
         super().__init__(leaf)
         self.noises = 2 * self.width
         self._low, self._high = leaf.space.low.reshape(1, -1), leaf.space.high.reshape(1, -1)
-        low, high = self._low.astype(np.float64), self._high.astype(np.float64)
-        self.bounded, start = has_bounds(leaf.space).reshape(1, -1), idle_action(leaf.space).reshape(1, -1)
-        low, high = np.where(self.bounded, low, start), np.where(self.bounded, high, start)
-        units = units or ((high + low) / 2, np.where(self.bounded, (high - low) / 2, 1.0))
+        self.bounded = has_bounds(leaf.space).reshape(1, -1)
+        units = units or usual_units(leaf.space)
+        self._stretch: float = units[2] if len(units) > 2 else 1.0
         precision = np.float32 if np.can_cast(leaf.dtype, np.float32) else np.float64
-        self._centre, self._radius = np.array(units, precision).reshape(2, 1, self.width)
+        self._centre, self._radius = np.array(units[:2], precision).reshape(2, 1, self.width)
         self._rescaled = bool(self._centre.any() or (self._radius != 1).any())
         self._plain = leaf.dtype == np.float32 and len(leaf.shape) == 1
 
@@ -230,6 +242,8 @@ class Continuous(Distribution):
         return xp.concatenate([normal, uniform[..., self.width :]], -1)  # type: ignore[no-any-return]
 
     def action(self, sample: Array) -> Array:
+        if self._stretch != 1:
+            sample = _stretched(sample, self._stretch)
         if self._rescaled:
             sample = sample * self._radius + self._centre
         # Unlike `clip`, these turn NaN into a bound.
@@ -243,6 +257,9 @@ class Continuous(Distribution):
         )
 
     def sample_of(self, action: Array) -> Array:
+        return _stretched(self._in_units(action), 1 / self._stretch)  # type: ignore[no-any-return]
+
+    def _in_units(self, action: Array) -> Array:
         action = np.clip(action.reshape(-1, self.width), self._low, self._high)
         return (action - self._centre) / np.where(self._radius, self._radius, 1)  # type: ignore[no-any-return]
 
@@ -277,7 +294,8 @@ class Gaussian(Continuous, Stochastic):
 
     def overshoot(self, xp: Any, out: Tensor) -> Tensor:
         with np.errstate(over="ignore"):  # A huge bound becomes an infinite one.
-            low, high = (self.sample_of(bound)[0].astype(np.float32) for bound in (self._low, self._high))
+            low, high = (self._in_units(bound)[0].astype(np.float32) for bound in (self._low, self._high))
+        out = _stretched(out, self._stretch)
         return ((out - xp.clip(out, low / 2, high / 2)) ** 2).sum(-1)
 
     def _mode_and_log_std(self, xp: Any, out: Tensor, constant: Tensor) -> tuple[Tensor, Tensor]:
