@@ -11,7 +11,7 @@ from canter.profiling.profile import Profile
 from canter.profiling.sampler import Stack
 from canter.profiling.tree import Site
 
-_LEAST_SHARE, _LEAST_SHARE_OF_RUN, _LEAST_SECONDS_A_STEP, _LEAST_TRACED = 0.15, 0.1, 1e-5, 3
+_LEAST_SHARE, _LEAST_SHARE_OF_RUN, _LEAST_TRACED = 0.15, 0.1, 3
 _SECONDS_OF_UFUNC = 1e-6  # On a scalar it takes no longer than this, so the rest of its line is not counted.
 _LOADS = re.compile(
     r"open|(Text|Buffered)\w+\.read\w*"
@@ -23,12 +23,17 @@ _PRINTS = re.compile(r"print|TextIOWrapper\.(write|flush)|(logging|loguru|rich|t
 
 
 class Pattern(NamedTuple):
-    """`seconds` gives the part of a stack's time that the pattern accounts for."""
+    """`seconds` gives the part of a stack's time that the pattern accounts for.
+
+    It must take `least_seconds` a step, since a sound but tiny env spends much of its time on almost anything. A
+    pattern that no such env has needs no floor, which on a fast processor would hide it.
+    """
 
     kind: str
     subject: str
     cure: str
     seconds: Callable[[Stack], float]
+    least_seconds: float = 1e-5
 
 
 def is_rendering(sites: Sequence[Site]) -> bool:
@@ -73,6 +78,7 @@ PATTERNS = [
         "copy.deepcopy",
         "Copy only what changes, with the copy method of each array, list or dict.",
         _calling(re.compile(r"copy\.deepcopy")),
+        least_seconds=0,
     ),
     Pattern(
         "printing",
@@ -85,6 +91,7 @@ PATTERNS = [
         "pandas, in step,",
         "Convert the table with to_numpy() once, in __init__, and index that. Build observations without a DataFrame.",
         _calling(re.compile(r"pandas\..*"), "step"),
+        least_seconds=0,
     ),
     Pattern(
         "numpy_on_scalars",
@@ -114,7 +121,7 @@ def pattern_findings(profile: Profile, env_share: float = 1.0) -> Iterator[Findi
     for pattern in sorted(totals, key=lambda pattern: -totals[pattern]):
         share, line = totals[pattern] / profile.seconds, profile.lines_of(found[pattern])[0]
         is_real = share >= _LEAST_SHARE and share * env_share >= _LEAST_SHARE_OF_RUN
-        if is_real and totals[pattern] >= _LEAST_SECONDS_A_STEP * profile.steps:
+        if is_real and totals[pattern] >= pattern.least_seconds * profile.steps:
             where = f" The costliest line, at {line.share:.0%}, is `{line.text}`." * bool(line.text)
             message = f"{pattern.subject} takes {share:.0%} of the env's time.{where}"
             gain = most_gain(share * env_share, "the env" if env_share == 1 else "the run")
