@@ -27,7 +27,7 @@ class Correction(Feature):
     def finish(self, control: Control, error: BaseException | None) -> None:
         if error is not None or self._run.start_from or not (best := self._best.chosen) or best.steps:
             return
-        rule = "base_policy with its gain and offset" if self._run.is_trimmed else "base_policy"
+        rule = "base_policy (with its gain and offset)" if self._run.is_trimmed else "base_policy"
         message, advice = f"The run was too short to compare a correction with {rule}.", "Train for longer."
         if best.score and self._last:
             key = self._run.best_by
