@@ -78,7 +78,7 @@ class Search:
         least = (_LEAST_GENERATIONS * self._width * _CANDIDATES + 2 * LEAST_EPISODES) * self._length
         if least > self._most_steps or least * step_seconds > self._seconds * len(self._first_seeds):
             return None
-        seeds, unchanged = itertools.count(seed), Trim([1.0], [0.0])
+        seeds, unchanged = itertools.count(seed), Trim()
         try:
             trim = self._evolved(scale, np.random.default_rng(seed), seeds)
             ours, theirs = np.transpose(self._play([(next(seeds), [trim, unchanged]) for _ in range(LEAST_EPISODES)]))

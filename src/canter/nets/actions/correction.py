@@ -1,6 +1,5 @@
 """How a network corrects the action of a base policy. Outputs of zero add nothing to that action."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +8,7 @@ from gymnasium import spaces
 
 from canter.data.group import choice_counts
 from canter.data.layout import Layout
-from canter.data.ragged import Array
-from canter.errors import UsageError
-from canter.nets.actions.distributions import ILLEGAL
+from canter.nets.actions.distributions import ILLEGAL, for_each_number
 from canter.nets.actions.head import Head, Kind
 from canter.nets.ops import Tensor
 
@@ -28,7 +25,10 @@ class Trim(NamedTuple):
 
     def bind(self, space: Any) -> Callable[[Tensor, Tensor], Tensor]:
         """From base actions and residuals `[N, ...]` to actions in the space."""
-        gain, offset = _for_each("base_gain", self.gain, space), _for_each("base_offset", self.offset, space)
+        gain, offset = (
+            for_each_number("base_gain", self.gain, space),
+            for_each_number("base_offset", self.offset, space),
+        )
         changes = (gain != 1).any() or offset.any()
 
         def corrected(base: Tensor, residual: Tensor) -> Tensor:
@@ -37,12 +37,6 @@ class Trim(NamedTuple):
             return np.minimum(np.maximum(base + whole, space.low), space.high).astype(space.dtype)
 
         return corrected
-
-
-def _for_each(name: str, numbers: Sequence[float], space: Any) -> Array:
-    if len(numbers) not in (1, size := math.prod(space.shape)):
-        raise UsageError(f"{name} needs one number, or {size} for this action, and has {len(numbers)}.")
-    return np.broadcast_to(np.array(numbers, np.float32), size).reshape(space.shape)
 
 
 class Correction:
@@ -65,7 +59,7 @@ class Residual(Correction):
 
     def __init__(self, action: Layout, kind: Kind, scale: Sequence[float], trim: Trim) -> None:
         leaf = action.leaves[0]
-        unit, self._corrected = _for_each("correction_scale", scale, leaf.space), trim.bind(leaf.space)
+        unit, self._corrected = for_each_number("correction_scale", scale, leaf.space), trim.bind(leaf.space)
         reach = np.asarray((_REACH if kind == "stochastic" else _SQUASHED_REACH) * unit)
         units = {leaf.name: (np.zeros(unit.size), unit.ravel())} if kind == "stochastic" else {}
         super().__init__(Layout(spaces.Box(-reach, reach, leaf.shape), leaf.name), kind, units)

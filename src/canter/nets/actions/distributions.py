@@ -37,6 +37,13 @@ def idle_action(space: Any) -> Array:
     return np.asarray(np.clip(0.0, space.low.astype(np.float64), space.high.astype(np.float64)))
 
 
+def for_each_number(name: str, numbers: Any, space: Any, dtype: Any = np.float32) -> Array:
+    """A setting that gives one number, or one for each of a `Box`'s, in the shape of that space."""
+    if len(numbers) not in (1, size := math.prod(space.shape)):
+        raise UsageError(f"{name} needs one number, or {size} for this action, and has {len(numbers)}.")
+    return np.broadcast_to(np.array(numbers, dtype), size).reshape(space.shape)
+
+
 def usual_units(space: Any) -> tuple[list[float], list[float]]:
     """The `units` in which the bounds of a `Box` are -1 and 1. A number that lacks one starts idle, in steps of 1."""
     bounded, idle = has_bounds(space), idle_action(space)
@@ -46,10 +53,7 @@ def usual_units(space: Any) -> tuple[list[float], list[float]]:
 
 def units_around(space: Any, action: Any) -> tuple[list[float], list[float]]:
     """The `units` of a policy that starts at an action. They follow its distance from idling, where it has any."""
-    idle, size = idle_action(space).ravel(), math.prod(space.shape)
-    if len(action) not in (1, size):
-        raise UsageError(f"start_action needs one number, or {size} for this action, and has {len(action)}.")
-    centre = np.broadcast_to(np.asarray(action, np.float64), size)
+    idle, centre = idle_action(space).ravel(), for_each_number("start_action", action, space, np.float64).ravel()
     if not np.allclose(centre, np.clip(centre, space.low.ravel(), space.high.ravel())):
         raise UsageError(f"start_action is {list(action)}, which is outside the action space, {space}.")
     usual = np.array(usual_units(space)[1])
