@@ -1,6 +1,7 @@
 """A model with its parameters: what acts."""
 
 import copy
+import operator
 import os
 from pathlib import Path
 from types import EllipsisType, FunctionType
@@ -17,7 +18,7 @@ from canter.envs.copier import Copier
 from canter.envs.rules import ActionCheck, Rule, for_new_episode
 from canter.errors import ContractError, UsageError, import_extra, warn
 from canter.files import replacing
-from canter.nets.model import Model
+from canter.nets.model import Forward, Model
 from canter.nets.network import Network
 from canter.nets.ops import NUMPY
 
@@ -37,6 +38,28 @@ class _RuleState(NamedTuple):
     rule: Rule
     check: ActionCheck
     memory: State
+
+
+class _Bound:
+    """Keeps a model's forward function from call to call, for as long as the parameters are the same arrays.
+
+    Only a flat model's is kept. It holds the arrays themselves, so it sees any change that is made in place.
+    """
+
+    _kept: tuple[Model, list[Array], Forward] | None = None
+
+    def forward(self, model: Model, params: dict[str, Array]) -> Forward:
+        if (kept := self._kept) and kept[0] is model and all(map(operator.is_, kept[1], params.values())):
+            return kept[2]
+        if not model.features.is_flat:
+            return model.bind(NUMPY, params)
+        # Vectors are viewed as rows, since NumPy takes twice as long over one row if it has to broadcast.
+        forward = model.bind(NUMPY, {name: np.atleast_2d(array) for name, array in params.items()})
+        self._kept = model, list(params.values()), forward
+        return forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Bound, ()
 
 
 class Policy:
@@ -66,13 +89,14 @@ class Policy:
         self.deterministic = True
         self.constraints: dict[str, Outcome] = {}
         self.base_policy: Any = None
+        self._bound = _Bound()
 
     @classmethod
     def of(cls, model: Model, params: dict[str, Array], masked: bool = False, **options: Any) -> Self:
         """A policy with those weights. The `options` are those of `with_options`."""
         policy = cls.__new__(cls)
         vars(policy).update(model=model, params=params, needs_mask=masked, deterministic=True, constraints={})
-        vars(policy).update(base_policy=None)
+        vars(policy).update(base_policy=None, _bound=_Bound())
         return policy.with_options(rng=options.pop("rng", None) or np.random.default_rng(), **options)
 
     def with_options(
@@ -134,7 +158,7 @@ class Policy:
         model, inputs, state = self.model, {}, self._given(state)
         for leaf in model.obs.leaves:
             try:
-                inputs[leaf.name] = _packed(leaf, [leaf.pick(obs)])
+                inputs[leaf.name] = leaf.as_row(leaf.pick(obs) if leaf.path else obs)
             except ContractError as error:
                 raise ContractError(f"{error}. act takes one observation, as in obs, info = env.reset().") from None
         if mask is None and model.mask_in_obs:
@@ -143,7 +167,9 @@ class Policy:
         actions, memory = self.act_on_fields(
             inputs, None if state is None else np.asarray(state)[None], deterministic, masks
         )
-        return next(model.action.rows(actions)), None if memory is None else memory[0]
+        for name, rows in actions.items():
+            actions[name] = rows[0]
+        return model.action.join(actions), None if memory is None else memory[0]
 
     def act_batch(
         self,
@@ -187,7 +213,7 @@ class Policy:
         return model.action.join(actions), memory
 
     def _given(self, state: State) -> Array | None:
-        if not isinstance(state, EllipsisType):
+        if state is not ...:
             return state
         if self.model.memory_size:
             raise UsageError(f"This policy has memory or stacked frames, so it needs its state. {_PASS_STATE}")
@@ -199,7 +225,7 @@ class Policy:
         """As `act_batch`, for observations and actions in canter's own form: an array for each leaf, by its name."""
         model, head = self.model, self.model.head
         for name, field in inputs.items():
-            if any(array.dtype.kind == "f" and np.isnan(array).any() for array in arrays_of(field)):
+            if _has_nan(field) if type(field) is np.ndarray else any(map(_has_nan, arrays_of(field))):
                 raise ContractError(f"{name} holds NaN, so no action can be chosen for it.")
         if mask is not None:
             inputs[MASK] = self._checked(mask)
@@ -208,19 +234,21 @@ class Policy:
                 "This policy was trained with an action mask, and would choose illegal actions without one. "
                 'Pass it as mask=, from info["action_mask"] or env.action_masks(). All ones allow every action.'
             )
-        rows, *others = {len(field) for field in inputs.values()}
-        if others:
+        if len(lengths := set(map(len, inputs.values()))) > 1:
             raise ContractError(
                 f"The fields differ in their rows: { {name: len(field) for name, field in inputs.items()} }."
             )
+        rows = lengths.pop()
         if model.memory_size:
             if state is not None and state.shape != (rows, model.memory_size):
                 raise UsageError(_WRONG_STATE)
             inputs[MEMORY] = np.zeros((rows, model.memory_size), np.float32) if state is None else state
-        out, memory = model.bind(NUMPY, self.params)(inputs)
-        if np.isnan(out).any():
+        out, memory = self._bound.forward(model, self.params)(inputs)
+        if _has_nan(out):
             raise ContractError("The network gives NaN for this observation, which is too large or infinite.")
         deterministic = self.deterministic if deterministic is None else deterministic
+        if deterministic and head.is_argmax and not model.correction:
+            return {model.action.name: out.argmax(-1)}, memory
         noise = np.zeros((rows, head.noises), np.float32) if deterministic else head.noise(self._rng, (rows,))
         return model.chooser(inputs)(out, head.constant(np, self.params), noise), memory
 
@@ -285,6 +313,10 @@ class PolicyRule:
     def __call__(self, obs: Tree, mask: Array | None) -> Tree:
         action, self._state = self._policy.act(obs, self._state, mask=mask)
         return action
+
+
+def _has_nan(array: Array) -> bool:
+    return array.dtype.kind == "f" and bool(np.count_nonzero(np.isnan(array)))
 
 
 def _packed(leaf: Leaf, values: Any) -> Field:

@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -181,3 +182,19 @@ def test_a_choice_among_unequal_chances_is_drawn_with_those_chances():
     head, chances = Head(Layout(spaces.Discrete(4), "action"), "stochastic", {}), np.float32([0.05, 0.05, 0.1, 0.8])
     drawn = head.sample(np.log(chances), np.zeros(0), head.noise(np.random.default_rng(0), (40_000,)))
     assert np.bincount(drawn.ravel().astype(int)) / 40_000 == pytest.approx(chances, abs=0.006)
+
+
+def test_a_policy_that_has_acted_still_follows_its_parameters_and_can_be_pickled():
+    policy, obs = canter.Policy(spaces.Box(0, 255, (3,), np.uint8), spaces.Box(-9, 9, (2,))), np.uint8([1, 2, 3])
+
+    def fresh():
+        return canter.Policy.of(policy.model, policy.params).act(obs)[0].tolist()
+
+    seen = [policy.act(obs)[0].tolist()]
+    for name in ("actor/out/b", "statistics/obs/mean", "statistics/obs/origin"):
+        policy.params[name] += 1
+        seen.append(policy.act(obs)[0].tolist())
+        assert seen[-1] == fresh() != seen[-2]
+    policy.params["actor/out/b"] = np.float32([3, 4])
+    assert policy.act(obs)[0].tolist() == fresh() != seen[-1]
+    assert pickle.loads(pickle.dumps(policy)).act(obs)[0].tolist() == fresh()

@@ -60,6 +60,12 @@ class Leaf:
         """Cells as the field that batches and networks take."""
         return cells
 
+    def as_row(self, value: Any) -> Field:
+        """Gives one value from an env as a field with one row. The field may be a view of the value."""
+        cells = np.empty((1, *self.shape), self.dtype)
+        cells[0] = self.convert(value)
+        return self.pack(cells)
+
     def unpack(self, field: Field) -> Array:
         """The inverse of `pack`, for a field with one leading axis."""
         return field  # type: ignore[no-any-return]
@@ -110,6 +116,10 @@ class Dense(Leaf):
         if (changed := cast != array).any():
             raise ContractError(f"{self.name}: expected values that fit {self.dtype}, got {array[changed].flat[0]}")
         return cast.reshape(shape)
+
+    def as_row(self, value: Any) -> Array:
+        fits = type(value) is np.ndarray and value.dtype is self.dtype and value.shape == self.shape
+        return (value if fits else self.convert(value))[None]
 
     def writer(self, cells: Array) -> Writer:
         shape, dtype, convert, ndarray = self.shape, self.dtype, self.convert, np.ndarray

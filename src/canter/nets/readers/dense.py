@@ -38,7 +38,9 @@ def compressed(ops: Ops, x: Tensor, tail: Tensor) -> Tensor:
     """`x` within `CLIP` of 0. Beyond, it rises ever more slowly, so rare values differ but cannot swamp a network."""
     xp = ops.xp
     size = xp.abs(x)
-    if ops is NUMPY and size.max(initial=0) <= CLIP:  # Nearly always, and each call of NumPy costs a microsecond.
+    if ops is NUMPY and not np.count_nonzero(
+        size > _HIGHEST
+    ):  # Nearly always, and each call of NumPy costs a microsecond.
         return x
     beyond = 1 - 2 * CLIP / (_HIGHEST + xp.maximum(size, _HIGHEST))
     return xp.minimum(xp.maximum(x, _LOWEST), _HIGHEST) * (1 + tail * beyond)
@@ -95,7 +97,7 @@ class Numbers:
         """If the leaf is standardised: what is left of the mean after any shift, the scale and the tail."""
         if not self._scaled:
             return None
-        mean, scale, origin, tail = (params[f"{self._key}/{part}"] for part in ("mean", "scale", "origin", "tail"))
+        mean, scale, origin, tail = self._statistics_in(params)
         return mean if self._is_shifted else origin + mean, scale, tail
 
     def origin(self, params: Params) -> Tensor | None:
@@ -103,16 +105,19 @@ class Numbers:
         return params[f"{self._key}/origin"] if self._is_shifted else None
 
     def to_float(self, ops: Ops, params: Params) -> Function:
-        xp, statistics = ops.xp, self.statistics(params)
-        if statistics is None:
+        xp = ops.xp
+        if not self._scaled:
             return lambda x: xp.asarray(x, np.float32)
-        (mean, scale, tail), origin = statistics, self.origin(params)
+        (mean, scale, origin, tail), is_shifted = self._statistics_in(params), self._is_shifted
 
         def standardise(x: Tensor) -> Tensor:
-            x = xp.asarray(x if origin is None else ops.shift(x, origin), np.float32)
-            return compressed(ops, (x - mean) * scale, tail)
+            x = xp.asarray(ops.shift(x, origin) if is_shifted else x, np.float32)
+            return compressed(ops, (x - (mean if is_shifted else origin + mean)) * scale, tail)
 
         return standardise
+
+    def _statistics_in(self, params: Params) -> list[Tensor]:
+        return [params[f"{self._key}/{part}"] for part in ("mean", "scale", "origin", "tail")]
 
     def _first_statistics(self, size: int) -> Params:
         if not self._scaled:
