@@ -36,10 +36,10 @@ def without_base(obs: Tree) -> Tree:
     return obs[_OBS_KEY] if is_nested(obs) else {key: value for key, value in obs.items() if key != BASE_KEY}
 
 
-def plain_columns(row: dict[str, Any], nested: bool) -> dict[str, Any]:
-    """A trace's row with the env's own names for its observation, so that it reads back as a log of that env."""
-    own = f"{BASE_KEY}|{_OBS_KEY}" if nested else BASE_KEY
-    return {re.sub(rf"^obs\.(?=({own})\b)", "", name): value for name, value in row.items()}
+def plain_column(space: Any, name: str) -> str:
+    """Gives a trace's column the env's own name for it, so that the trace reads back as a log of that env."""
+    own = f"{BASE_KEY}|{_OBS_KEY}" if is_nested(space) else BASE_KEY
+    return re.sub(rf"^obs\.(?=({own})\b)", "", name)
 
 
 def base_action(obs: Tree, mask: Array | None = None) -> Tree:

@@ -17,7 +17,7 @@ def seeded_globals(seed: int | None, *, borrowed: bool) -> Iterator[None]:
     if seed is None:
         yield
         return
-    python, numpy = random.getstate(), np.random.get_state()
+    before: Any = (random.getstate(), np.random.get_state()) if borrowed else None
     random.seed(int(seed))
     np.random.seed(np.random.SeedSequence(int(seed)).generate_state(4))
     seeded = fingerprint() if borrowed else None
@@ -25,8 +25,8 @@ def seeded_globals(seed: int | None, *, borrowed: bool) -> Iterator[None]:
         yield
     finally:
         if borrowed and fingerprint() == seeded:
-            random.setstate(python)
-            np.random.set_state(numpy)
+            random.setstate(before[0])
+            np.random.set_state(before[1])
 
 
 @contextmanager

@@ -21,7 +21,7 @@ ObservationWriter = Callable[[int, Any, Any], None]
 """Takes a column, an observation and an info."""
 
 MASK_METHOD = "action_masks"
-_IMMUTABLE = (float, int, str, np.number, np.bool_)
+_IMMUTABLE, _FLOATS = (float, int, str, np.number, np.bool_), {float, np.float64}
 
 
 def find_mask(group: Group, first_infos: Iterable[Any], has_method: bool) -> MaskSource | None:
@@ -90,10 +90,18 @@ def with_all_keys(kept: dict[str, Any], keys: Sequence[str], all_keys: Iterable[
     return _IncompleteInfo(kept, [key for key in all_keys if isinstance(key, str)])
 
 
+def _own(value: Any) -> Any:
+    return value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value)
+
+
 def info_writer(cells: Any, keys: tuple[str, ...], final: bool) -> ObservationWriter:
     def observe(column: int, obs: Any, info: Any) -> None:
-        kept = [(key, info[key]) for key in keys if key in as_info(info)]
-        cells[column] = {key: value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value) for key, value in kept}
+        info, cells[column] = info if type(info) is dict else as_info(info), (kept := {})
+        for key in keys:
+            if key in info:
+                value = info[key]
+                # A NumPy scalar takes twenty times as long to pickle as the equal Python float.
+                kept[key] = float(value) if type(value) in _FLOATS else _own(value)
 
     def observe_final(column: int, obs: Any, info: Any) -> None:
         observe(column, obs, info)

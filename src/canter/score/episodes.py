@@ -18,7 +18,7 @@ from canter.errors import ContractError
 from canter.nets.model import Model
 from canter.score.movement import Movement, Movements
 from canter.score.tally import Tally, with_totals
-from canter.score.trace import Row, rows_of
+from canter.score.trace import Piece, Recorder
 from canter.workers.worker import Worker
 
 _STEPS_AT_ONCE = 256
@@ -46,7 +46,7 @@ class Played(NamedTuple):
     episode: Episode
     has_ended: bool
     infos: dict[Agent, Any]
-    rows: list[Row]
+    rows: list[Piece]
     movement: Movement
 
 
@@ -76,7 +76,8 @@ def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wa
     builder = BatchBuilder(groups, [places], rules.names) if rules.traced or rules.measures else None
     tallies = [Tally(rules.measures, len(places) * len(group.agents)) for group in groups]
     infos: list[dict[Agent, Any]] = [{} for _ in places]
-    rows: list[list[Row]] = [[] for _ in places]
+    rows: list[list[Piece]] = [[] for _ in places]
+    recorders = [Recorder(group, len(places), envs.config.info_keys) if rules.traced else None for group in groups]
     movements = Movements(groups[0], len(places))
     while waiting and steps < rules.max_steps:
         if rules.watch:
@@ -84,11 +85,13 @@ def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wa
         # It stops at any reset, so these steps all belong to the episodes that were open before them.
         resets, most = envs.timer.resets, 1 if rules.watch else min(_STEPS_AT_ONCE, rules.max_steps - steps)
         trajectories = loop.run(most, stop=lambda resets=resets: envs.timer.resets > resets)  # type: ignore[misc]
-        for batch, tally in zip(builder.build(trajectories) if builder else (), tallies, strict=False):
+        for batch, tally, recorder in zip(
+            builder.build(trajectories) if builder else (), tallies, recorders, strict=False
+        ):
             if rules.measures:
                 tally.add(batch)
-            for env, row in rows_of(batch, waiting, envs.config.info_keys) if rules.traced else ():
-                rows[env].append(row)
+            for env, piece in recorder.pieces(batch, waiting) if recorder else ():
+                rows[env].append(piece)
         for model, group, trajectory in zip(rules.spec.acting, groups, trajectories, strict=True):
             read = [leaf.name for leaf in model.obs.leaves] if isinstance(model, Model) else []
             if bad := trajectory.first_not_finite(read):

@@ -16,9 +16,8 @@ from canter.collect.rollout_loop import ActorSpec
 from canter.collect.sampler import prepare_for
 from canter.collect.weights import Lineup, PolicySet
 from canter.data.batch import Episode
-from canter.data.group import Group
 from canter.data.ragged import are_close
-from canter.envs.base_action import is_nested, plain_columns
+from canter.envs.base_action import plain_column
 from canter.envs.global_random import restoring_globals
 from canter.errors import ContractError, UsageError, require_count, whole
 from canter.score.episodes import Played, Rules, play
@@ -26,7 +25,7 @@ from canter.score.evaluation import Evaluation, counted_agents
 from canter.score.infos import KeyWatch, as_number, mean_of_all
 from canter.score.movement import Movement
 from canter.score.players import Players, fitted, seated, stand_in
-from canter.score.trace import Row, trace_file, write_trace
+from canter.score.trace import trace_file, write_trace
 from canter.score.verdicts import Difference
 from canter.store.checkpoint import PathLike
 from canter.store.run import Purpose, Run
@@ -118,7 +117,10 @@ class Evaluator:
                 count = extend(evaluation, (perf_counter() - began) / len(new)) if extend else 0
             is_paired = not theirs or self._seeds_repeat(pool, casts[0], ours, theirs)
         if file:
-            write_trace(file, [self._as_log(one.rows, pool.layout.groups[0]) for one in ours])
+            heading: Any = (
+                str if self.run.base_policy is None else partial(plain_column, pool.layout.groups[0].obs.space)
+            )
+            write_trace(file, [one.rows for one in ours], heading)
         if baseline is None and versus is None:
             return evaluation
         other = self._evaluation(theirs, evaluation.opponents) if theirs else self._evaluation(ours, names - {versus})
@@ -127,11 +129,6 @@ class Evaluator:
         scores = evaluation.scores(key), other.scores(key)
         difference = Difference.between(*scores, key or "return", minimize=minimize, is_paired=is_paired)
         return dataclasses.replace(evaluation, baseline=other, versus_baseline=difference)
-
-    def _as_log(self, rows: list[Row], group: Group) -> list[Row]:
-        if self.run.base_policy is None:
-            return rows
-        return [plain_columns(row, is_nested(group.obs.space)) for row in rows]
 
     def _cast(
         self,

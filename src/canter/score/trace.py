@@ -1,8 +1,11 @@
-"""Every step of some episodes, as the rows of a CSV file."""
+"""Writes every step of some episodes to a CSV file. Workers record blocks of columns, and Arrow formats them."""
 
+import itertools
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +13,20 @@ import numpy as np
 
 from canter.data.batch import Batch
 from canter.data.cells import pack_cell
-from canter.data.group import MASK, bounds, is_outside
+from canter.data.group import MASK, Group, bounds, is_outside
 from canter.data.layout import Dense, Leaf
-from canter.data.ragged import Field
+from canter.data.ragged import Array, Field
 from canter.datasets.columns import OUTSIDE_SPACE
 from canter.errors import UsageError
+from canter.files import replacing
+from canter.machine import usable_cores
 from canter.store.checkpoint import RUN, PathLike
-from canter.store.folder import METRICS, POLICY_METRICS, as_text, write_table
+from canter.store.folder import METRICS, POLICY_METRICS, as_text
 
-Row = dict[str, Any]
+Piece = dict[tuple[str, ...], Array]
+"""Some rows of a trace, as blocks `[rows, columns]` by the names of their columns. Text has the dtype `object`."""
 
-_MOST_COLUMNS = 1000
+_MOST_COLUMNS, _CELLS_AT_ONCE = 1000, 1 << 16
 
 
 def trace_file(path: PathLike) -> Path:
@@ -33,57 +39,122 @@ def trace_file(path: PathLike) -> Path:
     return file
 
 
-def rows_of(batch: Batch, envs: Collection[int], info_keys: Sequence[str]) -> Iterator[tuple[int, Row]]:
-    """Each transition of those envs, with its env. The info is that which came with the reward."""
-    group, trajectory, policies = batch.group, batch.trajectory, batch.policy
-    infos = batch.step_infos if info_keys else None
-    env_of, agent_of, is_out = batch.env.tolist(), batch.agent, np.zeros(batch.active.shape, bool)
-    for dense in group.obs.dense:  # A log's reader refuses such values, unless they are marked as the env's own.
-        is_out |= is_outside(trajectory.inputs[dense.name][:-1], *bounds(dense)).reshape(*is_out.shape, -1).any(-1)
-    for step, column in np.argwhere(batch.active & np.isin(batch.env, list(envs))).tolist():
-        row: Row = (
-            {"agent": _text(agent_of[column]), "policy": _text(policies[step, column])} if group.multi_agent else {}
-        )
-        for leaves, fields in ((group.obs, trajectory.inputs), (group.action, trajectory.outputs)):
-            for leaf in leaves.leaves:
-                row |= _cells(leaf, fields[leaf.name][step, column])
-        row |= {name: getattr(batch, name)[step, column].item() for name in ("reward", "terminated", "truncated")}
+class Recorder:
+    """Records one group's transitions, from the start of an episode in each env. `step` counts an agent's own moves."""
+
+    def __init__(self, group: Group, envs: int, info_keys: Sequence[str]) -> None:
+        self._group, self._info_keys, self._steps = group, info_keys, np.zeros(envs * len(group.agents), np.int64)
+        self._bounds = {leaf.name: bounds(leaf) for leaf in group.obs.dense}
+
+    def pieces(self, batch: Batch, envs: Collection[int]) -> Iterator[tuple[int, Piece]]:
+        """Gives the rows of each of those envs that has any."""
+        step, column = batch.active.nonzero()
+        blocks, env_of = dict(self._blocks(batch, step, column)), batch.env[column]
+        self._steps += batch.active.sum(0)
+        for env in envs:
+            if (is_own := env_of == env).any():
+                yield env, blocks if is_own.all() else {names: block[is_own] for names, block in blocks.items()}
+
+    def _blocks(self, batch: Batch, step: Array, column: Array) -> Iterator[tuple[tuple[str, ...], Array]]:
+        group, (inputs, _, outputs) = self._group, batch.trajectory
+        if not len(step):
+            return
+        yield ("step",), (self._steps[column] + step)[:, None]
+        if group.multi_agent:
+            yield ("agent",), _texts(map(batch.agent.__getitem__, column.tolist()))
+            yield ("policy",), _texts(batch.policy[step, column])
+        for layout, fields in ((group.obs, inputs), (group.action, outputs)):
+            yield from (_block(leaf, fields[leaf.name], step, column) for leaf in layout.leaves)
+        for name in ("reward", "terminated", "truncated"):
+            yield (name,), getattr(batch, name)[step, column, None]
         if group.mask_source in ("info", "method"):
-            mask = trajectory.inputs[MASK][step, column]
-            is_wide = mask.size > _MOST_COLUMNS
-            row |= {MASK: pack_cell(mask)} if is_wide else {f"mask[{at}]": int(one) for at, one in enumerate(mask)}
-        if is_out[step, column]:
-            row[OUTSIDE_SPACE] = True
-        info = {} if infos is None else infos[step, column] or {}
-        yield env_of[column], row | {f"info/{key}": _text(info.get(key, "")) for key in info_keys}
+            if (masks := inputs[MASK][step, column]).shape[1] > _MOST_COLUMNS:
+                yield (MASK,), _texts(map(pack_cell, masks))
+            else:
+                yield tuple(f"mask[{at}]" for at in range(masks.shape[1])), masks.astype(np.uint8)
+        is_out = np.zeros((len(step), 1), bool)
+        for name, limits in self._bounds.items():  # A log's reader refuses such values, unless they are marked.
+            if (is_number_out := is_outside(inputs[name][step, column], *limits)).any():
+                is_out[:, 0] |= is_number_out.reshape(len(step), -1).any(-1)
+        yield (OUTSIDE_SPACE,), is_out
+        infos = batch.step_infos[step, column] if self._info_keys else ()
+        for key in self._info_keys:  # The info is that which came with the reward.
+            yield (f"info/{key}",), _texts((info or {}).get(key, "") for info in infos)
 
 
-def _cells(leaf: Leaf, value: Field) -> Row:
+def _block(leaf: Leaf, field: Field, step: Array, column: Array) -> tuple[tuple[str, ...], Array]:
     if not isinstance(leaf, Dense):
-        return {leaf.column_names[0]: _text(value)}
+        return (leaf.column_names[0],), _texts(field[at] for at in zip(step.tolist(), column.tolist(), strict=True))
     if math.prod(leaf.shape) > _MOST_COLUMNS:
-        return {leaf.column_names[0].removesuffix("[0]"): pack_cell(value)}
-    return dict(zip(leaf.column_names, np.ravel(value).astype(str).tolist(), strict=True))
+        return (leaf.column_names[0].removesuffix("[0]"),), _texts(map(pack_cell, field[step, column]))
+    return tuple(leaf.column_names), field[step, column].reshape(len(step), -1)
 
 
-def _text(value: Any) -> Any:
-    """A number as it is, and anything else as text that a spreadsheet will not run."""
+def _texts(values: Any) -> Array:
+    return np.array(list(map(_cell, values)), object)[:, None]
+
+
+def _cell(value: Any) -> str:
+    """Gives a number as it is, and anything else as a CSV cell that a spreadsheet will not run."""
     if isinstance(value, int | float | np.number | np.bool_):
-        return value
+        return str(value)
     if isinstance(value, np.ndarray | list | tuple | dict):
         value = json.dumps(value, default=lambda part: getattr(part, "tolist", part.__str__)(), skipkeys=True)
-    return as_text(str(value))
+    text = as_text(str(value)).encode(errors="replace").decode()
+    return '"' + text.replace('"', '""') + '"' if any(mark in text for mark in ',"\r\n') else text
 
 
-def write_trace(file: Path, episodes: Sequence[Sequence[Mapping[str, Any]]]) -> None:
-    """`step` counts each agent's own moves."""
-    columns = {name: None for rows in episodes for row in rows for name in row}
+def write_trace(file: Path, episodes: Sequence[Sequence[Piece]], heading: Callable[[str], str] = str) -> None:
+    """Writes the pieces of each episode. `heading` gives what the file calls a column."""
+    pieces = [
+        {("episode",): np.full_like(piece["step",], number)} | piece
+        for number, own in enumerate(episodes)
+        for piece in own
+    ]
+    columns = dict.fromkeys(["episode", "step", *itertools.chain(*dict.fromkeys(itertools.chain(*pieces)))])
+    if not any(piece[OUTSIDE_SPACE,].any() for piece in pieces):
+        columns.pop(OUTSIDE_SPACE, None)
+    parts, cores = _joined(pieces), usable_cores()
+    with replacing(file) as staged, staged.open("wb") as out, ThreadPoolExecutor(cores) as threads:
+        out.write((",".join(_cell(heading(name)) for name in columns) + "\r\n").encode())
+        while some := list(itertools.islice(parts, 8 * cores)):
+            for lines in threads.map(partial(_lines, list(columns)), some):
+                out.writelines([lines, b"\r\n"])
 
-    def numbered() -> Iterator[Row]:
-        for episode, rows in enumerate(episodes):
-            steps: dict[Any, int] = {}
-            for row in rows:
-                steps[row.get("agent")] = step = steps.get(row.get("agent"), -1) + 1
-                yield {"episode": episode, "step": step, OUTSIDE_SPACE: False, **row}
 
-    write_table(file, ["episode", "step", *columns], numbered())
+def _lines(columns: Sequence[str], piece: Piece) -> Any:
+    """Gives a buffer with the piece's rows, in which a column that the piece lacks is empty."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    cells = {name: column for names, block in piece.items() for name, column in _formatted(names, block)}
+    lines = pc.binary_join_element_wise(*(cells.get(name, "") for name in columns), ",")
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\r\n")[0].as_buffer()
+
+
+def _joined(pieces: Sequence[Piece]) -> Iterator[Piece]:
+    """Joins neighbours that have the same columns, up to a size that needs little memory as text."""
+    sizes = (
+        sum(len("".join(one.flat)) // 16 if one.dtype == object else one.size for one in piece.values())
+        for piece in pieces
+    )
+    parts = (total // _CELLS_AT_ONCE for total in itertools.accumulate(sizes))
+    forms = ([(names, block.dtype) for names, block in piece.items()] for piece in pieces)
+    for _, alike in itertools.groupby(zip(parts, forms, pieces, strict=True), lambda entry: entry[:2]):
+        neighbours = [piece for _, _, piece in alike]
+        yield {names: np.concatenate([piece[names] for piece in neighbours]) for names in neighbours[0]}
+
+
+def _formatted(names: Sequence[str], block: Array) -> Iterator[tuple[str, Any]]:
+    """Gives each column as Arrow strings. A float reads back exactly, and Arrow's `1` becomes `1.0`."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    flat = block.T.ravel()
+    if flat.dtype == bool:
+        texts = pc.if_else(flat, "True", "False")
+    else:
+        texts = pa.array(flat.astype(np.float32) if flat.dtype == np.float16 else flat).cast(pa.string())
+    if flat.dtype.kind == "f" and (is_whole := (flat == np.trunc(flat)) & (abs(flat) < np.float32(1e10))).any():
+        texts = pc.replace_with_mask(texts, is_whole, pc.binary_join_element_wise(texts.filter(is_whole), ".0", ""))
+    return ((name, texts.slice(at * len(block), len(block))) for at, name in enumerate(names))
