@@ -19,6 +19,7 @@ from benchmarks import (
     teams,
     training,
     units,
+    width,
 )
 from benchmarks.applied import suite as applied
 
@@ -42,5 +43,6 @@ MODULES = (
     suite,
     applied,
     units,
+    width,
 )
 WORKLOADS = {name: workload for module in MODULES for name, workload in module.WORKLOADS.items()}

@@ -12,7 +12,6 @@ import canter
 from benchmarks.harness import Workload
 from benchmarks.observations import seconds_per_round
 from benchmarks.stepping import beside_a_busy_process
-from canter.train.diagnosis import Diagnosis
 from examples import trading
 
 HEALTHY = [
@@ -62,7 +61,7 @@ def cost_of_learning_checks(algorithm, steps):
     """Their share of a run on CartPole, whose rounds are about the cheapest there are. Compiling is left out."""
     with canter.Trainer("CartPole-v1", getattr(canter, algorithm)()) as trainer:
         trainer.train(4096)
-        diagnosis = trainer._runner.extension(Diagnosis)
+        [diagnosis] = [one for one in trainer._runner.extensions if one.name == "diagnosis"]
         check, seconds = diagnosis._check_learning, []
 
         def timed(*args):

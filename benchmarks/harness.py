@@ -14,7 +14,9 @@ from pathlib import Path
 Figures = dict[str, float]
 """`value` is what contenders are compared by. Any other entry is shown beside it."""
 
-_SPEED_POWER = dict.fromkeys(("steps/s", "learnt/s", "trials/min"), 1) | dict.fromkeys(("s", "ms", "ms/round"), -1)
+_SPEED_POWER = dict.fromkeys(("steps/s", "learnt/s", "trials/min"), 1) | dict.fromkeys(
+    ("s", "ms", "µs", "ms/round"), -1
+)
 """By the last word of a unit: 1 for a speed, and -1 for a time. Other figures get no ratio."""
 
 
@@ -59,7 +61,7 @@ def measure(
     """Each contender's figures in each round, or why there are none.
 
     Args:
-        other: Another checkout of canter. Its own version of each wanted contender of canter's runs next to ours.
+        other: Another checkout of canter. Each wanted contender of canter's also runs with that library.
     """
     entries = {}
     for contender in filter(wanted, workload.contenders):
@@ -86,7 +88,7 @@ def _run(name: str, contender: str, number: int, checkout: Path | None) -> "subp
         environment = os.environ | {"BENCHMARK_ROUND": str(number), "XDG_CACHE_HOME": cache}
         environment |= {"PYTHONPATH": str(checkout / "src")} if checkout else {}
         command = [sys.executable, "-m", "benchmarks.child", name, contender]
-        return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=checkout)
+        return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
 def rows(name: str, workload: Workload, results: dict[str, list[Figures] | str]) -> list[list[str]]:

@@ -54,29 +54,44 @@ TASKS = {
 
 
 class Clock:
-    """Evaluates whenever the time has grown by 8%, and stands still meanwhile."""
+    """Evaluates whenever the time since the first update has grown by 8%, and stands still meanwhile.
+
+    Attributes:
+        first_update: The seconds from the start to the end of the first update, once that has come.
+    """
 
     def __init__(self, start, threshold):
-        self.start, self.threshold, self.due, self.solved = start, threshold, 0.0, False
+        self.start, self.threshold, self.due, self.solved, self.first_update = start, threshold, 0.0, False, None
 
     @property
     def seconds(self):
         return time.time() - self.start
 
-    def goes_on(self, evaluate):
-        if (seconds := self.seconds) >= self.due:
+    def goes_on(self, evaluate, has_updated):
+        if not has_updated:
+            return True
+        seconds = self.seconds
+        self.first_update = self.first_update or seconds
+        if seconds >= self.due:
             self.solved = evaluate() >= self.threshold
-            self.start, self.due = time.time() - seconds, 1.08 * seconds
+            self.start, self.due = time.time() - seconds, seconds + 0.08 * (seconds - self.first_update)
         return not self.solved and seconds < MOST_SECONDS
 
 
-def ours(task, seed, clock):
+def trainer_for(task, seed, algorithm=None, **settings):
     import canter
 
     obs_keys = ["image", "direction"] if "MiniGrid" in task.env else None
-    algorithm = getattr(canter, task.algorithm)()
-    with canter.Trainer(task.env, algorithm, seed=seed, total_steps=task.steps, obs_keys=obs_keys) as trainer:
-        trainer.train(OVERRUN * task.steps, lambda *_: clock.goes_on(lambda: trainer.evaluate(10).mean))
+    algorithm = algorithm or getattr(canter, task.algorithm)()
+    return canter.Trainer(task.env, algorithm, seed=seed, total_steps=task.steps, obs_keys=obs_keys, **settings)
+
+
+def ours(task, seed, clock):
+    def goes_on(trainer, progress):
+        return clock.goes_on(lambda: trainer.evaluate(10).mean, "updates" in progress.metrics)
+
+    with trainer_for(task, seed) as trainer:
+        trainer.train(OVERRUN * task.steps, goes_on)
         return clock.seconds, trainer.steps
 
 
@@ -107,7 +122,7 @@ def stable_baselines(task, seed, clock):
 
     envs, tests = make_many(count), []
     model = getattr(stable_baselines3, task.algorithm)("MlpPolicy", envs, seed=seed, **settings)
-    model.learn(task.steps, lambda *_: clock.goes_on(evaluate))
+    model.learn(task.steps, lambda *_: clock.goes_on(evaluate, model._n_updates > 0))
     return clock.seconds, model.num_timesteps
 
 
@@ -115,4 +130,5 @@ if __name__ == "__main__":
     library, name, seed, start = sys.argv[1:]
     clock = Clock(float(start), TASKS[name].threshold)
     seconds, steps = {"canter": ours, "sb3": stable_baselines}[library](TASKS[name], int(seed), clock)
-    print("\n" + json.dumps({"seconds": seconds, "steps": steps, "solved": bool(clock.solved)}))
+    figures = {"seconds": seconds, "first update": clock.first_update, "steps": steps, "solved": bool(clock.solved)}
+    print("\n" + json.dumps(figures))

@@ -20,7 +20,12 @@ def seconds(library, name):
     command = [sys.executable, "-m", "benchmarks.solve", library, name, str(seed()), str(time.time())]
     run = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
     note = f"seed {seed()}{'' if run['solved'] else ' gave up at'}:"
-    return {"value": run["seconds"], "steps": run["steps"], note: run["seconds"]}
+    return {
+        "value": run["seconds"],
+        "from the first update": run["seconds"] - run["first update"],
+        "steps": run["steps"],
+        note: run["seconds"],
+    }
 
 
 def workload(name):
