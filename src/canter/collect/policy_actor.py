@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from canter.collect.actors import Actor, Extras, RandomActor
+from canter.collect.colored_noise import ColoredNoise
 from canter.collect.fixed_players import Player, player_of
 from canter.collect.weights import RANDOM, WeightStack, WeightUpdate
 from canter.data.group import LOG_PROB, MASK, MEMORY, POLICY, SAMPLE, STATUS
@@ -54,6 +55,7 @@ class PolicyActor(Actor):
         entropy: Sequence[int],
         deterministic: bool,
         binder: Binder = bind_numpy,
+        noise_beta: float = 0.0,
     ) -> None:
         super().__init__(buffers)
         self._head, self._stack = model.head, WeightStack(model)
@@ -77,6 +79,8 @@ class PolicyActor(Actor):
         self._entropy = [*entropy, 1]
         self._random: RandomActor | None = None
         self._spare_noise: Array = np.zeros((0, self.columns, self._head.noises), np.float32)
+        shape = self.columns, len(self._head.normals)
+        self._colored = ColoredNoise(noise_beta, self._rng, shape) if noise_beta and shape[1] else None
 
     def set_weights(self, update: WeightUpdate) -> None:
         for policy_id, flat in update.weights.items():
@@ -111,6 +115,8 @@ class PolicyActor(Actor):
             self._noise = np.zeros((*shape, head.noises), np.float32)
         else:
             drawn = head.noise(self._rng, (max(steps - len(self._spare_noise), 0), self.columns))
+            if self._colored:
+                drawn[..., head.normals] = self._colored.filtered(drawn[..., head.normals])
             noise = np.concatenate([self._spare_noise, drawn]) if len(self._spare_noise) else drawn
             self._noise, self._spare_noise = (
                 (noise[:steps].copy(), noise[steps:]) if len(noise) > steps else (noise, drawn[:0])

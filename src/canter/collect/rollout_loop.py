@@ -35,12 +35,14 @@ class ActorSpec(NamedTuple):
     binder: Binder = bind_numpy
     own_process: bool = False
     """Whether they act in a worker process, whose global random generators are not the user's."""
+    noise_beta: float = 0.0
+    """How strongly the noise on continuous actions is correlated in time. See `ColoredNoise`."""
 
     def build(self, group: int, buffers: StepBuffers) -> Actor:
         # NumPy pads short seeds with zeros. Without the mark, an env with the same seed would draw the same numbers.
         acting, entropy = self.acting[group], (*self.entropy, group, *_ACTING_MARK)
         if isinstance(acting, Model):
-            return PolicyActor(buffers, acting, entropy, self.deterministic, self.binder)
+            return PolicyActor(buffers, acting, entropy, self.deterministic, self.binder, self.noise_beta)
         if acting is None:
             return RandomActor(buffers, entropy)
         return CallableActor(buffers, acting, entropy if self.own_process else None)

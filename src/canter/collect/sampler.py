@@ -73,7 +73,13 @@ class RolloutSampler:
         self.wait_until_idle()
         return not self._unfinished
 
-    def set_actors(self, acting: Sequence[Acting], act_in: Place | None, caller_binder: Binder = bind_numpy) -> None:
+    def set_actors(
+        self,
+        acting: Sequence[Acting],
+        act_in: Place | None,
+        caller_binder: Binder = bind_numpy,
+        noise_beta: float = 0.0,
+    ) -> None:
         """Sets what acts for each group. A model then needs `set_weights` and `set_lineups`."""
         self.place = _choose_place(acting, act_in, self.pool)
         self._end_single_steps()
@@ -89,7 +95,9 @@ class RolloutSampler:
                 DEFAULT_POLICY if callable(actor) else RANDOM_POLICY,
                 *self._policies.names[group][1:],
             ]
-        self._spec = ActorSpec(acting, (), binder=caller_binder if self.place == "caller" else bind_numpy)
+        self._spec = ActorSpec(
+            acting, (), binder=caller_binder if self.place == "caller" else bind_numpy, noise_beta=noise_beta
+        )
         self._start_runner()
 
     def set_weights(self, weights: Sequence[Mapping[str, Array]], removed: Iterable[tuple[int, str]] = ()) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from canter.data.group import Group
 from canter.datasets.steps import Steps, joined
 from canter.learn.interface.facts import Episodes
-from canter.plan import common_mode, correction, games, memory, sets, start, trim
+from canter.plan import common_mode, correction, exploration, games, memory, sets, start, trim
 from canter.plan.flight import Flight, Orders, fly
 from canter.plan.probe import Brief, Probed, probe
 from canter.store.run import Purpose, Run
@@ -43,6 +43,7 @@ class EnvFacts:
     step_seconds: float | None = None
     """The time of one env's step, with its share of resets. Only a budget of time may be steered by it."""
     episodes: Episodes | None = None
+    has_rare_rewards: bool = False
     need_of_past: memory.Need | None = None
     is_past_measured: bool = False
     indexed_set: str | None = None
@@ -156,6 +157,8 @@ def _measured(facts: EnvFacts, run: Run, questions: Questions, flights: Sequence
     steps = steps if steps is not None and steps.is_finite() else None  # Training reports a NaN, with its place.
     length = episodes.length if episodes else max(flight.steps_taken for flight in flights)
     step_seconds = statistics.fmean(one.step_seconds + one.reset_seconds / length for one in flights)
+    rewards, ended = np.concatenate([one.rewards for one in flights]), [end for one in flights for end in one.episodes]
+    facts = dataclasses.replace(facts, has_rare_rewards=exploration.are_rewards_rare(rewards, ended))
     facts = dataclasses.replace(facts, step_seconds=step_seconds, episodes=episodes, steps=steps)
     if questions.past and steps is not None and len(steps.is_last) >= memory.LEAST_STEPS * 3 // 4:
         need = memory.need_of_past(steps, memory.leaves_read(run, group), group.action.leaves)

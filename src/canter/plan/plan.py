@@ -16,7 +16,7 @@ from canter.learn.interface.offline import OfflineAlgorithm
 from canter.nets.network import Network
 from canter.nets.readers.boards import board_axis
 from canter.nets.readers.module_encoder import ModuleEncoder
-from canter.plan import common_mode, correction, games, memory, start
+from canter.plan import common_mode, correction, exploration, games, memory, start
 from canter.plan.pace import Pace
 from canter.plan.pilot import Budget, EnvFacts
 from canter.plan.probe import Probed
@@ -25,6 +25,7 @@ from canter.store.run import STARTS, Run
 
 _BOARD_FILTER = 7
 _OFF: dict[str, Any] = {"pair_episodes": False, "common_mode": False, **dict.fromkeys(STARTS, ())}
+_OFF |= {"noise_beta": 0.0, "novelty_bonus": 0.0}
 _WITHOUT_PACE = Choice("ppo", "it learns the most in a second, unless the env is slow")
 
 
@@ -61,6 +62,7 @@ def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
     of_run |= facts.trimming.choices() if facts.trimming else {}
     decided = dataclasses.replace(run, algorithm=algorithm, num_envs=num_envs)
     of_run |= _on_policy_choices(decided, facts)
+    of_run |= exploration.choices(decided, facts.groups[0], facts.steps, facts.has_rare_rewards)
     off = {name: value for name, value in _OFF.items() if getattr(run, name) is None}
     decided = dataclasses.replace(decided, **off | _values(of_run))
     of_network = dict(_network_choices(decided, facts))

@@ -122,6 +122,7 @@ def _record_from_5(record: Header) -> None:
     settings["game"] = choices["game"]["value"] if "game" in choices else None
     settings |= {"bypass_checks": True, "correction_scale": None, "pair_episodes": False}
     settings |= {"start_action": [], "base_gain": [], "base_offset": [], "common_mode": False}
+    settings |= {"noise_beta": 0.0, "novelty_bonus": 0.0}
     settings["negamax"] = "negamax" in choices if settings["game"] else None
     unset = {"network" if name == "layers" else name for name in record.pop("open") if name != "game"}
     record["unset"] = sorted(unset | choices.keys())

@@ -89,6 +89,10 @@ class Run:
     """Collect with weights one round old while the learner updates. By default if off-policy and workers act."""
     pair_episodes: bool | None = None
     """Have groups of four envs play the same episodes, to cancel luck. By default where the pilot finds much luck."""
+    noise_beta: float | None = None
+    """How correlated in time the noise on continuous actions is: 0 is white, and 1 pink. By default it is white."""
+    novelty_bonus: float | None = None
+    """An exploration bonus for observations that are new in their episode. By default on while rewards are rare."""
     eval_env: EnvLike | None = field(default=None, metadata=APART)
     """The env to evaluate on, if it is not the one trained on."""
     eval_env_kwargs: Mapping[str, Any] = field(default_factory=dict, metadata=APART)
@@ -159,6 +163,8 @@ class Run:
         require_choice("act_in", self.act_in, (None, "workers", "caller"))
         if self.overlap and self.act_in == "caller":
             raise UsageError("overlap needs acting in the workers, so it cannot go with act_in='caller'.")
+        require_between("noise_beta", self.noise_beta or 0, 0, 2)
+        require_between("novelty_bonus", self.novelty_bonus or 0, 0)
         if self.stop_at is not None:
             require_between("stop_at", self.stop_at, -math.inf)
         if not isinstance(self.network, Network | None):

@@ -30,6 +30,7 @@ FEATURES: dict[str, Callable[[Run, Mapping[str, Any]], object]] = {
     "correction:Correction": lambda run, stored: run.base_policy is not None,
     "imitation:Imitation": lambda run, stored: _imitates(run) or "imitation" in stored,
     "league:League": lambda run, stored: run.self_play and run.game and run.matchmaker is None,
+    "novelty:Novelty": lambda run, stored: run.novelty_bonus and not _is_offline(run),
     "offline:Offline": lambda run, stored: _is_offline(run),
 }
 """Each class in `canter.extensions`, and whether a run with those stored sections needs it. It is imported on use."""

@@ -63,7 +63,9 @@ class EnvRollouts(Rollouts):
         self.sampler = sampler = RolloutSampler(self._envs.pool, run.seeds(Purpose.ACTING, 1, self._clock.steps)[0])
         sampler.require_room(run.algorithm.rollout_steps, "rollout_steps")
         binder = device_binder(find_devices(run.device)[0])
-        sampler.set_actors(self._policies.models, "workers" if run.overlap else run.act_in, binder)
+        sampler.set_actors(
+            self._policies.models, "workers" if run.overlap else run.act_in, binder, run.noise_beta or 0.0
+        )
         self.place = sampler.place
         # Replay is stale anyway. A policy gradient would learn less from each step, and its workers fill the cores.
         gains = isinstance(run.algorithm, OffPolicyAlgorithm) and self.place == "workers" and self._envs.workers > 0

@@ -11,7 +11,7 @@ from canter.data.group import choice_counts
 from canter.data.layout import Dense, Layout, Leaf
 from canter.data.ragged import Array
 from canter.errors import UsageError
-from canter.nets.actions.distributions import Bernoulli, Categorical, Gaussian
+from canter.nets.actions.distributions import Bernoulli, Categorical, Continuous, Gaussian
 from canter.nets.actions.exploring import EpsilonGreedy, NoisyTanh, SquashedGaussian
 from canter.nets.ops import Ops, Params, Tensor
 
@@ -39,7 +39,11 @@ def require_dense_actions(action: Layout) -> None:
 
 
 class Head:
-    """Takes `out` `[..., outputs]`, `constant` `[..., constants]` and `noise` `[..., noises]`."""
+    """Takes `out` `[..., outputs]`, `constant` `[..., constants]` and `noise` `[..., noises]`.
+
+    Attributes:
+        normals: The places in `noise` of the standard normal numbers that continuous actions explore with.
+    """
 
     def __init__(self, action: Layout, kind: Kind, units: Mapping[str, Any]) -> None:
         require_dense_actions(action)
@@ -50,6 +54,8 @@ class Head:
         self.outputs, self.constants, self.noises, self.width, self.choices = map(sum, zip(*widths, strict=True))
         self.is_stochastic, self.is_argmax = kind == "stochastic", action.is_leaf and every[0].is_argmax
         self.is_index = isinstance(action.space, spaces.Discrete)
+        continuous = [part for part in self._parts if isinstance(part.distribution, Continuous)]
+        self.normals = [part.noise.start + at for part in continuous for at in range(part.distribution.width)]
         counts = [n for leaf in action.leaves if (own := choice_counts(leaf)) is not None for n in own]
         self._choice_starts = np.cumsum([0, *counts[:-1]])
 
@@ -58,7 +64,7 @@ class Head:
 
     def constant(self, xp: Any, params: Params) -> Tensor:
         found = [params[one.constant[0]] for one in self.distributions if one.constant]
-        return xp.concatenate(found, -1) if found else np.zeros(0, np.float32)
+        return found[0] if len(found) == 1 else xp.concatenate(found, -1) if found else np.zeros(0, np.float32)
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
         """One draw for all leaves and steps, so the stream is the same however a rollout is divided."""
