@@ -94,9 +94,11 @@ def test_the_bonus_marks_what_is_new_in_each_episode_and_enters_no_return():
 
 
 def test_a_resumed_run_does_not_get_back_a_bonus_that_has_gone(tmp_path):
-    settings = {"env_kwargs": {"length": 2}, "novelty_bonus": 0.5, "total_steps": 10**6, "workers": 0}
+    settings = {"env_kwargs": {"length": 2, "prize": 1000}, "novelty_bonus": 0.5, "total_steps": 10**6, "workers": 0}
     with canter.Trainer(Lock, canter.DQN(rollout_steps=32), out=tmp_path, **settings) as trainer:
-        assert trainer.train(32).metrics["novelty_bonus"] > 0
+        assert (
+            100 < trainer.train(32).metrics["novelty_bonus"] < 500
+        )  # It is in units of the prize, and has begun to fall.
         assert trainer.train(640).metrics["novelty_bonus"] == 0
     with canter.load(tmp_path, env=Lock, workers=0) as loaded:
         assert loaded.train(32).metrics["novelty_bonus"] == 0
