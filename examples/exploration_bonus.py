@@ -59,7 +59,8 @@ class Lock(gymnasium.Env):
 
 
 def main(algorithm, extensions, steps=100_000, seed=0):
-    with canter.Trainer(Lock, algorithm, extensions=extensions, seed=seed) as trainer:
+    # canter's own bonus would open the lock too, so it is turned off to show what the extension does.
+    with canter.Trainer(Lock, algorithm, extensions=extensions, novelty_bonus=0, seed=seed) as trainer:
         trainer.train(steps)
         return trainer.evaluate(best=True).mean  # The bonus is never part of a reported return.
 
