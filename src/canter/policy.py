@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from canter.data.group import MASK, MASK_KEY, MEMORY, Group, flat_mask, mask_size
-from canter.data.layout import Dense, Leaf, Space
+from canter.data.layout import Dense, Space
 from canter.data.outcomes import Outcome, unmet
 from canter.data.ragged import Array, Field, Ragged, Tree, arrays_of
 from canter.envs.base_action import asked, is_nested, with_base
@@ -53,7 +53,7 @@ class _Bound:
             return kept[2]
         if not model.features.is_flat:
             return model.bind(NUMPY, params)
-        # Vectors are viewed as rows, since NumPy takes twice as long over one row if it has to broadcast.
+        # Vectors are viewed as rows, since NumPy is slower over one row if it has to broadcast.
         forward = model.bind(NUMPY, {name: np.atleast_2d(array) for name, array in params.items()})
         self._kept = model, list(params.values()), forward
         return forward
@@ -203,7 +203,7 @@ class Policy:
                 if isinstance(leaf, Dense):
                     inputs[leaf.name] = leaf.convert(values, (len(values),))
                 else:
-                    inputs[leaf.name] = values if isinstance(values, Ragged) else _packed(leaf, values)
+                    inputs[leaf.name] = values if isinstance(values, Ragged) else leaf.as_rows(values)
             except (ContractError, TypeError) as error:
                 raise ContractError(f"{error}. act_batch takes observations with a first axis for the rows.") from None
         if mask is None and model.mask_in_obs:
@@ -317,10 +317,3 @@ class PolicyRule:
 
 def _has_nan(array: Array) -> bool:
     return array.dtype.kind == "f" and bool(np.count_nonzero(np.isnan(array)))
-
-
-def _packed(leaf: Leaf, values: Any) -> Field:
-    cells = np.empty((len(values), *leaf.shape), leaf.dtype)
-    for row, value in enumerate(values):
-        cells[row] = leaf.convert(value)
-    return leaf.pack(cells)

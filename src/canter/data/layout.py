@@ -60,11 +60,16 @@ class Leaf:
         """Cells as the field that batches and networks take."""
         return cells
 
+    def as_rows(self, values: Any) -> Field:
+        """Gives some values from an env as a field with a row for each."""
+        cells = np.empty((len(values), *self.shape), self.dtype)
+        for row, value in enumerate(values):
+            cells[row] = self.convert(value)
+        return self.pack(cells)
+
     def as_row(self, value: Any) -> Field:
         """Gives one value from an env as a field with one row. The field may be a view of the value."""
-        cells = np.empty((1, *self.shape), self.dtype)
-        cells[0] = self.convert(value)
-        return self.pack(cells)
+        return self.as_rows([value])
 
     def unpack(self, field: Field) -> Array:
         """The inverse of `pack`, for a field with one leading axis."""

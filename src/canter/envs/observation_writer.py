@@ -96,11 +96,12 @@ def _own(value: Any) -> Any:
 
 def info_writer(cells: Any, keys: tuple[str, ...], final: bool) -> ObservationWriter:
     def observe(column: int, obs: Any, info: Any) -> None:
-        info, cells[column] = info if type(info) is dict else as_info(info), (kept := {})
+        info = info if type(info) is dict else as_info(info)
+        cells[column] = kept = {}
         for key in keys:
             if key in info:
                 value = info[key]
-                # A NumPy scalar takes twenty times as long to pickle as the equal Python float.
+                # A NumPy scalar is slower to pickle than the equal Python float.
                 kept[key] = float(value) if type(value) in _FLOATS else _own(value)
 
     def observe_final(column: int, obs: Any, info: Any) -> None:

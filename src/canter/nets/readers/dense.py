@@ -38,9 +38,8 @@ def compressed(ops: Ops, x: Tensor, tail: Tensor) -> Tensor:
     """`x` within `CLIP` of 0. Beyond, it rises ever more slowly, so rare values differ but cannot swamp a network."""
     xp = ops.xp
     size = xp.abs(x)
-    if ops is NUMPY and not np.count_nonzero(
-        size > _HIGHEST
-    ):  # Nearly always, and each call of NumPy costs a microsecond.
+    # This nearly always holds, and each call of NumPy costs a microsecond.
+    if ops is NUMPY and not np.count_nonzero(size > _HIGHEST):
         return x
     beyond = 1 - 2 * CLIP / (_HIGHEST + xp.maximum(size, _HIGHEST))
     return xp.minimum(xp.maximum(x, _LOWEST), _HIGHEST) * (1 + tail * beyond)
