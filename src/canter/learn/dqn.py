@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from canter.data.choice import Choice
 from canter.errors import require_between, require_choice, require_counts, require_positive
 from canter.learn.backend.deferred import jnp, optax
+from canter.learn.interface.algorithm import PRECONDITIONED
 from canter.learn.interface.facts import Facts
 from canter.learn.interface.off_policy import OffPolicyAlgorithm, Transitions
 from canter.learn.interface.schedules import OpenInt
@@ -25,11 +26,11 @@ class DQN(OffPolicyAlgorithm):
     warmup_steps: int | None = None
     """Transitions that a policy takes at random before it learns. By default 1,000."""
     n_steps: OpenInt = None
-    """Real rewards in each target before it bootstraps. By default 5, or with constraints 1: plain Q-learning."""
+    """Real rewards in each target before it bootstraps. By default 3 or 5, and with constraints 1."""
     double: bool = True
     """Let the online network choose the action that the target network values."""
-    target_interval: int = 512
-    """Transitions between copies to the target network, which happen at the start of a round."""
+    target_interval: OpenInt = None
+    """Transitions between copies to the target network, made at the start of a round. By default 256 or 512."""
     final_epsilon: float = 0.02
     """The chance of a random action once exploration has ended."""
     exploration_fraction: float = 0.15
@@ -41,7 +42,7 @@ class DQN(OffPolicyAlgorithm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_counts(self, "target_interval")
+        require_counts(self, *self._given("target_interval"))
         require_between("final_epsilon", self.final_epsilon, 0, 1)
         require_between("exploration_fraction", self.exploration_fraction, 0, 1)
         require_positive("max_grad_norm", self.max_grad_norm)
@@ -54,13 +55,28 @@ class DQN(OffPolicyAlgorithm):
         buffer_size = Choice(1_000_000, "a replay that keeps early failures does not forget how to avoid them")
         if facts.observation_bytes > 256 or facts.is_multi_agent:
             buffer_size = Choice(100_000, "observations are large, or there may be many policies")
-        return super().defaults(facts) | {
+        choices = super().defaults(facts) | {
             "rollout_steps": Choice(256, "the usual round for this algorithm"),
             "warmup_steps": Choice(1_000, "the usual warm-up for this algorithm"),
             "learning_rate": self.falling_rate(1e-3),
             "n_steps": n_steps,
             "buffer_size": buffer_size,
+            "target_interval": Choice(512, "the usual interval for this algorithm"),
         }
+        if not self.is_bold(facts):
+            return choices
+        if facts.has_dense_rewards:
+            choices["n_steps"] = Choice(3, "most steps are rewarded, so longer returns would add more noise than news")
+            choices["gamma"] = facts.gamma(longest_horizon=100, to_ending=200)
+        return choices | {
+            "precondition": PRECONDITIONED,
+            "learning_rate": self.falling_rate(2.5e-3),
+            "target_interval": Choice(256, "a preconditioned network soon fits its targets"),
+            "recency": Choice(1.0, "new transitions show the states that the policy now reaches"),
+        }
+
+    def network_defaults(self, facts: Facts) -> dict[str, Choice]:
+        return self.narrow_layers(facts)
 
     def networks(self) -> dict[str, Trainable]:
         q = Trainable("actor", self.loss, max_grad_norm=self.max_grad_norm, target_interval=self.target_interval)

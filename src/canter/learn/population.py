@@ -32,7 +32,7 @@ from canter.learn.terms import LossTerm, Terms
 from canter.learn.train_state import TrainState
 from canter.learn.update.critic_inputs import CriticInputs
 from canter.learn.update.job import ExtraLoss, Job, Metrics, Report, mean_metrics, require_finite
-from canter.learn.update.learner import STEPS, Learner
+from canter.learn.update.learner import AVERAGE, STEPS, Learner
 from canter.learn.update.normalizer import Moments, Normalizer
 from canter.machine import require_memory
 from canter.nets.actions.exploring import EXPLORATION
@@ -175,10 +175,12 @@ class Population:
         """Whether the policy has taken a gradient step."""
         return bool(self.states[name].arrays[STEPS])
 
-    def weights(self, name: str, progress: float) -> Array:
-        """A copy of what the policy acts with, packed as the model packs it."""
+    def weights(self, name: str, progress: float, *, in_training: bool = False) -> Array:
+        """Packs a copy of what the policy acts with. Outside training, that is the average if there is one."""
         state = self.states[name]
         params = self.actor_params(state) | state.statistics
+        if AVERAGE in state.arrays and not in_training:
+            params |= self.learner.optimizers[self.learner.actor].packing.unpack(state.arrays[AVERAGE])
         if EXPLORATION in self.model.packing.shapes:
             progress = progress if state.frozen_at is None else state.frozen_at
             # A longer run has less progress to show, but must not send a trained policy back to random play.
@@ -314,7 +316,7 @@ class Population:
             results = self.compiled([self.states[name].arrays for name in jobs], list(jobs.values()), self._timings)
             for name, (arrays, report) in zip(jobs, results, strict=True):
                 require_finite(report, name, losses)
-                self.change(name, arrays=arrays)
+                self.change(name, arrays=self.learner.settled(arrays, int(self.states[name].arrays[STEPS])))
                 reports[name].append(report)
         return {name: mean_metrics(of_policy, self.learner.metrics) for name, of_policy in reports.items()}
 

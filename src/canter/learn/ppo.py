@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from canter.data.choice import Choice
 from canter.errors import require_between, require_choice, require_positive
 from canter.learn.backend.deferred import jnp
+from canter.learn.interface.algorithm import PRECONDITIONED
 from canter.learn.interface.facts import Facts
 from canter.learn.interface.on_policy import Minibatch, OnPolicyAlgorithm, Rollout
 from canter.learn.interface.schedules import OpenFloat, OpenInt, OpenSchedule, Schedule, require_schedule
@@ -22,9 +23,9 @@ class PPO(OnPolicyAlgorithm):
     """Proximal policy optimisation, for any kind of action."""
 
     minibatch_size: OpenInt = None
-    """Transitions in each gradient step. By default 128, or 256 for more than two continuous actions."""
+    """Transitions in each gradient step. By default 128 or 256, by the actions and the rewards."""
     epochs: OpenInt = None
-    """Passes over each round's transitions. By default 8, or fewer in a game."""
+    """Passes over each round's transitions. By default 8, or fewer in a plain run or a game."""
     gae_lambda: OpenFloat = None
     """How far advantages look ahead, from one step at 0 to all at 1. By default 0.98 or 0.95, by the actions."""
     clip_range: Schedule = 0.2
@@ -122,9 +123,33 @@ class PPO(OnPolicyAlgorithm):
             few = "the env is slow, so the few steps that there are must each teach more"
             rate = 1e-3 if facts.continuous_actions else 3e-3
             choices |= {"minibatch_size": Choice(64, few), "gae_lambda": Choice(0.7, few)}
+        if self.is_bold(facts):
+            choices, rate = choices | _preconditioned(facts), 3e-3 if facts.has_dense_rewards else 4e-3
         is_falling = self.anneal is None
         choices["learning_rate"] = self.falling_rate(rate) if is_falling else Choice(rate, "it suits these actions")
         return choices | (_for_game(facts) if facts.game else {})
+
+    def is_bold(self, facts: Facts) -> bool:
+        # Fewer envs make rounds that are too small for large steps, and other code may set another optimiser.
+        return super().is_bold(facts) and facts.num_envs >= 8 and type(self).networks is PPO.networks
+
+    def network_defaults(self, facts: Facts) -> dict[str, Choice]:
+        if not (self.is_bold(facts) and facts.has_dense_rewards):
+            return {}
+        return {"activation": Choice("relu", "it fits a reward that changes on most steps sooner than tanh does")}
+
+
+def _preconditioned(facts: Facts) -> dict[str, Choice]:
+    choices = {
+        "precondition": PRECONDITIONED,
+        "epochs": Choice(4, "a preconditioned network soon fits a round's data"),
+        "gae_lambda": Choice(0.95, "a preconditioned critic is soon good enough to lean on"),
+        "minibatch_size": Choice(256, "large steps need steady gradients"),
+    }
+    if facts.has_dense_rewards:
+        return choices | {"gamma": facts.gamma(longest_horizon=1000, to_ending=333)}
+    steps = max(math.ceil(512 / facts.num_envs), 32)
+    return choices | {"rollout_steps": Choice(steps, "the reward seldom changes, so each find should be used soon")}
 
 
 def _for_luck() -> dict[str, Choice]:

@@ -53,7 +53,7 @@ class Network:
     """The Sequence or Graph field whose entity a Discrete action picks: its key, "obs" for all, or "" for none."""
     one_hot_up_to: int = 128
     """A Discrete field with more values than this is read through a learnt embedding, which costs far less."""
-    flatten_up_to: int = 128
+    flatten_up_to: int = 256
     """An image of no more numbers than this, such as a small board, is read as a vector and not convolved."""
     board_filter: int = 0
     """The side of the filters that read a small Box of two or three axes as a board. canter sets it for a game."""

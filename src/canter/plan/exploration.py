@@ -1,20 +1,23 @@
-"""Chooses whether a run explores with a bonus for new observations, as it should while rewards are rare."""
+"""Chooses how a run explores: with correlated noise, and with a bonus for new observations while rewards are rare."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from gymnasium import spaces
 
 from canter.data.batch import Episode
 from canter.data.choice import Choice
-from canter.data.group import Group
+from canter.data.group import REWARD, Group
 from canter.data.layout import Dense
 from canter.data.ragged import Array
 from canter.datasets.steps import Steps
+from canter.learn.sac import SAC
 from canter.plan import memory
 from canter.store.run import Run
 
 _BONUS = 0.01
+_LEAST_TO_FIT, _UNEXPLAINED = 100, 0.01
 _RARE_IN_EPISODES, _RARE_IN_STEPS, _MOST_DISTINCT = 0.4, 0.02, 0.8
 
 
@@ -34,6 +37,18 @@ def are_rewards_rare(rewards: Array, episodes: Sequence[Episode]) -> bool:
     return sum(has_found_reward(episode, usual) for episode in episodes) < _RARE_IN_EPISODES * len(episodes)
 
 
+def is_only_acting_paid(group: Group, steps: Steps | None) -> bool:
+    """Whether the size of a continuous action explains the reward, so that a policy could learn to stand still."""
+    if steps is None or not isinstance(group.action.space, spaces.Box):
+        return False
+    rewards, actions = (steps.outputs[name][~steps.is_last] for name in (REWARD, group.action.leaves[0].name))
+    sizes = abs(actions.reshape(len(actions), math.prod(group.action.space.shape)).astype(np.float64))
+    costs = np.column_stack([np.ones(len(sizes)), sizes.sum(1), (sizes**2).sum(1)])
+    if len(rewards) < _LEAST_TO_FIT or not rewards.std():
+        return False
+    return bool((rewards - costs @ np.linalg.lstsq(costs, rewards)[0]).var() < _UNEXPLAINED * rewards.var())
+
+
 def fingerprints(fields: Sequence[Array]) -> Array:
     """`[R]`: a number for each row of the fields `[R, ...]`. Equal rows, and in effect no others, get equal numbers."""
     rows = [np.ascontiguousarray(field).reshape(len(field), -1).view(np.uint8) for field in fields]
@@ -45,6 +60,10 @@ def choices(run: Run, group: Group, steps: Steps | None, has_rare_rewards: bool)
     has_guide = run.base_policy is not None or run.demonstrations is not None or getattr(run.algorithm, "her", None)
     if group.multi_agent or has_guide:
         return
+    if run.noise_beta is None and is_only_acting_paid(group, steps):
+        yield "noise_beta", Choice(1.0, "random play finds only a cost of acting, and correlated noise goes further")
+    elif run.noise_beta is None and isinstance(run.algorithm, SAC):
+        yield "noise_beta", Choice(1.0, "noise that is correlated in time reaches states that white noise does not")
     if (
         run.novelty_bonus is None
         and has_rare_rewards

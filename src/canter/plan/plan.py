@@ -9,12 +9,16 @@ from typing import Any
 from gymnasium import spaces
 
 from canter.data.choice import Choice
+from canter.data.group import Group
+from canter.data.layout import Dense
 from canter.learn.catalogue import ALGORITHMS
 from canter.learn.interface.algorithm import replaced
 from canter.learn.interface.facts import Facts
 from canter.learn.interface.offline import OfflineAlgorithm
+from canter.learn.update.preconditioner import MOST_INPUTS
 from canter.nets.network import Network
 from canter.nets.readers.boards import board_axis
+from canter.nets.readers.features import is_flat, reader
 from canter.nets.readers.module_encoder import ModuleEncoder
 from canter.plan import common_mode, correction, exploration, games, memory, start
 from canter.plan.pace import Pace
@@ -23,7 +27,7 @@ from canter.plan.probe import Probed
 from canter.store.checkpoint import to_plain
 from canter.store.run import STARTS, Run
 
-_BOARD_FILTER = 7
+_BOARD_FILTER, _WIDEST_SMALL_LAYER = 7, 128
 _OFF: dict[str, Any] = {"pair_episodes": False, "common_mode": False, **dict.fromkeys(STARTS, ())}
 _OFF |= {"noise_beta": 0.0, "novelty_bonus": 0.0}
 _WITHOUT_PACE = Choice("ppo", "it learns the most in a second, unless the env is slow")
@@ -70,7 +74,11 @@ def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
     decided = dataclasses.replace(decided, network=network)
 
     steps = min(budget.steps or math.inf, pace.steps(num_envs) if pace else math.inf)
-    defaults = algorithm.defaults(_for_algorithm(decided, facts, None if steps == math.inf else int(steps), pace))
+    known = _for_algorithm(decided, facts, None if steps == math.inf else int(steps), pace)
+    if run.network is None:
+        of_network |= algorithm.network_defaults(known)
+        decided = dataclasses.replace(decided, network=dataclasses.replace(network, **_values(of_network)).settled())
+    defaults = algorithm.defaults(known)
     defaults = {name: choice for name, choice in defaults.items() if getattr(algorithm, name, 0) is None}
     defaults |= dict(pace.limits(defaults, algorithm, num_envs)) if pace else {}
     decided = dataclasses.replace(decided, algorithm=replaced(algorithm, _values(defaults)))
@@ -125,6 +133,7 @@ def _for_algorithm(run: Run, facts: EnvFacts, steps: int | None, pace: Pace | No
     boxes = [[leaf for leaf in group.action.leaves if isinstance(leaf.space, spaces.Box)] for group in groups]
     size = max(group.obs.nbytes for group in groups)
     is_dense = all(group.obs.dense == group.obs.leaves for group in groups)
+    is_rewarded = facts.episodes is not None and facts.episodes.rewarded > 0.5
     return Facts(
         num_envs=run.num_envs or 1,
         steps=steps,
@@ -139,7 +148,22 @@ def _for_algorithm(run: Run, facts: EnvFacts, steps: int | None, pace: Pace | No
         effects=facts.probed.effects,
         game=run.game if run.self_play and all(group.has_choices for group in groups) else None,
         has_board=_has_board(facts),
+        has_guide=any(guide is not None for guide in (run.base_policy, run.demonstrations, run.start_from)),
+        has_dense_rewards=is_rewarded and not exploration.is_only_acting_paid(groups[0], facts.steps),
+        vector_size=_vector_size(run, run.network, groups[0]),
     )
+
+
+def _vector_size(run: Run, network: Network, group: Group) -> int | None:
+    widest = max((*network.hidden, *network.for_critic().hidden, 0))
+    if network.encoder is not None or network.memory or widest > _WIDEST_SMALL_LAYER:
+        return None
+    leaves = memory.leaves_read(run, group)
+    if not all(isinstance(leaf, Dense) for leaf in leaves):
+        return None
+    readers = [reader(leaf, "off", "", network) for leaf in leaves]
+    size = sum(one.size for one in readers) * (network.frames or 1)
+    return size if all(map(is_flat, readers)) and size <= MOST_INPUTS else None
 
 
 def unset_in(run: Run, plan: Plan) -> list[str]:

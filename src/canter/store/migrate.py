@@ -73,7 +73,7 @@ def migrate_checkpoint(header: Header, read: Reader) -> tuple[Header, Reader]:
 
 def migrate_study(identity: Header) -> Header:
     """What a study's trials have in common. The first studies knew an env only by the last word of its name."""
-    settings = {"one_hot_up_to": _ONE_HOT_UP_TO, **_NETWORK_BEFORE_5} | identity["settings"]
+    settings = {"one_hot_up_to": _ONE_HOT_UP_TO, **_NETWORK_BEFORE_5, "precondition": False} | identity["settings"]
     if "buffer_size" in settings:
         settings = {"sequence_length": _SEQUENCE_LENGTH} | settings
     if isinstance(identity["env"], dict):

@@ -67,7 +67,8 @@ class SharedStudy:
         stored = migrate_study(self.study.user_attrs["identity"])
         left_open = [name for name, value in identity["settings"].items() if value is None and name in _OPEN]
         left_open += ["flatten_up_to"] if identity["settings"]["flatten_up_to"] == Network.flatten_up_to else []
-        self.inherited = {name: stored["settings"][name] for name in left_open if name in stored["settings"]}
+        stored["settings"] = dict.fromkeys(left_open) | stored["settings"]  # The study may be older than a setting.
+        self.inherited = {name: stored["settings"][name] for name in left_open}
         identity = {**identity, "settings": identity["settings"] | self.inherited}
         for name, theirs in stored.items():
             ours = identity.get(name)

@@ -19,7 +19,7 @@ from canter.store.run import SETTINGS, Run
 from canter.store.sharing import without_secrets
 from canter.train.trainer import Trainer
 
-FIXED = {"buffer_size", "central_critic", "her", *Network.__dataclass_fields__}
+FIXED = {"buffer_size", "central_critic", "her", "precondition", "average_weights", *Network.__dataclass_fields__}
 FIXED |= {name for name, field in SETTINGS.items() if field.metadata.get("fixed")}
 """Settings that decide the shapes of what is stored, or what it means."""
 

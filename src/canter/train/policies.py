@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import string
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -88,7 +89,8 @@ class PolicyMap(Mapping[str, Policy]):
     def take_over(self, earlier: "PolicyMap", *, with_weights: bool) -> None:
         """Fills a new map with another's players. Their weights can be kept only if the networks are the same."""
         for name, group in earlier.group_of.items() if with_weights else ():
-            self.populations[group].put(name, earlier.state(name))
+            population, state = self.populations[group], earlier.state(name)
+            population.put(name, dataclasses.replace(state, arrays=population.learner.adopted(state.arrays)))
             self.group_of[name], self.recent_returns[name] = group, earlier.recent_returns[name]
         if with_weights:
             self.deterministic = earlier.deterministic
@@ -217,15 +219,15 @@ class PolicyMap(Mapping[str, Policy]):
         for population in self.populations:
             population.require_room()
 
-    def weights(self, name: str) -> Array:
-        return self.populations[self.group_of[name]].weights(name, self._clock.progress)
+    def weights(self, name: str, *, in_training: bool = False) -> Array:
+        return self.populations[self.group_of[name]].weights(name, self._clock.progress, in_training=in_training)
 
     def take_changes(self, everything: bool) -> tuple[list[dict[str, Array]], list[tuple[int, str]]]:
         """Each group's weights that have changed since the last call, or all of them, and the policies removed."""
         weights: list[dict[str, Array]] = [{} for _ in self.groups]
         for name in self if everything else self._changed:
             if name in self.group_of:
-                weights[self.group_of[name]][name] = self.weights(name)
+                weights[self.group_of[name]][name] = self.weights(name, in_training=True)
             elif (player := self.fixed_players[name])[1] is not None:
                 weights[player[0]][name] = as_weights(name, sampling(player[1]))
         removed, self._changed, self._removed = self._removed, {}, []

@@ -12,6 +12,7 @@ from canter.errors import UsageError
 from canter.learn.backend.deferred import jax
 from canter.learn.population import Population
 from canter.learn.sources.replay import Replay
+from canter.nets.ops import Params
 from canter.nets.packing import Packing
 from canter.policy import Policy
 from canter.store.checkpoint import Checkpoint, Snapshot
@@ -125,14 +126,19 @@ def _require_same_networks(population: Population, checkpoint: Checkpoint, numbe
         require_packing(stored["trained"][optimizer.name], optimizer.packing)
 
 
+def _take_actor(population: Population, name: str, checkpoint: Checkpoint, number: int) -> Params:
+    """Gives a policy the parameters that the stored one with that number acts with, and returns all of those."""
+    stored, encoder = checkpoint.header["policies"][number], population.model.network.encoder
+    theirs = read_player(checkpoint, stored["name"], lambda group: read_model(checkpoint, group, encoder)).params
+    own = population.actor_params(population.states[name])
+    population.set_actor_params(name, {key: theirs.get(key, array) for key, array in own.items()})
+    return theirs
+
+
 def _read_actor(population: Population, name: str, checkpoint: Checkpoint, number: int) -> None:
     """Gives a policy the actor of the stored one with that number, and its statistics of observations."""
     state, stored = population.states[name], checkpoint.header["policies"][number]
-    encoder = population.model.network.encoder
-    theirs = read_player(checkpoint, stored["name"], lambda group: read_model(checkpoint, group, encoder)).params
-    population.set_actor_params(
-        name, {key: theirs.get(key, own) for key, own in population.actor_params(state).items()}
-    )
+    theirs = _take_actor(population, name, checkpoint, number)
     observed = [key for key in stored["moments"] if f"{key}/mean" in theirs]
     population.change(
         name,
@@ -172,6 +178,8 @@ def start_from(policies: PolicyMap, source: Checkpoint) -> None:
         population = policies.populations[group]
         if source.header["groups"][group]["trained"] == _trained(population):
             _read_weights(population, name, source, found[0], population.learner.weights(policies.state(name).arrays))
+            if population.algorithm.average_weights or source.header["algorithm"]["settings"].get("average_weights"):
+                _take_actor(population, name, source, found[0])
         else:
             _read_actor(population, name, source, found[0])
             log.info("%s has other networks than this algorithm, so only its actor is taken.", source.path)

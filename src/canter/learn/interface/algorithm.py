@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from canter.data.choice import Choice
 from canter.data.layout import Space
-from canter.errors import UsageError, require_between, require_counts, warn
+from canter.errors import UsageError, require_between, require_choice, require_counts, warn
 from canter.learn.interface.batches import Rows, Windows
 from canter.learn.interface.facts import Facts
 from canter.learn.interface.schedules import OpenFloat, OpenInt, OpenSchedule, Points, require_schedule
@@ -38,6 +38,8 @@ OTHER_NAMES = {
 }
 """What Stable-Baselines3, RLlib and CleanRL call canter's settings."""
 
+PRECONDITIONED = Choice(True, "a small dense network then learns in fewer steps, at little more cost")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
@@ -51,6 +53,10 @@ class Algorithm:
     """Adam's step size: a number, or a schedule of (share of the run, value) pairs. By default canter chooses."""
     gamma: OpenFloat = None
     """The discount. By default canter chooses it, from the episodes of a pilot."""
+    precondition: bool | None = None
+    """Use SOAP, which is Adam in a rotated basis. By default PPO and DQN do in a plain run."""
+    average_weights: bool | None = None
+    """Evaluate and save a running average of the actor's weights. By default SAC does in a plain run."""
 
     policy_kind: ClassVar[Kind]
     default_network: ClassVar[Network]
@@ -68,6 +74,8 @@ class Algorithm:
             require_schedule(self, "learning_rate")
         if self._given("gamma"):
             require_between("gamma", self.gamma, 0, 1)
+        for name in ("precondition", "average_weights"):
+            require_choice(name, getattr(self, name), (None, False, True))
 
     def _given(self, *names: str) -> list[str]:
         """Those of the settings that are not left for canter to choose."""
@@ -77,6 +85,14 @@ class Algorithm:
     def defaults(self, facts: Facts) -> dict[str, Choice]:
         """A value, with its reason, for each setting that may be None. canter takes those that the user has not set."""
         return {"learning_rate": Choice(1e-3, "the usual rate for Adam")}
+
+    def network_defaults(self, facts: Facts) -> dict[str, Choice]:
+        """Gives settings of `Network` with their reasons, which canter takes if the user has given no network."""
+        return {}
+
+    def is_bold(self, facts: Facts) -> bool:
+        """Whether to take the defaults that learn soonest. They suit one another, and not the user's own optimiser."""
+        return facts.is_plain and self.learning_rate is None and self.precondition is not False
 
     @staticmethod
     def falling_rate(rate: float) -> Choice:

@@ -74,19 +74,46 @@ class Facts:
     """In self-play with discrete actions, whether the game is one of perfect information."""
     has_board: bool
     """Whether the observation has a small grid, such as a game's board."""
+    has_guide: bool = False
+    """Whether the policy starts from a rule, from demonstrations or from another run."""
+    has_dense_rewards: bool = False
+    """Whether the reward changes on most steps, and by more than a cost of acting."""
+    vector_size: int | None = None
+    """The numbers that the network reads, if it is just small dense layers on a short vector. Otherwise None."""
 
-    def gamma(self, longest_horizon: int) -> Choice:
+    @property
+    def is_plain(self) -> bool:
+        """Whether one agent learns from scratch, with a small dense network, on a quick env and with no constraints.
+
+        The boldest defaults were measured on such runs, so other runs do not get them.
+        """
+        others = self.is_multi_agent, self.has_constraints, self.has_guide, self.is_slow, self.is_paired
+        return self.vector_size is not None and not any(others)
+
+    @property
+    def can_terminate(self) -> bool:
+        """Whether the pilot saw an episode end before a time limit."""
+        return self.episodes is not None and self.episodes.ending == "terminated"
+
+    def gamma(self, longest_horizon: int, to_ending: int | None = None) -> Choice:
         """The discount factor that suits the env. Its horizon, 1 / (1 - gamma), is at most that many steps.
 
-        Only an episode that pays nothing before its last step can get a longer one.
+        Only an episode that pays nothing before its last step can get a longer one. If episodes can terminate and the
+        pilot gives no cause for another horizon, it is `to_ending`, where that is given.
         """
         horizon: float
         if self.game:
             horizon, cause = _USUAL_HORIZON, "a game is decided at its end"
         else:
             horizon, cause = _by_length(self.episodes, longest_horizon)
-        if self.effects and not self.game:
-            horizon, cause = _by_effects(self.effects, self.episodes, longest_horizon, horizon) or (horizon, cause)
+        if (
+            self.effects
+            and not self.game
+            and (found := _by_effects(self.effects, self.episodes, longest_horizon, horizon))
+        ):
+            horizon, cause = found
+        elif to_ending and self.can_terminate:
+            horizon, cause = to_ending, f"{cause}, and the way to their ending is rewarded"
         return Choice(round(1 - 1 / horizon, 4), f"{cause}, so it looks {horizon:.0f} steps ahead")
 
 

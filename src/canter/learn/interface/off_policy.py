@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from canter.data.choice import Choice
 from canter.data.layout import Space
-from canter.errors import UsageError, require_counts
+from canter.errors import UsageError, require_between, require_counts
 from canter.learn.interface.algorithm import Algorithm
 from canter.learn.interface.batches import HISTORY, History, Rows, Windows
 from canter.learn.interface.facts import Facts
@@ -17,6 +17,7 @@ from canter.nets.network import Network
 from canter.nets.ops import Tensor
 from canter.nets.readers.features import Inputs
 
+_FEW_NUMBERS = 32
 _ACTIONS = {"greedy": spaces.Discrete, "stochastic": spaces.Space, "squashed": spaces.Box, "deterministic": spaces.Box}
 
 
@@ -92,6 +93,8 @@ class OffPolicyAlgorithm(Algorithm):
     """Gradient steps in a round. By default one for every two new transitions."""
     n_steps: int = 1
     """Real rewards in each target before it bootstraps."""
+    recency: float | None = None
+    """Favours new transitions in replay. At 0 draws are uniform, and at 1 the newest quarter gets half of them."""
     her: int = 0
     """In a goal env, transitions that get a goal reached later in their episode, for each that keeps its own."""
     sequence_length: int = 8
@@ -106,6 +109,8 @@ class OffPolicyAlgorithm(Algorithm):
         require_counts(self, "her", least=0)
         require_counts(self, "warmup_steps", least=0, optional=True)
         require_counts(self, "updates", optional=True)
+        if self.recency is not None:
+            require_between("recency", self.recency, 0, 10)
 
     def read_minibatches(
         self, nets: Any, windows: Windows, shared: Rows
@@ -126,6 +131,15 @@ class OffPolicyAlgorithm(Algorithm):
             ),
             "gamma": gamma,
         }
+
+    def is_bold(self, facts: Facts) -> bool:
+        return super().is_bold(facts) and not self.her
+
+    def narrow_layers(self, facts: Facts) -> dict[str, Choice]:
+        """Gives narrower hidden layers than the usual ones, if the observation has few numbers."""
+        if not self.is_bold(facts) or (size := facts.vector_size or 0) > _FEW_NUMBERS:
+            return {}
+        return {"hidden": Choice((64, 64), f"an observation of {size} numbers needs no more, and they cost less")}
 
     def check(self, action_space: Space, network: Network) -> None:
         name, kind = type(self).__name__, getattr(self, "policy_kind", None)

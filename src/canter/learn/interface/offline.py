@@ -22,6 +22,7 @@ class OfflineAlgorithm(OffPolicyAlgorithm):
     buffer_size: int = field(default=1, init=False, repr=False)
     warmup_steps: int | None = field(default=0, init=False, repr=False)
     updates: int | None = field(default=None, init=False, repr=False)
+    recency: float | None = field(default=None, init=False, repr=False)
     her: int = field(default=0, init=False, repr=False)
 
     policy_kind: ClassVar[Kind] = "stochastic"

@@ -47,7 +47,7 @@ class Trainable:
         kind: A module with `init` and `apply`, which reads observations through an encoder of its own. Or one of
             canter's: the `"actor"` of an off-policy algorithm, the `"actor_critic"` of an on-policy one, `"critics"`,
             a `"value"` of the observation alone, or a `"coefficient"`, which is one
-            positive number that starts at 1 and is learnt through its logarithm.
+            positive number that is learnt through its logarithm.
         loss: `loss(nets, batch)`. Its gradient is taken for this network alone, so the others need no `stop_gradient`.
         count: The number of critics, or of copies of a module. They share an encoder, and are compiled once.
         every: It learns on one gradient step in this many.
@@ -57,6 +57,7 @@ class Trainable:
         heads: For an actor-critic, further modules by name, which read the actor's last hidden layer.
         tau: Gives it a target network, which moves this far towards it after each step on which all networks learn.
         target_interval: Gives it a target network, which is a copy made after this many transitions, between rounds.
+        start: For a coefficient, its first value.
     """
 
     kind: Literal["actor", "actor_critic", "critics", "value", "coefficient"] | Module
@@ -70,6 +71,7 @@ class Trainable:
     heads: Mapping[str, Module] = field(default_factory=dict)
     tau: float | None = None
     target_interval: int | None = None
+    start: float = 1.0
 
     @property
     def has_target(self) -> bool:

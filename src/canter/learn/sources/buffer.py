@@ -136,9 +136,14 @@ class ReplayBuffer:
         self._tails, self.added = {column: tail - count for column, tail in self._tails.items()}, size
         self._copy_to_device()
 
-    def draw(self, rng: np.random.Generator, count: int, length: int, between: bool = False) -> Drawn:
-        """Uniformly, with replacement."""
-        return self.windows(rng.integers(len(self), size=count), length, between)
+    def draw(
+        self, rng: np.random.Generator, count: int, length: int, between: bool = False, recency: float = 0
+    ) -> Drawn:
+        """Draws with replacement. The newest share `s` of the buffer gets `s ** (1 / (1 + recency))` of the draws."""
+        if not recency:
+            return self.windows(rng.integers(len(self), size=count), length, between)
+        ages = (len(self) * rng.random(count) ** (1 + recency)).astype(np.int64)
+        return self.windows((self.added - 1 - ages) % self.capacity, length, between)
 
     def windows(self, first: Array, length: int, between: bool = False, more: Array = _NONE) -> Drawn:
         """Those that start at these slots. `between` asks for the observations on the way, and `more` for others."""

@@ -109,7 +109,7 @@ class Replay(Source):
     def _drawn(self, rng: np.random.Generator, now: Any, count: int, passed: int) -> tuple[Drawn, dict[str, Array]]:
         """The windows of `count` minibatches, and any columns that memory needs."""
         if not self._remembers:
-            return self.buffer.draw(rng, count * now.minibatch_size, now.n_steps, between=passed > 0), {}
+            return self.buffer.draw(rng, count * now.minibatch_size, now.n_steps, passed > 0, now.recency or 0), {}
         stretches = draw_stretches(self.buffer, rng, count, now.minibatch_size, now.sequence_length, now.n_steps)
         drawn = self.buffer.windows(stretches.slots, now.n_steps, passed > 0, stretches.places.ravel())
         return drawn, _history_columns(stretches, drawn.steps, passed)

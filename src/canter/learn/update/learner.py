@@ -36,6 +36,10 @@ from canter.nets.readers.dense import split_statistics
 TARGET, STEPS = "target", "gradient steps"
 """In a state, beside each optimiser's arrays: all the target networks end to end, and the count of gradient steps."""
 
+AVERAGE = "average"
+"""In a state, if the algorithm has `average_weights`: a running average of the actor's flat parameters."""
+
+_SHARE_AVERAGED, _MOST_AVERAGED = 0.05, 1000  # The average reaches back over this many of the gradient steps so far.
 _MOST_KEYS = 1 << 8  # For one loss in one step.
 
 
@@ -78,9 +82,9 @@ class Learner:
         self._networks = {name: build_network(name, specs[name], model, critic) for name in (self.actor, *specs)}
         params, statistics = self._new_params(np.random.default_rng(0))
         is_on_policy = isinstance(algorithm, OnPolicyAlgorithm)
-        epsilon = 1e-5 if is_on_policy else 1e-8
+        options: dict[str, Any] = {"epsilon": 1e-5 if is_on_policy else 1e-8, "precondition": algorithm.precondition}
         self.optimizers = {
-            name: Optimizer(name if len(specs) > 1 else "params", params[name], spec.optimizer, epsilon)
+            name: Optimizer(name if len(specs) > 1 else "params", params[name], spec.optimizer, **options)
             for name, spec in specs.items()
         }
         targeted = {name: np.empty(self.optimizers[name].packing.size) for name in specs if specs[name].has_target}
@@ -149,6 +153,8 @@ class Learner:
         if flat := [arrays[self.optimizers[name].name] for name in self._targets.shapes]:
             # One target shares its network's array, which matters with a thousand policies.
             arrays[TARGET] = flat[0] if len(flat) == 1 else np.concatenate(flat)
+        if self.algorithm.average_weights:
+            arrays[AVERAGE] = arrays[self.optimizers[self.actor].name]
         return arrays | {STEPS: np.zeros((), np.int32)}
 
     def weights(self, arrays: State) -> State:
@@ -156,14 +162,29 @@ class Learner:
         names = {TARGET, *(optimizer.name for optimizer in self.optimizers.values())}
         return {name: array for name, array in arrays.items() if name in names}
 
+    def adopted(self, arrays: State) -> State:
+        """Fits the state of an earlier plan, which may have differed in its preconditioner and its average."""
+        own = self._state({name: optimizer.host_params(arrays) for name, optimizer in self.optimizers.items()})
+        return {name: arrays.get(name, array) for name, array in own.items()}
+
     def with_actor(self, arrays: State, params: Params) -> State:
         """The state with other parameters for its actor, and for any target of that."""
         optimizer = self.optimizers[self.actor]
-        arrays = arrays | {optimizer.name: optimizer.packing.pack(params)}
+        arrays = arrays | dict.fromkeys(arrays.keys() & {optimizer.name, AVERAGE}, optimizer.packing.pack(params))
         if self.specs[self.actor].has_target:
             targets = self._targets.unpack(np.asarray(arrays[TARGET])) | {self.actor: arrays[optimizer.name]}
             arrays[TARGET] = self._targets.pack(targets)
         return arrays
+
+    def settled(self, arrays: State, earlier_steps: int) -> State:
+        """Does the host's part after a call of `update` that began at that count of gradient steps."""
+        steps, actor = int(arrays[STEPS]), self.optimizers[self.actor].name
+        for optimizer in self.optimizers.values():
+            arrays = optimizer.refreshed(arrays, earlier_steps, steps)
+        if AVERAGE not in arrays:
+            return arrays
+        weight = min((steps - earlier_steps) / min(_SHARE_AVERAGED * steps, _MOST_AVERAGED), 1.0)
+        return arrays | {AVERAGE: (1 - weight) * arrays[AVERAGE] + weight * np.asarray(arrays[actor])}
 
     def job(
         self,

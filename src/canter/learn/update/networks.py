@@ -222,13 +222,13 @@ class StateValue(ActionValues):
 
 
 class Coefficient:
-    """A positive number that starts at 1."""
+    """A positive number."""
 
-    def __init__(self, name: str) -> None:
-        self._key = f"log_{name}"
+    def __init__(self, name: str, start: float) -> None:
+        self._key, self._start = f"log_{name}", start
 
     def init(self, rng: np.random.Generator) -> Params:
-        return {self._key: np.zeros(1, np.float32)}
+        return {self._key: np.log(np.full(1, self._start, np.float32))}
 
     def bind(self, params: Params) -> Any:
         return jnp.exp(params[self._key][0])
@@ -241,7 +241,7 @@ def build_network(name: str, spec: Trainable, model: Model, more: CriticInputs) 
         case "actor_critic":
             return ActorCritic(model, more, spec.heads)
         case "coefficient":
-            return Coefficient(name)
+            return Coefficient(name, spec.start)
         case "value":
             return Ensemble(model, more, StateValue(model.network), spec.count)
         case "critics":

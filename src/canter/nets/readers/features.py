@@ -51,6 +51,11 @@ def reader(leaf: Leaf, scaling: Scaling, name: str, network: Network) -> Numbers
     return Image(leaf, axes, scaling, name) if axes else flat_reader(leaf, scaling, name, network)
 
 
+def is_flat(reader: Numbers) -> bool:
+    """Whether the reader only scales numbers or makes them one-hot, and so has no layers of its own."""
+    return type(reader) in (Numbers, Choices)
+
+
 class Features:
     """The default encoder or the user's, with the statistics that standardise its input.
 
@@ -75,7 +80,7 @@ class Features:
             self._frozen, self.multiplications = traced.frozen, traced.multiplications
         self.size = sum(reader.size for reader in self._readers) if encoder is None else self._encoder_size()
         self.sole_reader = self._readers[0] if encoder is None and len(self._readers) == 1 else None
-        self.is_flat = encoder is None and all(type(reader) in (Numbers, Choices) for reader in self._readers)
+        self.is_flat = encoder is None and all(map(is_flat, self._readers))
         self.stackable = encoder is None and all(reader.stackable for reader in self._readers)
 
     def _find_entities(self, network: Network) -> SetReader | None:
