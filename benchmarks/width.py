@@ -17,9 +17,9 @@ from canter.machine import usable_cores
 SIZES = {"small": (8, (64, 64)), "large": (400, (512, 512))}
 
 
-def trained(env, steps, **settings):
+def trained(env, steps, learning_rate=None, **settings):
     """Gives a trainer whose policy has statistics of its observations, as any real policy does."""
-    trainer = canter.Trainer(env, canter.PPO(gamma=0.99), eval_every=0, **settings)
+    trainer = canter.Trainer(env, canter.PPO(gamma=0.99, learning_rate=learning_rate), eval_every=0, **settings)
     trainer.train(steps)
     return trainer
 
@@ -69,7 +69,9 @@ def evaluating(env, episodes, is_traced):
 
 def constraint():
     """The limit is far off, so both runs learn alike. Each turn is ten rounds, and the other run's workers sleep."""
-    plain, limited = (trained("HalfCheetah-v5", 4096, constraints=texts) for texts in ([], ["mean(x_velocity) <= 50"]))
+    plain, limited = (
+        trained("HalfCheetah-v5", 4096, 5e-4, constraints=texts) for texts in ([], ["mean(x_velocity) <= 50"])
+    )
 
     def seconds(trainer):
         ends = []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from canter.data.group import EXTRA, INFO, MASK, POLICY, REWARD, TERMINATED, TRUNCATED, Agent, Group
+from canter.data.group import EXTRA, INFO, MASK, NUMBER, POLICY, REWARD, TERMINATED, TRUNCATED, Agent, Group
 from canter.data.infos import batch_infos
 from canter.data.ragged import Array, Field, Ragged, Tree, map_tree
 from canter.data.trajectory import Trajectory
@@ -140,6 +140,10 @@ class Batch:
     def step_infos(self) -> Array:
         """`[T, N]`: the dict that came with each reward, or None."""
         return np.where(self.active, self._following(INFO), np.array(None))
+
+    def step_numbers(self, key: str) -> Array:
+        """`[T, N]`: the number for an info key that came with each reward, or 0 where no step was taken."""
+        return np.where(self.active, self._following(NUMBER + key), 0.0)
 
     @property
     def nbytes(self) -> int:

@@ -22,6 +22,7 @@ BASE_KEY = "base_action"  # In a run with `base_policy`, the field of the observ
 
 # What an agent has in hand when it acts, beside the leaves of its observation.
 MASK, MEMORY, INFO, STATUS, STATE = "mask", "memory", "info", "status", "env_state"
+NUMBER = "number/"  # The start of the name of each info key that is kept as a float. It is NaN where there is none.
 # A batched env's autoreset mode adds one more: the coming step only resets; the true final observation was not given.
 RESETTING, IS_STAND_IN = "resetting", "is_stand_in"
 # What a step leaves behind, beside the leaves of its action.

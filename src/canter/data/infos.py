@@ -1,5 +1,6 @@
 """Many info dicts as one dict of arrays, in Gymnasium's format."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -77,3 +78,10 @@ def as_info(info: Any) -> dict[Any, Any]:
     if info is not None and not hasattr(info, "items"):
         raise ContractError(f"info: expected a dict, got {type(info).__name__}")
     return {} if info is None else dict(info.items())
+
+
+def as_number(value: Any) -> float:
+    """NaN for anything but one number or flag."""
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    return float(value) if isinstance(value, int | float) else math.nan

@@ -14,7 +14,7 @@ from canter.data.ragged import Array
 from canter.envs import attributes
 from canter.envs.contract import STEP_RESULT, call_reset, name_env_in, unpack
 from canter.envs.env_batch import Actions, EnvBatch, EnvDescription
-from canter.envs.observation_writer import MASK_METHOD, find_mask, with_all_keys
+from canter.envs.observation_writer import MASK_METHOD, find_mask, number_writer, with_all_keys
 from canter.envs.step_timer import Step
 from canter.errors import ContractError
 
@@ -152,15 +152,18 @@ class BatchedEnv(EnvBatch):
         if MASK in cells:
             cells[MASK][columns] = True if (masks := self._masks(cells, obs, info)) is None else masks[columns]
         if INFO in cells:
-            self._write_infos(cells, info, self._buffers.ended if self.config.final_infos_only else columns)
+            is_for_ends = self.config.final_infos_only and not self.config.number_keys
+            self._write_infos(cells, info, self._buffers.ended if is_for_ends else columns)
 
     def _write_infos(self, cells: dict[str, Array], info: Any, columns: Any) -> None:
         """`info` is a dict of arrays or, as Gymnasium's final infos were before version 1, a dict for each env."""
         keys, is_batched = self.config.info_keys, isinstance(info, Mapping)
+        write_numbers = number_writer(cells, self.config.number_keys)
         for column in np.arange(len(self.indices))[columns].tolist():
             whole = info if is_batched else info[column] or {}
             own = _own_info(info, keys, column) if is_batched else {key: whole[key] for key in keys if key in whole}
             cells[INFO][column] = with_all_keys(own, keys, (key for key in whole if not str(key).startswith("_")))
+            write_numbers(column, None, own)
 
     def _masks(self, cells: dict[str, Array], obs: Any, info: Any) -> Array | None:
         source = self._buffers.group.mask_source

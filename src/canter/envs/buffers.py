@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from canter.data.group import INFO, MASK, RESETTING, STATE, STATUS, Group, mask_size
+from canter.data.group import INFO, MASK, NUMBER, RESETTING, STATE, STATUS, Group, mask_size
 from canter.data.layout import Leaf, Sets
 from canter.data.ragged import Array, Field
 from canter.envs.info_table import Allocate, InfoTable
@@ -23,6 +23,7 @@ class BatchConfig:
         infos: Keep every info whole, as a vector env must.
         info_keys: Keep only these keys of each info, as the `INFO` input.
         final_infos_only: Keep them only at the end of an episode, which costs other steps nothing.
+        number_keys: Those of them that are kept at every step as floats too, each as a `NUMBER` input.
         masks: Look for an action mask, and keep it as the `MASK` input.
         state: Keep the state of a PettingZoo env, as the `STATE` input.
         heartbeat: Count every call of an env, so that another process can tell a hang from slow work.
@@ -34,6 +35,7 @@ class BatchConfig:
     infos: bool = False
     info_keys: tuple[str, ...] = ()
     final_infos_only: bool = False
+    number_keys: tuple[str, ...] = ()
     masks: bool = False
     state: bool = False
     heartbeat: bool = False
@@ -72,6 +74,7 @@ class StepBuffers:
             forms[MASK] = ((mask_size(group.action) or 0,), bool)
         if config.info_keys:
             forms[INFO] = ((), object)
+        forms |= {NUMBER + key: ((), np.float64) for key in config.number_keys}
         if group.multi_agent:
             forms[STATUS] = ((), np.uint8)
         if group.state_space is not None:

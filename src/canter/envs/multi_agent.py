@@ -12,7 +12,7 @@ from canter.envs.buffers import OPENING, READY
 from canter.envs.bypass import for_moves
 from canter.envs.contract import as_reward, call_reset, name_env_in, unpack
 from canter.envs.env_batch import Actions, EnvBatch, EnvDescription
-from canter.envs.observation_writer import MASK_METHOD, find_mask, info_writer
+from canter.envs.observation_writer import MASK_METHOD, find_mask, info_writer, number_writer
 from canter.envs.state import StateWriter, joint_space, own_state_space
 from canter.envs.step_timer import Step
 from canter.errors import ContractError, UsageError
@@ -105,6 +105,7 @@ class _MultiAgentBatch(EnvBatch):
                 finals[column] = buffers.inputs[name][column]
             if INFO in buffers.finals:
                 info_writer(buffers.finals[INFO], self.config.info_keys, final=True)(column, obs, info)
+                number_writer(buffers.finals, self.config.number_keys)(column, obs, info)
             return
         try:
             self._observe_final[group](column, obs, info)

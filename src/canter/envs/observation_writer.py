@@ -10,8 +10,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from canter.data.group import INFO, MASK, MASK_KEY, Agent, Group, MaskSource, flat_mask, mask_size
-from canter.data.infos import as_info
+from canter.data.group import INFO, MASK, MASK_KEY, NUMBER, Agent, Group, MaskSource, flat_mask, mask_size
+from canter.data.infos import as_info, as_number
 from canter.data.ragged import Array
 from canter.envs import attributes
 from canter.envs.buffers import BatchConfig, StepBuffers
@@ -68,6 +68,8 @@ def observation_writer(
         extras.append(_mask_writer(buffers, envs, final))
     if INFO in cells and (final or not config.final_infos_only):
         extras.append(info_writer(cells[INFO], config.info_keys, final))
+    if config.number_keys:
+        extras.append(number_writer(cells, config.number_keys))
 
     def observe(column: int, obs: Any, info: Any) -> None:
         write_obs(column, obs)
@@ -109,6 +111,18 @@ def info_writer(cells: Any, keys: tuple[str, ...], final: bool) -> ObservationWr
         cells[column] = with_all_keys(cells[column], keys, as_info(info))
 
     return observe_final if final else observe
+
+
+def number_writer(cells: Mapping[str, Array], keys: Sequence[str]) -> ObservationWriter:
+    columns = [(key, cells[NUMBER + key].data) for key in keys]
+
+    def observe(column: int, obs: Any, info: Any) -> None:
+        info = info if type(info) is dict else as_info(info)
+        for key, numbers in columns:
+            value = info.get(key)
+            numbers[column] = value if isinstance(value, float) else as_number(value)  # type: ignore[call-overload]
+
+    return observe
 
 
 def _mask_method(env: Any, agent: Agent) -> Callable[[], Any]:

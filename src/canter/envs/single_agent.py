@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from canter.data.group import INFO, Group, MaskSource
+from canter.data.group import INFO, NUMBER, Group, MaskSource
 from canter.envs.contract import STEP_RESULT, as_reward, call_reset, name_env_in, require_flag, unpack
 from canter.envs.env_batch import Actions, EnvBatch
-from canter.envs.observation_writer import MASK_METHOD, find_mask
+from canter.envs.observation_writer import MASK_METHOD, ObservationWriter, find_mask, number_writer
 from canter.envs.pairing import PairedEnv, Pairing
 from canter.envs.step_timer import Step
 from canter.errors import UsageError
@@ -23,6 +23,7 @@ class GymnasiumBatch(EnvBatch):
 
     _resetting: int | None = None
     _spares_reset = False
+    _write_numbers: ObservationWriter | None = None
     _paired: Sequence[PairedEnv] = ()
 
     def pair(self, pairing: Pairing) -> None:
@@ -40,6 +41,8 @@ class GymnasiumBatch(EnvBatch):
 
     def _stepper(self, at: int) -> Step:
         step = super()._stepper(at)
+        if self._write_numbers:
+            step = partial(_with_numbers, step, self._write_numbers, at)
         return partial(self._paired[at].step, step) if self._paired and self._paired[at].seeds_steps else step
 
     def _step(self, steps: list[Step], actions: Any) -> None:
@@ -137,7 +140,11 @@ class GymnasiumBatch(EnvBatch):
         self._buffers = buffers = self.group_buffers[0]
         self._stepping, layout = np.zeros(1, np.int64), buffers.group.obs
         at_every_step = buffers.inputs.keys() - ({INFO} if self.config.final_infos_only else set())
+        at_every_step -= {NUMBER + key for key in self.config.number_keys}
         obs = buffers.inputs[layout.name] if layout.dense and at_every_step == {layout.name} else None
+        if obs is not None and self.config.number_keys:  # The kernel stores an ordinary result, but not its numbers.
+            self._write_numbers = number_writer(buffers.inputs, self.config.number_keys)
+            self.steps = list(map(self._stepper, range(len(self.envs))))
         table = buffers.tables[0] if buffers.tables else None
         usual_info, infos = (table.usual, table.arrays) if table else ([], (None, None))
         self._step_each = kernel.stepper(self._take, usual_info, self._stepping, buffers.reward, obs, *infos)
@@ -154,3 +161,10 @@ class GymnasiumBatch(EnvBatch):
 
     def _find_mask(self, group: Group, env: Any, result: Any) -> MaskSource | None:
         return find_mask(group, [result[1]], env.has_wrapper_attr(MASK_METHOD))
+
+
+def _with_numbers(step: Step, write_numbers: ObservationWriter, at: int, action: Any) -> Any:
+    result = step(action)
+    if type(result) is tuple and len(result) == len(STEP_RESULT):  # The kernel passes any other result to `_take`.
+        write_numbers(at, None, result[-1])
+    return result

@@ -64,6 +64,14 @@ class Ops:
         """`x`, worked out once and kept, where a compiler would work it out again for each use."""
         return x
 
+    def in_pieces(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int) -> Tensor:
+        """`function(x)`, which must treat each row by itself. Learning may take about that many rows at a time."""
+        return function(x)
+
+    def kept(self, x: Tensor) -> Tensor:
+        """`x`, which `in_pieces` keeps for the gradient. It works out the function's other values again."""
+        return x
+
     def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
         """Equal parts of the last axis."""
         width = x.shape[-1] // parts

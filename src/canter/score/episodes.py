@@ -72,8 +72,9 @@ def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wa
     starts = {at: _first_observations(envs, at) for at in wave}
     loop = RolloutLoop(envs, rules.spec._replace(entropy=tuple(wave.values())))
     loop.set_weights(updates)
-    tracker, waiting, steps = EpisodeTracker(groups, len(places), rules.names), dict(wave), 0
     builder = BatchBuilder(groups, [places], rules.names) if rules.traced or rules.measures else None
+    tracker = builder.episodes if builder else EpisodeTracker(groups, len(places), rules.names)
+    waiting, steps = dict(wave), 0
     tallies = [Tally(rules.measures, len(places) * len(group.agents)) for group in groups]
     infos: list[dict[Agent, Any]] = [{} for _ in places]
     rows: list[list[Piece]] = [[] for _ in places]
@@ -85,9 +86,8 @@ def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wa
         # It stops at any reset, so these steps all belong to the episodes that were open before them.
         resets, most = envs.timer.resets, 1 if rules.watch else min(_STEPS_AT_ONCE, rules.max_steps - steps)
         trajectories = loop.run(most, stop=lambda resets=resets: envs.timer.resets > resets)  # type: ignore[misc]
-        for batch, tally, recorder in zip(
-            builder.build(trajectories) if builder else (), tallies, recorders, strict=False
-        ):
+        batches = builder.build(trajectories) if builder else []
+        for batch, tally, recorder in zip(batches, tallies, recorders, strict=False):
             if rules.measures:
                 tally.add(batch)
             for env, piece in recorder.pieces(batch, waiting) if recorder else ():
@@ -102,7 +102,7 @@ def _play_wave(envs: EnvBatch, rules: Rules, updates: Sequence[WeightUpdate], wa
                 infos[env] = infos[env] | {agent: with_totals(info, rules.measures)}
         movements.add(trajectories[0])
         steps += trajectories[0].steps
-        for episode in tracker.add(trajectories, places):
+        for episode in batches[0].episodes if batches else tracker.add(trajectories, places):
             if (env := episode.env) in waiting:
                 yield Played(waiting.pop(env), starts[env], episode, True, infos[env], rows[env], movements.of(env))
     for episode in tracker.cut(places):

@@ -9,8 +9,9 @@ from typing import Any
 from canter.data.batch import Episode
 from canter.data.constraints import Constraint
 from canter.data.group import RANDOM_POLICY, Agent
+from canter.data.infos import as_number
 from canter.data.outcomes import Outcome
-from canter.score.infos import as_number, mean_of_all
+from canter.score.infos import mean_of_all
 from canter.score.movement import Movement
 from canter.score.rating import Rating
 from canter.score.verdicts import Difference, standard_error

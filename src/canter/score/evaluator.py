@@ -16,13 +16,14 @@ from canter.collect.rollout_loop import ActorSpec
 from canter.collect.sampler import prepare_for
 from canter.collect.weights import Lineup, PolicySet
 from canter.data.batch import Episode
+from canter.data.infos import as_number
 from canter.data.ragged import are_close
 from canter.envs.base_action import plain_column
 from canter.envs.global_random import restoring_globals
 from canter.errors import ContractError, UsageError, require_count, whole
 from canter.score.episodes import Played, Rules, play
 from canter.score.evaluation import Evaluation, counted_agents
-from canter.score.infos import KeyWatch, as_number, mean_of_all
+from canter.score.infos import KeyWatch, mean_of_all
 from canter.score.movement import Movement
 from canter.score.players import Players, fitted, seated, stand_in
 from canter.score.trace import trace_file, write_trace
@@ -243,7 +244,7 @@ class Evaluator:
         else:
             self._different_envs = len(made)
         options: dict[str, Any] = {"workers": self._workers, "masks": run.masks, "info_keys": run.keys_to_keep}
-        options["bypass_checks"] = run.bypass_checks
+        options |= {"bypass_checks": run.bypass_checks, "number_keys": run.keys_of_each_step}
         if self._workers:
             options |= {"timeout": run.timeout, "restarts": run.restarts}
         try:

@@ -4,22 +4,14 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from canter.data.group import Agent
+from canter.data.infos import as_number
 from canter.errors import suggest, warn
 
 _EPISODES_BEFORE_WARNING = 100
 
 FinalInfo = tuple[Agent, Mapping[str, Any]]
 """An agent, and the info that came with the end of its episode."""
-
-
-def as_number(value: Any) -> float:
-    """NaN for anything but one number or flag."""
-    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
-        value = value.item()
-    return float(value) if isinstance(value, int | float) else math.nan
 
 
 def mean_of_all(values: Iterable[Any]) -> float:

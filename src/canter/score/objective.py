@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from canter.collect.fixed_players import FixedPlayer
 from canter.collect.weights import Lineup
+from canter.data.infos import as_number
 from canter.data.outcomes import Outcome, shortfall
 from canter.score.evaluation import Evaluation
 from canter.score.evaluator import Evaluator
-from canter.score.infos import as_number
 from canter.score.players import Players
 from canter.score.settling import Settling
 from canter.score.verdicts import standard_error

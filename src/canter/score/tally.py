@@ -8,9 +8,9 @@ import numpy as np
 from canter.data.batch import Batch
 from canter.data.constraints import Constraint
 from canter.data.group import INFO
+from canter.data.infos import as_number
 from canter.data.ragged import Array
 from canter.errors import UsageError, suggest
-from canter.score.infos import as_number
 
 _MOST_LENGTHS = 1000
 
@@ -32,17 +32,19 @@ class Tally:
 
         The key is 0 where it is not read, and NaN at a cut.
         """
-        infos, done = batch.step_infos, batch.trajectory.done
+        done, last_infos = batch.trajectory.done, batch.trajectory.finals[INFO]
         values = np.zeros((*done.shape, len(self._constraints)))
         for at, constraint in enumerate(self._constraints):
-            is_read = done if constraint.over == "end" else batch.active
-            values[is_read, at] = [_number(info, constraint.key) for info in infos[is_read]]
+            if constraint.over == "end":
+                values[done, at] = [_number(info, constraint.key) for info in last_infos]
+            else:
+                values[..., at] = batch.step_numbers(constraint.key)
             is_missing = ~np.isfinite(values[..., at]) & ~(batch.truncated & self._may_be_cut)
             if is_missing.any():
-                raise _no_number(constraint, infos[is_missing][0], batch.trajectory.finals[INFO])
+                raise _no_number(constraint, values[is_missing, at][0], last_infos[is_missing[done]])
         self._sums[~batch.continues], self._steps[~batch.continues] = 0, 0
         starts, totals = np.zeros(done.shape[1], int), self._sums + np.nan_to_num(values).cumsum(0)
-        for (step, column), info in zip(np.argwhere(done).tolist(), batch.trajectory.finals[INFO], strict=True):
+        for (step, column), info in zip(np.argwhere(done).tolist(), last_infos, strict=True):
             self._sums[column] += values[starts[column] : step + 1, column].sum(0)
             self._steps[column] += step + 1 - starts[column]
             totals[step + 1 :, column] -= totals[step, column]
@@ -76,15 +78,16 @@ def with_totals(info: Any, constraints: Sequence[Constraint]) -> Any:
 
 
 def _number(info: Any, key: str) -> float:
-    value = info.get(key) if info else None
-    return value if type(value) is float else as_number(value)
+    return as_number(info.get(key) if info else None)
 
 
-def _no_number(constraint: Constraint, info: Any, last_infos: Array) -> UsageError:
+def _no_number(constraint: Constraint, number: float, last_infos: Array) -> UsageError:
+    """`last_infos` are those of the episodes whose last step lacks the number. Other steps' infos are not kept."""
     key, when = constraint.key, "the last step of every episode" if constraint.over == "end" else "every step"
     need = f"The constraint {constraint.text!r} needs a finite number in info[{key!r}] on {when}"
+    info = next(iter(last_infos), None)
     if info and key in info:
         return UsageError(f"{need}, and the env gave {info[key]!r}.")
-    known = [name for last in last_infos[:1] for name in getattr(last, "all_keys", ())]
-    others = f" Its infos have {known}.{suggest(key, known)}" if known else ""
-    return UsageError(f"{need}, and the env gave none.{others}")
+    if known := getattr(info, "all_keys", ()):
+        return UsageError(f"{need}, and the env gave none. Its infos have {known}.{suggest(key, known)}")
+    return UsageError(f"{need}, and the env gave {'none' if np.isnan(number) else number}.")

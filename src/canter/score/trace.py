@@ -1,11 +1,10 @@
-"""Writes every step of some episodes to a CSV file. Workers record blocks of columns, and Arrow formats them."""
+"""Writes every step of some episodes to a CSV file. Workers record blocks of columns, and orjson formats them."""
 
 import itertools
 import json
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ from canter.data.ragged import Array, Field
 from canter.datasets.columns import OUTSIDE_SPACE
 from canter.errors import UsageError
 from canter.files import replacing
-from canter.machine import usable_cores
 from canter.store.checkpoint import RUN, PathLike
 from canter.store.folder import METRICS, POLICY_METRICS, as_text
 
@@ -114,22 +112,11 @@ def write_trace(file: Path, episodes: Sequence[Sequence[Piece]], heading: Callab
     columns = dict.fromkeys(["episode", "step", *itertools.chain(*dict.fromkeys(itertools.chain(*pieces)))])
     if not any(piece[OUTSIDE_SPACE,].any() for piece in pieces):
         columns.pop(OUTSIDE_SPACE, None)
-    parts, cores = _joined(pieces), usable_cores()
-    with replacing(file) as staged, staged.open("wb") as out, ThreadPoolExecutor(cores) as threads:
+    with replacing(file) as staged, staged.open("wb") as out:
         out.write((",".join(_cell(heading(name)) for name in columns) + "\r\n").encode())
-        while some := list(itertools.islice(parts, 8 * cores)):
-            for lines in threads.map(partial(_lines, list(columns)), some):
-                out.writelines([lines, b"\r\n"])
-
-
-def _lines(columns: Sequence[str], piece: Piece) -> Any:
-    """Gives a buffer with the piece's rows, in which a column that the piece lacks is empty."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    cells = {name: column for names, block in piece.items() for name, column in _formatted(names, block)}
-    lines = pc.binary_join_element_wise(*(cells.get(name, "") for name in columns), ",")
-    return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "\r\n")[0].as_buffer()
+        for piece in _joined(pieces):
+            rows = zip(*_stretches(list(columns), piece), strict=True)
+            out.writelines([b"\r\n".join(map(b",".join, rows)), b"\r\n"])
 
 
 def _joined(pieces: Sequence[Piece]) -> Iterator[Piece]:
@@ -145,16 +132,22 @@ def _joined(pieces: Sequence[Piece]) -> Iterator[Piece]:
         yield {names: np.concatenate([piece[names] for piece in neighbours]) for names in neighbours[0]}
 
 
-def _formatted(names: Sequence[str], block: Array) -> Iterator[tuple[str, Any]]:
-    """Gives each column as Arrow strings. A float reads back exactly, and Arrow's `1` becomes `1.0`."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
+def _stretches(columns: Sequence[str], piece: Piece) -> Iterator[list[bytes]]:
+    """Gives each row's text for each stretch of the columns that one block holds. A column that none has is empty."""
+    blocks = list(piece.values())
+    places = {name: (number, at) for number, names in enumerate(piece) for at, name in enumerate(names)}
+    for number, stretch in itertools.groupby((places.get(name, (-1, 0)) for name in columns), itemgetter(0)):
+        indices = [at for _, at in stretch]
+        yield (
+            [b"," * (len(indices) - 1)] * len(blocks[0]) if number < 0 else _formatted(blocks[number].take(indices, 1))
+        )
 
-    flat = block.T.ravel()
-    if flat.dtype == bool:
-        texts = pc.if_else(flat, "True", "False")
-    else:
-        texts = pa.array(flat.astype(np.float32) if flat.dtype == np.float16 else flat).cast(pa.string())
-    if flat.dtype.kind == "f" and (is_whole := (flat == np.trunc(flat)) & (abs(flat) < np.float32(1e10))).any():
-        texts = pc.replace_with_mask(texts, is_whole, pc.binary_join_element_wise(texts.filter(is_whole), ".0", ""))
-    return ((name, texts.slice(at * len(block), len(block))) for at, name in enumerate(names))
+
+def _formatted(block: Array) -> list[bytes]:
+    """Gives each row as cells with commas between them. A float reads back exactly."""
+    import orjson
+
+    if block.dtype.kind not in "biuf" or not np.isfinite(block).all():  # JSON has no NaN.
+        return [",".join(map(str, row)).encode() for row in block]
+    text = orjson.dumps(block, option=orjson.OPT_SERIALIZE_NUMPY)
+    return (text.title() if block.dtype == bool else text)[2:-2].split(b"],[")

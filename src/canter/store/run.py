@@ -245,6 +245,11 @@ class Run:
         return self.limits
 
     @property
+    def keys_of_each_step(self) -> list[str]:
+        """The info keys that every step must give."""
+        return list(dict.fromkeys(one.key for one in self.required_measures if one.over != "end"))
+
+    @property
     def measures(self) -> list[str]:
         """The names of the numbers that are kept of each episode, beside its return."""
         return list(dict.fromkeys([*self.info_keys, *(limit.measure for limit in self.limits)]))

@@ -6,9 +6,9 @@ from typing import Any
 
 from canter.data.batch import episodes_of
 from canter.data.choice import Choice
+from canter.data.infos import as_number
 from canter.data.timings import Timings
 from canter.errors import UsageError
-from canter.score.infos import as_number
 from canter.score.verdicts import standard_error
 from canter.train.budget import Countdown
 from canter.train.control import Control

@@ -8,10 +8,11 @@ from typing import Any
 
 from canter.data.batch import Batch, episodes_of
 from canter.data.group import RANDOM_POLICY, Agent, Group
+from canter.data.infos import as_number
 from canter.data.outcomes import Outcome
 from canter.data.ragged import Array
 from canter.score.evaluation import mean_return
-from canter.score.infos import FinalInfo, KeyWatch, as_number, mean_of_all
+from canter.score.infos import FinalInfo, KeyWatch, mean_of_all
 from canter.score.objective import Recent
 from canter.score.tally import Tally
 from canter.store.checkpoint import Checkpoint

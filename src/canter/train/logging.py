@@ -5,9 +5,9 @@ import time
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from canter.data.infos import as_number
 from canter.data.timings import Timings
 from canter.errors import UsageError, warn
-from canter.score.infos import as_number
 from canter.store import events
 from canter.store.checkpoint import to_plain
 from canter.store.folder import METRICS, POLICY_METRICS, RunFolder, as_text

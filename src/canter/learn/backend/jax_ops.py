@@ -10,6 +10,8 @@ from canter.data.ragged import Array, Field, Ragged, map_tree
 from canter.learn.backend.deferred import jax, jnp
 from canter.nets.ops import Ops, Tensor
 
+_KEPT = "kept"
+
 
 def is_ragged(field: Field) -> bool:
     return isinstance(field, Ragged)
@@ -41,6 +43,22 @@ class JaxOps(Ops):
 
     def stored(self, x: Tensor) -> Tensor:
         return jax.lax.optimization_barrier(x)  # type: ignore[no-untyped-call]
+
+    def in_pieces(self, function: Callable[[Tensor], Tensor], x: Tensor, rows: int) -> Tensor:
+        """A piece's intermediate values fit in a CPU's caches. An accelerator does better with all rows at once."""
+        if (pieces := len(x) // rows) < 2 or jax.default_backend() != "cpu":
+            return function(x)
+        padded = jnp.pad(x, [(0, -len(x) % pieces)] + [(0, 0)] * (x.ndim - 1))
+        policy = jax.checkpoint_policies.save_only_these_names(_KEPT)
+        results = jax.lax.map(
+            jax.checkpoint(function, prevent_cse=False, policy=policy), padded.reshape(pieces, -1, *x.shape[1:])
+        )
+        return results.reshape(-1, *results.shape[2:])[: len(x)]
+
+    def kept(self, x: Tensor) -> Tensor:
+        from jax.ad_checkpoint import checkpoint_name
+
+        return checkpoint_name(x, _KEPT)  # type: ignore[no-untyped-call]
 
     def split(self, x: Tensor, parts: int) -> Sequence[Tensor]:
         """The gradient of slices would be a sum of padded arrays. That of a split is one concatenation."""

@@ -23,6 +23,7 @@ _SIZES = {
     12: ([_Convolution(4, 2, 16), _Convolution(3, 1, 32)], 128),
     4: ([_Convolution(2, 1, 16), _Convolution(2, 1, 32)], 128),
 }
+_WORK_IN_PIECE = 1 << 28  # In multiplications. That is 32 of Atari's stacks of frames.
 
 
 def image_axes(leaf: Leaf) -> tuple[int, int] | None:
@@ -77,14 +78,18 @@ class CNN:
             (params[f"{self._name}/{depth}/w"], params[f"{self._name}/{depth}/b"]) for depth in range(len(self._shapes))
         ]
 
-        def forward(x: Tensor) -> Tensor:
+        def convolved(x: Tensor) -> Tensor:
             x = ops.xp.moveaxis(x, (self._axes[0] + 1, self._axes[1] + 1), (1, 2))
             x = x.reshape(len(x), *self._sides, self._channels)
             for depth, (layer, (w, b)) in enumerate(zip(self._layers, convolutions, strict=True)):
                 x = blocks_to_channels(ops, x, layer.stride)
                 x = to_float(ops.stored(x)) if depth == 0 else x
-                x = ops.relu(ops.correlate(x, w, layer.kernel // layer.stride) + b)
-            return ops.relu(ops.multiplier(last_w)(x.reshape(len(x), len(last_w)), last_w) + last_b)
+                x = ops.relu(ops.kept(ops.correlate(x, w, layer.kernel // layer.stride) + b))
+            return x.reshape(len(x), len(last_w))
+
+        def forward(x: Tensor) -> Tensor:
+            x = ops.in_pieces(convolved, x, 1 << (_WORK_IN_PIECE // self.multiplications >> 1).bit_length())
+            return ops.relu(ops.multiplier(last_w)(x, last_w) + last_b)
 
         return forward
 
