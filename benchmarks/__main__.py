@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks.catalogue import WORKLOADS
 from benchmarks.harness import measure, rows
+from benchmarks.solving import comparison
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=f"Workloads: {', '.join(WORKLOADS)}")
 parser.add_argument("patterns", nargs="*", default=["*"], help="which workloads, as in 'ppo-*' (default: all)")
@@ -23,7 +24,10 @@ names = [name for pattern in options.patterns for name in fnmatch.filter(WORKLOA
 if not names:
     parser.error(f"no workload matches {' '.join(options.patterns)}")
 print("| Workload | Contender | Median | Times faster | Notes |\n|---|---|--:|--:|---|")
+other, results = options.against and options.against.resolve(), {}
 for name in names:
-    results = measure(name, WORKLOADS[name], options.rounds, is_wanted, options.against and options.against.resolve())
-    for row in rows(name, WORKLOADS[name], results):
+    results[name] = measure(name, WORKLOADS[name], options.rounds, is_wanted, other)
+    for row in rows(name, WORKLOADS[name], results[name]):
         print(f"| {' | '.join(row)} |", flush=True)
+if other and is_wanted("canter"):
+    print("", *comparison(results, other.name), sep="\n")

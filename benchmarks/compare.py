@@ -83,14 +83,17 @@ def one_for_each_core():
 
 
 def speedup(before, after):
-    """From seconds `[tasks, seeds]`, gives the geometric mean of before ÷ after, and a bootstrap interval for it."""
+    """From seconds `[tasks, seeds]`, gives the geometric mean of the medians' ratios, with a bootstrap interval."""
     rng, (tasks, seeds) = np.random.default_rng(0), np.shape(before)
 
+    def typical(seconds):
+        return np.log(np.median(seconds, -1)).mean(-1)
+
     def resampled(seconds):
-        return np.take_along_axis(np.log(seconds)[None], rng.integers(seeds, size=(4000, tasks, seeds)), 2).mean((1, 2))
+        return typical(np.take_along_axis(np.array([seconds]), rng.integers(seeds, size=(4000, tasks, seeds)), 2))
 
     low, high = np.exp(np.quantile(resampled(before) - resampled(after), [0.025, 0.975]))
-    return f"{np.exp(np.log(before).mean() - np.log(after).mean()):.2f} ({low:.2f} to {high:.2f})"
+    return f"{np.exp(typical(before) - typical(after)):.2f} ({low:.2f} to {high:.2f})"
 
 
 def main():

@@ -7,11 +7,12 @@ import sys
 import time
 from functools import partial
 
+from benchmarks.compare import speedup
 from benchmarks.harness import Workload, seed
 from benchmarks.solve import TASKS
 
 PEER = "Stable-Baselines3"
-QUICK = ("solve-cartpole", "solve-acrobot")
+FROM_FIRST_UPDATE = "from the first update"
 
 
 def seconds(library, name):
@@ -22,7 +23,7 @@ def seconds(library, name):
     note = f"seed {seed()}{'' if run['solved'] else ' gave up at'}:"
     return {
         "value": run["seconds"],
-        "from the first update": run["seconds"] - run["first update"],
+        FROM_FIRST_UPDATE: run["seconds"] - run["first update"],
         "steps": run["steps"],
         note: run["seconds"],
     }
@@ -32,7 +33,20 @@ def workload(name):
     contenders = {"canter": partial(seconds, "canter", name)}
     if name.startswith("solve"):
         contenders[PEER] = partial(seconds, "sb3", name)
-    return Workload("s", contenders, slow=frozenset(() if name in QUICK else [PEER]), seeds=5, slow_rounds=2)
+    rounds = 1 if name == "solve-cheetah" else 3
+    return Workload("s", contenders, slow=frozenset([PEER]), seeds=10, slow_rounds=rounds)
+
+
+def comparison(results, other):
+    """Gives lines that compare canter with another checkout from the first update on. `results` are by workload."""
+    ours, theirs = (
+        {name: [run[FROM_FIRST_UPDATE] for run in runs[who]] for name, runs in results.items() if name in TASKS}
+        for who in ("canter", other)
+    )
+    groups = {name: [name] for name in ours} | ({"all of these": list(ours)} if len(ours) > 1 else {})
+    for label, names in groups.items():
+        ratio = speedup([theirs[name] for name in names], [ours[name] for name in names])
+        yield f"{label}: from the first update, canter is {ratio} times as fast as {other}."
 
 
 WORKLOADS = {name: workload(name) for name in TASKS}

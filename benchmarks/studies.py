@@ -42,7 +42,7 @@ def optuna_over_stable_baselines(trials=2):
     from stable_baselines3.common.evaluation import evaluate_policy
 
     torch.set_num_threads(1)
-    with canter.Trainer("CartPole-v1", workers=0) as trainer:
+    with canter.Trainer("CartPole-v1", canter.PPO(learning_rate=1e-3), workers=0) as trainer:
         ours = trainer.settings.algorithm
 
     def objective(trial):

@@ -23,6 +23,8 @@ class PlainOps(JaxOps):
     def stored(self, x):
         return x
 
+    in_pieces = Ops.in_pieces
+
 
 def assert_same_gradients(ours, plain, *arguments):
     def gradients(function):
@@ -39,6 +41,16 @@ def test_the_gradient_of_a_convolutional_network(shape):
     images = rng.normal(size=(3, *shape)).astype(np.float32)
     ours, plain = (lambda params, x, ops=ops: cnn.bind(ops, params, jnp.asarray)(x) for ops in (JAX, PlainOps()))
     assert_same_gradients(ours, plain, cnn.init(rng), images)
+
+
+@pytest.mark.parametrize("rows", [4, 7])
+def test_images_that_are_convolved_in_pieces_give_the_same_gradient(rows, monkeypatch):
+    rng, cnn = np.random.default_rng(0), CNN("cnn", (13, 14, 2), (0, 1))
+    monkeypatch.setattr("canter.nets.readers.images._WORK_IN_PIECE", 2 * cnn.multiplications)
+    arguments = cnn.init(rng), rng.normal(size=(rows, 13, 14, 2)).astype(np.float32)
+    ours, plain = (lambda params, x, ops=ops: cnn.bind(ops, params, jnp.asarray)(x) for ops in (JAX, PlainOps()))
+    assert "scan" in str(jax.make_jaxpr(ours)(*arguments))
+    assert_same_gradients(ours, plain, *arguments)
 
 
 @pytest.mark.parametrize("layer_norm", [False, True])

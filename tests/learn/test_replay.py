@@ -113,3 +113,14 @@ def test_turn_based_transitions_are_joined_across_rollouts():
             pairs.add((obs, following if terminated or after is None else after[3]))
     ends = replay.draw(np.random.default_rng(0), 5000, 2).inputs["obs"].reshape(2, -1)
     assert set(map(tuple, ends.T.tolist())) == pairs
+
+
+def test_with_recency_the_newest_quarter_gets_half_of_the_draws_also_after_wrapping_round():
+    policy = canter.Policy(Tagged.observation_space, Tagged.action_space)
+    replay = ReplayBuffer(policy.model.obs.leaves, COLUMNS, 40)
+    with canter.Collector(Tagged, policy, workers=0) as collector:
+        for _ in range(5):
+            replay.add(experience_of(batch := collector.collect(10)))
+    drawn = replay.draw(np.random.default_rng(0), 10_000, 1, recency=1).inputs["obs['id']"][:10_000]
+    assert 0.48 < np.isin(drawn, batch.obs["id"]).mean() < 0.52
+    assert len(np.unique(drawn)) == 40

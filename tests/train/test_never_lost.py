@@ -251,7 +251,7 @@ def test_best_toml_gives_the_run_that_was_tuned_or_says_what_it_lacks():
         kwargs,
         {"table": None},
         5,
-        dataclasses.replace(tuning.algorithm, warmup_steps=1000),
+        dataclasses.replace(tuning.algorithm, warmup_steps=1000, target_interval=512),
     )
     with pytest.warns(RuntimeWarning, match="cannot hold env_kwargs.table"):
         tuning = canter.tune(env, dqn, out="part", env_kwargs=kwargs | {"table": np.ones(2)}, **options)

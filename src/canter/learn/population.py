@@ -180,7 +180,7 @@ class Population:
         state = self.states[name]
         params = self.actor_params(state) | state.statistics
         if AVERAGE in state.arrays and not in_training:
-            params |= self.learner.optimizers[self.learner.actor].packing.unpack(state.arrays[AVERAGE])
+            params |= self.learner.optimizers[self.learner.actor].packing.unpack(np.asarray(state.arrays[AVERAGE]))
         if EXPLORATION in self.model.packing.shapes:
             progress = progress if state.frozen_at is None else state.frozen_at
             # A longer run has less progress to show, but must not send a trained policy back to random play.
@@ -316,7 +316,7 @@ class Population:
             results = self.compiled([self.states[name].arrays for name in jobs], list(jobs.values()), self._timings)
             for name, (arrays, report) in zip(jobs, results, strict=True):
                 require_finite(report, name, losses)
-                self.change(name, arrays=self.learner.settled(arrays, int(self.states[name].arrays[STEPS])))
+                self.change(name, arrays=self.learner.refreshed(arrays, int(self.states[name].arrays[STEPS])))
                 reports[name].append(report)
         return {name: mean_metrics(of_policy, self.learner.metrics) for name, of_policy in reports.items()}
 

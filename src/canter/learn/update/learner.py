@@ -176,15 +176,11 @@ class Learner:
             arrays[TARGET] = self._targets.pack(targets)
         return arrays
 
-    def settled(self, arrays: State, earlier_steps: int) -> State:
-        """Does the host's part after a call of `update` that began at that count of gradient steps."""
-        steps, actor = int(arrays[STEPS]), self.optimizers[self.actor].name
+    def refreshed(self, arrays: State, earlier_steps: int) -> State:
+        """Follows a call of `update` that began at that count of gradient steps."""
         for optimizer in self.optimizers.values():
-            arrays = optimizer.refreshed(arrays, earlier_steps, steps)
-        if AVERAGE not in arrays:
-            return arrays
-        weight = min((steps - earlier_steps) / min(_SHARE_AVERAGED * steps, _MOST_AVERAGED), 1.0)
-        return arrays | {AVERAGE: (1 - weight) * arrays[AVERAGE] + weight * np.asarray(arrays[actor])}
+            arrays = optimizer.refreshed(arrays, earlier_steps, int(arrays[STEPS]))
+        return arrays
 
     def job(
         self,
@@ -262,7 +258,8 @@ class Learner:
         means = [end.totals[name] / end.times[name] for name in specs]
         metrics = jnp.concatenate([*means, _as_vector(summary, list(summary))])
         is_finite = all_finite(self.optimizers.values(), end.arrays)
-        return end.arrays, Report(metrics, end.number - end.is_stopped, end.faults, is_finite)
+        arrays = self._with_average(end.arrays, arrays[STEPS]) if AVERAGE in arrays else end.arrays
+        return arrays, Report(metrics, end.number - end.is_stopped, end.faults, is_finite)
 
     def _step(
         self,
@@ -324,6 +321,14 @@ class Learner:
         for name, amount in amounts.items():
             targets[name] = mix(amount, arrays[self.optimizers[name].name], targets[name])
         return arrays | {TARGET: self._targets.pack(targets, jnp)}
+
+    def _with_average(self, arrays: State, earlier_steps: Tensor) -> State:
+        reach = jnp.minimum(_SHARE_AVERAGED * arrays[STEPS], _MOST_AVERAGED)
+        weight, latest = (
+            jnp.minimum((arrays[STEPS] - earlier_steps) / reach, 1),
+            arrays[self.optimizers[self.actor].name],
+        )
+        return arrays | {AVERAGE: (1 - weight) * arrays[AVERAGE] + weight * latest}
 
     def loss_name(self, name: str) -> str:
         algorithm = type(self.algorithm).__name__

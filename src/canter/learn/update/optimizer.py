@@ -38,7 +38,8 @@ class Optimizer:
     ) -> None:
         self.name, self.packing, self._is_flat = name, Packing(example), make is None
         self._preconditioner = Preconditioner(name, self.packing) if precondition and make is None else None
-        self._make = partial(optax.adam, eps=epsilon) if make is None else make
+        # A new basis mixes the second moments, so they must forget sooner than usual.
+        self._make = partial(optax.adam, b2=0.99 if precondition else 0.999, eps=epsilon) if make is None else make
         flat = self.packing.pack(example)
         shapes = jax.eval_shape(self._transformation(0.0).init, self._as_seen(flat))
         leaves, self._structure = jax.tree.flatten_with_path(shapes)

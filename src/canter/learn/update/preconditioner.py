@@ -7,7 +7,7 @@ they vary least. In the rotated basis it scales each of those directions by itse
 import numpy as np
 
 from canter.learn.backend.compiled import State
-from canter.learn.backend.deferred import jnp
+from canter.learn.backend.deferred import jax, jnp
 from canter.learn.backend.jax_ops import JAX, weight_gradient
 from canter.machine import one_blas_thread
 from canter.nets.ops import Params, Tensor
@@ -60,8 +60,9 @@ class Preconditioner:
                 bases[key] = np.linalg.eigh(covariances[key]).eigenvectors.T
                 change = bases[key] @ old.T
                 means[key], squares[key] = change @ means[key], change**2 @ squares[key]
-        moments = {mean: self._pieces.pack(means), square: self._pieces.pack(squares)}
-        return state | moments | {self._basis: self._squares.pack(bases)}
+        changed = {mean: self._pieces.pack(means), square: self._pieces.pack(squares)}
+        changed[self._basis] = self._squares.pack(bases)
+        return state | jax.device_put(changed, state[self._covariance].sharding)  # type: ignore[no-any-return]
 
 
 def _with_biases_as_rows(packing: Packing) -> Params:

@@ -1,40 +1,23 @@
-"""`width-*`: the features beside training, on small and large inputs, each beside its natural limit or a peer."""
+"""Acting and evaluating."""
 
-import statistics
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 
 import canter
 from benchmarks.collecting import hundred, in_turns
 from benchmarks.harness import Workload
+from benchmarks.width.common import SIZES, Noise
 from canter.machine import usable_cores
 
-SIZES = {"small": (8, (64, 64)), "large": (400, (512, 512))}
 
-
-def trained(env, steps, learning_rate=None, **settings):
+def trained(env, steps, **settings):
     """Gives a trainer whose policy has statistics of its observations, as any real policy does."""
-    trainer = canter.Trainer(env, canter.PPO(gamma=0.99, learning_rate=learning_rate), eval_every=0, **settings)
+    trainer = canter.Trainer(env, canter.PPO(gamma=0.99), eval_every=0, **settings)
     trainer.train(steps)
     return trainer
-
-
-class Noise(gymnasium.Env):
-    action_space = gymnasium.spaces.Discrete(4)
-
-    def __init__(self, size):
-        self.observation_space = gymnasium.spaces.Box(-1, 1, (size,))
-
-    def reset(self, *, seed=None, options=None):
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        return self.observation_space.sample(), float(action == 0), False, False, {}
 
 
 def acting(size, rows):
@@ -67,31 +50,15 @@ def evaluating(env, episodes, is_traced):
             return in_turns(evaluate, lambda: collector.collect(steps).reward.size, "collecting", turns=7)
 
 
-def constraint():
-    """The limit is far off, so both runs learn alike. Each turn is ten rounds, and the other run's workers sleep."""
-    plain, limited = (
-        trained("HalfCheetah-v5", 4096, 5e-4, constraints=texts) for texts in ([], ["mean(x_velocity) <= 50"])
-    )
-
-    def seconds(trainer):
-        ends = []
-        trainer.train(11 * 2048, lambda *_: ends.append(time.perf_counter()))
-        return ends[-1] - ends[0]
-
-    with plain, limited:
-        return {"value": 100 * (statistics.median(seconds(limited) / seconds(plain) for _ in range(15)) - 1)}
-
-
 EVALUATIONS = {"cartpole": ("CartPole-v1", 200), "lunar": ("LunarLander-v3", 60), "cheetah": ("HalfCheetah-v5", 16)}
 WORKLOADS = {
-    **{f"width-act-{size}": Workload("µs", {"canter": partial(acting, size, 0)}) for size in SIZES},
-    **{f"width-act-batch-{size}": Workload("µs", {"canter": partial(acting, size, 256)}) for size in SIZES},
+    **{f"act-{size}": Workload("µs", {"canter": partial(acting, size, 0)}) for size in SIZES},
+    **{f"act-batch-{size}": Workload("µs", {"canter": partial(acting, size, 256)}) for size in SIZES},
     **{
-        f"width-{'trace' if is_traced else 'evaluate'}-{name}": Workload(
+        f"{'trace' if is_traced else 'evaluate'}-{name}": Workload(
             "steps/s", {"canter": partial(evaluating, *task, is_traced)}
         )
         for is_traced in (False, True)
         for name, task in EVALUATIONS.items()
     },
-    "width-constraint": Workload("% slower", {"canter": constraint}),
 }
