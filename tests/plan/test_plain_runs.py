@@ -39,7 +39,15 @@ def test_other_runs_keep_adam_and_its_settings(algorithm, settings):
     assert (bool(run.algorithm.precondition), run.algorithm.epochs) == (False, 8)
 
 
+def test_a_long_observation_keeps_adam():
+    assert not chosen("FrozenLake8x8-v1", canter.PPO()).algorithm.precondition
+
+
 def test_a_network_of_the_users_stands():
+    class Wide(canter.DQN):
+        default_network = canter.Network(hidden=(96, 96))
+
+    assert chosen("LunarLander-v3", Wide()).network.hidden == (96, 96)
     assert chosen("LunarLander-v3", canter.DQN()).network.hidden == (64, 64)
     assert chosen("LunarLander-v3", canter.DQN(), network=canter.Network(hidden=(96,))).network.hidden == (96,)
 

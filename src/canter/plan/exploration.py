@@ -12,9 +12,10 @@ from canter.data.group import REWARD, Group
 from canter.data.layout import Dense
 from canter.data.ragged import Array
 from canter.datasets.steps import Steps
-from canter.learn.sac import SAC
 from canter.plan import memory
 from canter.store.run import Run
+
+PINK_NOISE = Choice(1.0, "noise that is correlated in time reaches states that white noise does not")
 
 _BONUS = 0.01
 _LEAST_TO_FIT, _UNEXPLAINED = 100, 0.01
@@ -62,8 +63,6 @@ def choices(run: Run, group: Group, steps: Steps | None, has_rare_rewards: bool)
         return
     if run.noise_beta is None and is_only_acting_paid(group, steps):
         yield "noise_beta", Choice(1.0, "random play finds only a cost of acting, and correlated noise goes further")
-    elif run.noise_beta is None and isinstance(run.algorithm, SAC):
-        yield "noise_beta", Choice(1.0, "noise that is correlated in time reaches states that white noise does not")
     if (
         run.novelty_bonus is None
         and has_rare_rewards

@@ -15,7 +15,7 @@ from canter.learn.catalogue import ALGORITHMS
 from canter.learn.interface.algorithm import replaced
 from canter.learn.interface.facts import Facts
 from canter.learn.interface.offline import OfflineAlgorithm
-from canter.learn.update.preconditioner import MOST_INPUTS
+from canter.learn.sac import SAC
 from canter.nets.network import Network
 from canter.nets.readers.boards import board_axis
 from canter.nets.readers.features import is_flat, reader
@@ -28,6 +28,7 @@ from canter.store.checkpoint import to_plain
 from canter.store.run import STARTS, Run
 
 _BOARD_FILTER, _WIDEST_SMALL_LAYER = 7, 128
+_CANTERS_NETWORKS = [kind.default_network for kind in ALGORITHMS.values()]  # A subclass may have its own.
 _OFF: dict[str, Any] = {"pair_episodes": False, "common_mode": False, **dict.fromkeys(STARTS, ())}
 _OFF |= {"noise_beta": 0.0, "novelty_bonus": 0.0}
 _WITHOUT_PACE = Choice("ppo", "it learns the most in a second, unless the env is slow")
@@ -75,9 +76,12 @@ def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
 
     steps = min(budget.steps or math.inf, pace.steps(num_envs) if pace else math.inf)
     known = _for_algorithm(decided, facts, None if steps == math.inf else int(steps), pace)
-    if run.network is None:
+    if run.network is None and algorithm.default_network in _CANTERS_NETWORKS:
         of_network |= algorithm.network_defaults(known)
         decided = dataclasses.replace(decided, network=dataclasses.replace(network, **_values(of_network)).settled())
+    if run.noise_beta is None and isinstance(algorithm, SAC) and algorithm.is_bold(known):
+        of_run = {"noise_beta": exploration.PINK_NOISE} | of_run
+        decided = dataclasses.replace(decided, noise_beta=of_run["noise_beta"].value)
     defaults = algorithm.defaults(known)
     defaults = {name: choice for name, choice in defaults.items() if getattr(algorithm, name, 0) is None}
     defaults |= dict(pace.limits(defaults, algorithm, num_envs)) if pace else {}
@@ -162,8 +166,7 @@ def _vector_size(run: Run, network: Network, group: Group) -> int | None:
     if not all(isinstance(leaf, Dense) for leaf in leaves):
         return None
     readers = [reader(leaf, "off", "", network) for leaf in leaves]
-    size = sum(one.size for one in readers) * (network.frames or 1)
-    return size if all(map(is_flat, readers)) and size <= MOST_INPUTS else None
+    return sum(one.size for one in readers) * (network.frames or 1) if all(map(is_flat, readers)) else None
 
 
 def unset_in(run: Run, plan: Plan) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from canter.data.choice import Choice
 
 _SHORTEST_HORIZON, _USUAL_HORIZON, _LONGEST_HORIZON = 10, 100, 1000
+_LONGEST_PLAIN_VECTOR = 32
 _TIMES_DELAY, _SHORTEST_WITH_CRASHES, _LEAST_LENGTH_TO_SHORTEN = 3, 25, 60
 
 
@@ -79,16 +80,16 @@ class Facts:
     has_dense_rewards: bool = False
     """Whether the reward changes on most steps, and by more than a cost of acting."""
     vector_size: int | None = None
-    """The numbers that the network reads, if it is just small dense layers on a short vector. Otherwise None."""
+    """The numbers that the network reads, if it is just dense layers of up to 128 units. Otherwise None."""
 
     @property
     def is_plain(self) -> bool:
-        """Whether one agent learns from scratch, with a small dense network, on a quick env and with no constraints.
+        """Whether one agent learns from scratch, from a short vector, on a quick env and with no constraints.
 
-        The boldest defaults were measured on such runs, so other runs do not get them.
+        The boldest defaults were measured on such runs. On longer observations they did worse than the usual ones.
         """
         others = self.is_multi_agent, self.has_constraints, self.has_guide, self.is_slow, self.is_paired
-        return self.vector_size is not None and not any(others)
+        return self.vector_size is not None and self.vector_size <= _LONGEST_PLAIN_VECTOR and not any(others)
 
     @property
     def can_terminate(self) -> bool:

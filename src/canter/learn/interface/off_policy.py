@@ -17,7 +17,6 @@ from canter.nets.network import Network
 from canter.nets.ops import Tensor
 from canter.nets.readers.features import Inputs
 
-_FEW_NUMBERS = 32
 _ACTIONS = {"greedy": spaces.Discrete, "stochastic": spaces.Space, "squashed": spaces.Box, "deterministic": spaces.Box}
 
 
@@ -136,10 +135,9 @@ class OffPolicyAlgorithm(Algorithm):
         return super().is_bold(facts) and not self.her
 
     def narrow_layers(self, facts: Facts) -> dict[str, Choice]:
-        """Gives narrower hidden layers than the usual ones, if the observation has few numbers."""
-        if not self.is_bold(facts) or (size := facts.vector_size or 0) > _FEW_NUMBERS:
-            return {}
-        return {"hidden": Choice((64, 64), f"an observation of {size} numbers needs no more, and they cost less")}
+        """Gives narrower hidden layers than the usual ones, if the run gets the bold defaults."""
+        reason = f"an observation of {facts.vector_size} numbers needs no more, and they cost less"
+        return {"hidden": Choice((64, 64), reason)} if self.is_bold(facts) else {}
 
     def check(self, action_space: Space, network: Network) -> None:
         name, kind = type(self).__name__, getattr(self, "policy_kind", None)

@@ -13,9 +13,7 @@ from canter.machine import one_blas_thread
 from canter.nets.ops import Params, Tensor
 from canter.nets.packing import Packing
 
-MOST_INPUTS = 256
-"""A layer with more inputs is left to plain Adam, since the cost of finding a basis grows with their cube."""
-
+_MOST_INPUTS = 256  # A layer with more is left to plain Adam, since the cost of a basis grows with their cube.
 _DECAY = 0.99  # Of the covariance, in each gradient step.
 
 
@@ -71,7 +69,7 @@ def _with_biases_as_rows(packing: Packing) -> Params:
     for name, following in zip(names, [*names[1:], ""], strict=True):
         shape, layer = packing.shapes[name], name.rpartition("/")[0]
         is_layer = (name, following) == (f"{layer}/w", f"{layer}/b") and packing.shapes[following] == shape[1:]
-        if is_layer and len(shape) == 2 and shape[0] <= MOST_INPUTS:
+        if is_layer and len(shape) == 2 and shape[0] <= _MOST_INPUTS:
             pieces[f"{layer}/w+b"] = np.empty((shape[0] + 1, shape[1]))
         elif not (name == f"{layer}/b" and f"{layer}/w+b" in pieces):
             pieces[name] = np.empty(shape)
