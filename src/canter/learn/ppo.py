@@ -134,7 +134,7 @@ class PPO(OnPolicyAlgorithm):
         return super().is_bold(facts) and facts.num_envs >= 8 and type(self).networks is PPO.networks
 
     def network_defaults(self, facts: Facts) -> dict[str, Choice]:
-        if not (self.is_bold(facts) and facts.has_dense_rewards):
+        if not (self.is_bold(facts) and facts.has_dense_rewards and self.default_network is PPO.default_network):
             return {}
         return {"activation": Choice("relu", "it fits a reward that changes on most steps sooner than tanh does")}
 

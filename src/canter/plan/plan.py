@@ -28,7 +28,6 @@ from canter.store.checkpoint import to_plain
 from canter.store.run import STARTS, Run
 
 _BOARD_FILTER, _WIDEST_SMALL_LAYER = 7, 128
-_CANTERS_NETWORKS = [kind.default_network for kind in ALGORITHMS.values()]  # A subclass may have its own.
 _OFF: dict[str, Any] = {"pair_episodes": False, "common_mode": False, **dict.fromkeys(STARTS, ())}
 _OFF |= {"noise_beta": 0.0, "novelty_bonus": 0.0}
 _WITHOUT_PACE = Choice("ppo", "it learns the most in a second, unless the env is slow")
@@ -76,7 +75,7 @@ def make_plan(run: Run, facts: EnvFacts, budget: Budget) -> Plan:
 
     steps = min(budget.steps or math.inf, pace.steps(num_envs) if pace else math.inf)
     known = _for_algorithm(decided, facts, None if steps == math.inf else int(steps), pace)
-    if run.network is None and algorithm.default_network in _CANTERS_NETWORKS:
+    if run.network is None:
         of_network |= algorithm.network_defaults(known)
         decided = dataclasses.replace(decided, network=dataclasses.replace(network, **_values(of_network)).settled())
     if run.noise_beta is None and isinstance(algorithm, SAC) and algorithm.is_bold(known):

@@ -137,7 +137,8 @@ class OffPolicyAlgorithm(Algorithm):
     def narrow_layers(self, facts: Facts) -> dict[str, Choice]:
         """Gives narrower hidden layers than the usual ones, if the run gets the bold defaults."""
         reason = f"an observation of {facts.vector_size} numbers needs no more, and they cost less"
-        return {"hidden": Choice((64, 64), reason)} if self.is_bold(facts) else {}
+        is_ours = self.default_network is OffPolicyAlgorithm.default_network
+        return {"hidden": Choice((64, 64), reason)} if is_ours and self.is_bold(facts) else {}
 
     def check(self, action_space: Space, network: Network) -> None:
         name, kind = type(self).__name__, getattr(self, "policy_kind", None)
