@@ -351,5 +351,5 @@ def test_a_budget_of_time_chooses_ends_with_the_best_policy_and_gives_way_to_one
     assert (result["choices"]["algorithm"]["value"], result["best_steps"] > 0) == ("ppo", True)
     assert f"The best policy is that of step {result['best_steps']:,}." in run("eval", "r")
     longer = run("train", "--resume", "--out", "r", "--steps", str(result["steps"] + 1), "--json")
-    assert longer["steps"] == result["steps"] + 512
+    assert longer["steps"] == result["steps"] + 2048
     assert "such as 90s, 5m" in run("train", "CartPole-v1", "--time", "5ms", "--json", status=2)["error"]

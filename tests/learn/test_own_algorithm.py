@@ -112,7 +112,7 @@ def test_a_subclass_changes_one_term_of_ppos_loss_and_never_loads_as_plain_ppo(t
         trainer.train(1)
     with pytest.raises(canter.UsageError, match="its own algorithm, NoCritic.*algorithm="):  # noqa: RUF043
         canter.load(tmp_path)
-    with pytest.raises(canter.UsageError, match=r"has epochs=4\. To change that, pass epochs= to load"):
+    with pytest.raises(canter.UsageError, match=r"has epochs=8\. To change that, pass epochs= to load"):
         canter.load(tmp_path, algorithm=NoCritic(epochs=2))
     with (
         pytest.warns(RuntimeWarning, match="used NoCritic, and goes on with Sarsa|does not have"),

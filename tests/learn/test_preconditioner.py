@@ -58,7 +58,7 @@ def test_a_new_basis_diagonalises_the_covariance_and_keeps_the_moments(seed):
 
 @pytest.mark.parametrize(
     ("env", "algorithm"),
-    [("CartPole-v1", canter.PPO()), ("Pendulum-v1", canter.SAC(precondition=True, warmup_steps=64))],
+    [("CartPole-v1", canter.PPO(precondition=True)), ("Pendulum-v1", canter.SAC(precondition=True, warmup_steps=64))],
 )
 def test_a_stored_run_keeps_its_basis_and_its_average(env, algorithm, tmp_path):
     with canter.Trainer(env, algorithm, workers=0, eval_every=0) as trainer:

@@ -1,9 +1,12 @@
+import copy
+import math
 import time
 
 import gymnasium
 import pytest
 
 import canter
+from canter.collect.reuse import reusing
 
 
 def chosen(env, algorithm, steps=200_000, **settings):
@@ -35,12 +38,13 @@ def test_ppo_follows_how_often_the_reward_changes():
     ],
 )
 def test_other_runs_keep_adam_and_its_settings(algorithm, settings):
-    run = chosen("CartPole-v1", algorithm, **settings)
+    run = chosen("Acrobot-v1", algorithm, **settings)
     assert (bool(run.algorithm.precondition), run.algorithm.epochs) == (False, 8)
 
 
-def test_a_long_observation_keeps_adam():
-    assert not chosen("FrozenLake8x8-v1", canter.PPO()).algorithm.precondition
+@pytest.mark.parametrize("env", ["Ant-v5", "CartPole-v1"])
+def test_ppo_keeps_adam_on_a_long_observation_and_on_short_episodes_with_a_steady_reward(env):
+    assert not chosen(env, canter.PPO()).algorithm.precondition
 
 
 def test_a_network_of_the_users_stands():
@@ -62,6 +66,8 @@ def test_a_reward_that_is_only_a_cost_of_acting_counts_as_rare():
     car, pendulum = (chosen(env, canter.PPO()) for env in ("MountainCarContinuous-v0", "Pendulum-v1"))
     assert (car.noise_beta, car.network.activation) == (1, "tanh")
     assert (pendulum.noise_beta, pendulum.network.activation) == (0, "relu")
+    paid_to_act = gymnasium.wrappers.TransformReward(gymnasium.make("MountainCarContinuous-v0"), abs)
+    assert chosen(lambda: copy.deepcopy(paid_to_act), canter.PPO()).noise_beta == 0
 
 
 class Slow(gymnasium.Wrapper):
@@ -71,9 +77,16 @@ class Slow(gymnasium.Wrapper):
 
 
 def test_a_policy_that_was_added_early_follows_the_final_plan():
-    with canter.Trainer(lambda: Slow(gymnasium.make("CartPole-v1")), canter.PPO(), workers=0, eval_every=0) as trainer:
+    with canter.Trainer(lambda: Slow(gymnasium.make("CartPole-v1")), canter.DQN(), workers=0, eval_every=0) as trainer:
         trainer.add_policy("other", frozen=True)
         assert "params/basis" in trainer._policies.state("other").arrays
         trainer.train(callback=lambda *_: False, time=4)
         assert not trainer.settings.algorithm.precondition
         assert "params/basis" not in trainer._policies.state("other").arrays
+
+
+def test_runs_that_share_what_is_compiled_each_start_at_their_own_temperature():
+    with reusing():
+        for first in (0.1, 3.0):
+            with canter.Trainer("Pendulum-v1", canter.SAC(initial_temperature=first), workers=0) as trainer:
+                assert trainer._policies.state("default").arrays["temperature"] == pytest.approx(math.log(first))

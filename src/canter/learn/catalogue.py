@@ -57,7 +57,8 @@ def traced_settings(algorithm: Algorithm) -> list[str]:
     users = [(name, one) for kind in type(algorithm).__mro__ if kind not in ours for name, one in vars(kind).items()]
     has_own_code = any(hasattr(one, "__get__") and name[:2] != "__" and name != "defaults" for name, one in users)
     fields = () if has_own_code else dataclasses.fields(algorithm)
-    floats = [field.name for field in fields if field.type in (float, float | None, Schedule, OpenSchedule)]
+    floats = {field.name for field in fields if field.type in (float, float | None, Schedule, OpenSchedule)}
+    floats.discard("initial_temperature")  # It sets first weights, which the learner makes outside the update.
     return sorted(
         {name for name in floats if getattr(algorithm, name) is not None} | settings_at(algorithm, 0.0).keys()
     )

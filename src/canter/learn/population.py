@@ -30,9 +30,10 @@ from canter.learn.sources.source import RewardShaping, Source
 from canter.learn.sources.turns import alternating
 from canter.learn.terms import LossTerm, Terms
 from canter.learn.train_state import TrainState
+from canter.learn.update.averaging import AVERAGE
 from canter.learn.update.critic_inputs import CriticInputs
 from canter.learn.update.job import ExtraLoss, Job, Metrics, Report, mean_metrics, require_finite
-from canter.learn.update.learner import AVERAGE, STEPS, Learner
+from canter.learn.update.learner import STEPS, Learner
 from canter.learn.update.normalizer import Moments, Normalizer
 from canter.machine import require_memory
 from canter.nets.actions.exploring import EXPLORATION

@@ -130,8 +130,11 @@ class PPO(OnPolicyAlgorithm):
         return choices | (_for_game(facts) if facts.game else {})
 
     def is_bold(self, facts: Facts) -> bool:
+        # Short rounds suit a search for a goal. Elsewhere, a small frequent reward would crowd out a rare large one.
+        is_search = facts.has_rare_rewards and facts.episodes is not None and facts.episodes.length >= 100
         # Fewer envs make rounds that are too small for large steps, and other code may set another optimiser.
-        return super().is_bold(facts) and facts.num_envs >= 8 and type(self).networks is PPO.networks
+        can_take_large_steps = facts.num_envs >= 8 and type(self).networks is PPO.networks
+        return super().is_bold(facts) and can_take_large_steps and (facts.has_dense_rewards or is_search)
 
     def network_defaults(self, facts: Facts) -> dict[str, Choice]:
         if not (self.is_bold(facts) and facts.has_dense_rewards and self.default_network is PPO.default_network):
@@ -149,7 +152,7 @@ def _preconditioned(facts: Facts) -> dict[str, Choice]:
     if facts.has_dense_rewards:
         return choices | {"gamma": facts.gamma(longest_horizon=1000, to_ending=333)}
     steps = max(math.ceil(512 / facts.num_envs), 32)
-    return choices | {"rollout_steps": Choice(steps, "the reward seldom changes, so each find should be used soon")}
+    return choices | {"rollout_steps": Choice(steps, "rewards are rare, so each find should be used soon")}
 
 
 def _for_luck() -> dict[str, Choice]:

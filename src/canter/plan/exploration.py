@@ -38,14 +38,14 @@ def are_rewards_rare(rewards: Array, episodes: Sequence[Episode]) -> bool:
     return sum(has_found_reward(episode, usual) for episode in episodes) < _RARE_IN_EPISODES * len(episodes)
 
 
-def is_only_acting_paid(group: Group, steps: Steps | None) -> bool:
-    """Whether the size of a continuous action explains the reward, so that a policy could learn to stand still."""
+def is_reward_a_cost_of_acting(group: Group, steps: Steps | None) -> bool:
+    """Whether the reward is just a cost on the size of a continuous action, so that a policy may stand still."""
     if steps is None or not isinstance(group.action.space, spaces.Box):
         return False
     rewards, actions = (steps.outputs[name][~steps.is_last] for name in (REWARD, group.action.leaves[0].name))
     sizes = abs(actions.reshape(len(actions), math.prod(group.action.space.shape)).astype(np.float64))
     costs = np.column_stack([np.ones(len(sizes)), sizes.sum(1), (sizes**2).sum(1)])
-    if len(rewards) < _LEAST_TO_FIT or not rewards.std():
+    if len(rewards) < _LEAST_TO_FIT or np.cov(rewards, costs[:, 1])[0, 1] >= 0:
         return False
     return bool((rewards - costs @ np.linalg.lstsq(costs, rewards)[0]).var() < _UNEXPLAINED * rewards.var())
 
@@ -61,7 +61,7 @@ def choices(run: Run, group: Group, steps: Steps | None, has_rare_rewards: bool)
     has_guide = run.base_policy is not None or run.demonstrations is not None or getattr(run.algorithm, "her", None)
     if group.multi_agent or has_guide:
         return
-    if run.noise_beta is None and is_only_acting_paid(group, steps):
+    if run.noise_beta is None and is_reward_a_cost_of_acting(group, steps):
         yield "noise_beta", Choice(1.0, "random play finds only a cost of acting, and correlated noise goes further")
     if (
         run.novelty_bonus is None

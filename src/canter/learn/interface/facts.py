@@ -79,6 +79,8 @@ class Facts:
     """Whether the policy starts from a rule, from demonstrations or from another run."""
     has_dense_rewards: bool = False
     """Whether the reward changes on most steps, and by more than a cost of acting."""
+    has_rare_rewards: bool = False
+    """Whether random play seldom gets more than a steady cost, a cost of acting, or nothing."""
     vector_size: int | None = None
     """The numbers that the network reads, if it is just dense layers of up to 128 units. Otherwise None."""
 

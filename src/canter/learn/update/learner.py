@@ -21,6 +21,7 @@ from canter.learn.interface.batches import Rows, Windows
 from canter.learn.interface.off_policy import transitions
 from canter.learn.interface.on_policy import OnPolicyAlgorithm
 from canter.learn.interface.trainable import Trainable
+from canter.learn.update.averaging import AVERAGE, moved_average
 from canter.learn.update.checks import checked_actor, checked_loss
 from canter.learn.update.critic_inputs import CriticInputs
 from canter.learn.update.job import ExtraLoss, Job, Report
@@ -36,10 +37,6 @@ from canter.nets.readers.dense import split_statistics
 TARGET, STEPS = "target", "gradient steps"
 """In a state, beside each optimiser's arrays: all the target networks end to end, and the count of gradient steps."""
 
-AVERAGE = "average"
-"""In a state, if the algorithm has `average_weights`: a running average of the actor's flat parameters."""
-
-_SHARE_AVERAGED, _MOST_AVERAGED = 0.05, 1000  # The average reaches back over this many of the gradient steps so far.
 _MOST_KEYS = 1 << 8  # For one loss in one step.
 
 
@@ -258,8 +255,8 @@ class Learner:
         means = [end.totals[name] / end.times[name] for name in specs]
         metrics = jnp.concatenate([*means, _as_vector(summary, list(summary))])
         is_finite = all_finite(self.optimizers.values(), end.arrays)
-        arrays = self._with_average(end.arrays, arrays[STEPS]) if AVERAGE in arrays else end.arrays
-        return arrays, Report(metrics, end.number - end.is_stopped, end.faults, is_finite)
+        averaged = moved_average(end.arrays, self.optimizers[self.actor].name, arrays[STEPS], end.arrays[STEPS])
+        return end.arrays | averaged, Report(metrics, end.number - end.is_stopped, end.faults, is_finite)
 
     def _step(
         self,
@@ -321,14 +318,6 @@ class Learner:
         for name, amount in amounts.items():
             targets[name] = mix(amount, arrays[self.optimizers[name].name], targets[name])
         return arrays | {TARGET: self._targets.pack(targets, jnp)}
-
-    def _with_average(self, arrays: State, earlier_steps: Tensor) -> State:
-        reach = jnp.minimum(_SHARE_AVERAGED * arrays[STEPS], _MOST_AVERAGED)
-        weight, latest = (
-            jnp.minimum((arrays[STEPS] - earlier_steps) / reach, 1),
-            arrays[self.optimizers[self.actor].name],
-        )
-        return arrays | {AVERAGE: (1 - weight) * arrays[AVERAGE] + weight * latest}
 
     def loss_name(self, name: str) -> str:
         algorithm = type(self.algorithm).__name__
