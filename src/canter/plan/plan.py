@@ -138,6 +138,7 @@ def _for_algorithm(run: Run, facts: EnvFacts, steps: int | None, pace: Pace | No
     is_dense = all(group.obs.dense == group.obs.leaves for group in groups)
     is_rewarded = facts.episodes is not None and facts.episodes.rewarded > 0.5
     has_only_costs = exploration.is_reward_a_cost_of_acting(groups[0], facts.steps)
+    guides = run.base_policy, run.demonstrations, run.start_from
     return Facts(
         num_envs=run.num_envs or 1,
         steps=steps,
@@ -152,7 +153,7 @@ def _for_algorithm(run: Run, facts: EnvFacts, steps: int | None, pace: Pace | No
         effects=facts.probed.effects,
         game=run.game if run.self_play and all(group.has_choices for group in groups) else None,
         has_board=_has_board(facts),
-        has_guide=any(guide is not None for guide in (run.base_policy, run.demonstrations, run.start_from)),
+        has_guide=bool(run.start_action) or any(one is not None for one in guides),
         has_dense_rewards=is_rewarded and not has_only_costs,
         has_rare_rewards=facts.has_rare_rewards or has_only_costs,
         vector_size=_vector_size(run, run.network, groups[0]),

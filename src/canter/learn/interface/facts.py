@@ -76,7 +76,7 @@ class Facts:
     has_board: bool
     """Whether the observation has a small grid, such as a game's board."""
     has_guide: bool = False
-    """Whether the policy starts from a rule, from demonstrations or from another run."""
+    """Whether the policy starts from a rule, demonstrations, another run or a `start_action`."""
     has_dense_rewards: bool = False
     """Whether the reward changes on most steps, and by more than a cost of acting."""
     has_rare_rewards: bool = False
