@@ -18,7 +18,7 @@ from canter.store.run import Run
 PINK_NOISE = Choice(1.0, "noise that is correlated in time reaches states that white noise does not")
 
 _BONUS = 0.01
-_LEAST_TO_FIT, _UNEXPLAINED = 100, 0.01
+_LEAST_TO_FIT, _UNEXPLAINED = 100, 1e-9  # Any more than rounding leaves would be a reward to learn from.
 _RARE_IN_EPISODES, _RARE_IN_STEPS, _MOST_DISTINCT = 0.4, 0.02, 0.8
 
 
